@@ -1,0 +1,214 @@
+"""The record format: what a run keeps of each cell, one JSON object a line.
+
+Times are in seconds, sizes in bytes, and accuracies are shares from 0 to 1. The JSON is strict:
+a number that is not finite is written as `null` and read back as `None`.
+"""
+
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Literal
+
+import msgspec
+
+from regrad_bench.errors import UserError
+
+FORMAT_VERSION = 1
+RECORDS_FILE = "records.jsonl"
+
+Status = Literal["ok", "wrong", "unsupported", "error"]
+Layout = Literal["contiguous", "channels_last"]
+
+
+@dataclass(frozen=True)
+class RuleSpec:
+    """A rule by its name in `regrad.RULES`, and the settings that differ from its defaults."""
+
+    name: str
+    settings: dict[str, bool | int | float | str]
+
+    def __str__(self) -> str:
+        """The form that `--rule` takes, such as `topk:keep=0.05,scope=map`."""
+        settings = ",".join(f"{key}={value}" for key, value in self.settings.items())
+        return f"{self.name}:{settings}" if settings else self.name
+
+
+@dataclass(frozen=True)
+class Recipe:
+    """How a model is trained, once for each seed. The first seed also serves the other measures."""
+
+    epochs: int
+    lr: float
+    seeds: tuple[int, ...]
+
+
+@dataclass(frozen=True)
+class Cell:
+    """The settings of one experiment."""
+
+    model: str
+    data: str  # the data set's name, never its path
+    size: int  # of an image's side, in pixels
+    rule: RuleSpec
+    layers: tuple[str, ...]  # as asked for; empty: every Linear and convolution but the output
+    method: str
+    device: str
+    dtype: str
+    batch: int
+    recipe: Recipe
+
+
+@dataclass(frozen=True)
+class LayerCheck:
+    """One layer's gradients, against the rule's reference and against dense autograd."""
+
+    name: str
+    method: str  # the method that ran; for `auto`, its choice
+    error: float | None  # against the rule's reference
+    cosine: float | None  # to the dense gradient
+    relative_error: float | None  # against the dense gradient
+
+
+@dataclass(frozen=True)
+class Check:
+    """Whether the method computes the rule, on a real batch."""
+
+    max_error: float | None
+    layers: tuple[LayerCheck, ...]
+    bypassed: tuple[str, ...] = ()  # chosen, but never called by the model, so left dense
+
+
+@dataclass(frozen=True)
+class Speedup:
+    """The median of dense time over rule time, pair by pair, with its 95% confidence interval."""
+
+    median: float
+    low: float
+    high: float
+
+
+@dataclass(frozen=True)
+class StepTimes:
+    """The median time of each part of a training step."""
+
+    forward: float  # with the loss
+    backward: float
+    optimizer: float
+
+
+@dataclass(frozen=True)
+class Speed:
+    backward: Speedup
+    step: Speedup
+    dense: StepTimes
+    rule: StepTimes
+    pairs: int
+
+
+@dataclass(frozen=True)
+class Footprint:
+    """What one forward and backward pass allocates, on top of the model and the batch."""
+
+    peak_bytes: int
+    saved_bytes: int  # still alive when the forward pass ends
+
+
+@dataclass(frozen=True)
+class Memory:
+    dense: Footprint
+    rule: Footprint
+
+
+@dataclass(frozen=True)
+class CurvePoint:
+    epoch: float
+    train_loss: float  # the mean since the point before
+    validation_accuracy: float
+
+
+@dataclass(frozen=True)
+class Training:
+    """One seed's training. If it diverged, its curve ends there and it scores 0."""
+
+    seed: int
+    test_accuracy: float
+    diverged: bool
+    curve: tuple[CurvePoint, ...]
+
+
+@dataclass(frozen=True)
+class Scores:
+    """Test accuracy over the seeds."""
+
+    mean: float
+    std: float | None  # the sample standard deviation; None with one seed
+    trainings: tuple[Training, ...]
+
+
+@dataclass(frozen=True)
+class Accuracy:
+    dense: Scores
+    rule: Scores
+
+
+@dataclass(frozen=True)
+class Environment:
+    """The code and the machine behind a record."""
+
+    started: str  # when the run began: ISO 8601, UTC
+    command: str
+    commit: str | None  # of regrad; None unless it runs from its own git checkout
+    dirty: bool | None
+    versions: dict[str, str]  # python, regrad, torch, torchvision, numpy
+    system: str
+    cpu: str
+    isa: str | None  # of the fused CPU kernel; None if it cannot be built
+    threads: int
+
+
+@dataclass(frozen=True)
+class Record:
+    """How one cell ended. A measure that was not asked for, or not reached, is None."""
+
+    cell: Cell
+    status: Status
+    environment: Environment
+    reason: str = ""  # why the status is not "ok"
+    layout: Layout | None = None  # dense autograd's faster one; both sides run in it
+    methods: dict[str, str] = field(default_factory=dict)  # by layer: the choices of `auto`
+    check: Check | None = None
+    speed: Speed | None = None
+    memory: Memory | None = None
+    accuracy: Accuracy | None = None
+    format_version: int = FORMAT_VERSION
+
+
+@dataclass(frozen=True)
+class _Versioned:
+    format_version: int
+
+
+def append_record(folder: Path, record: Record) -> None:
+    """Add one line to the run's records."""
+    with (folder / RECORDS_FILE).open("ab") as file:
+        file.write(msgspec.json.encode(record) + b"\n")
+
+
+def read_records(folder: Path) -> list[Record]:
+    """The run's records, in the order in which their cells ended."""
+    path = folder / RECORDS_FILE
+    if not path.is_file():
+        raise UserError(f"{folder} is not a run: it holds no {RECORDS_FILE}.")
+    lines = enumerate(path.read_bytes().splitlines(), start=1)
+    return [_decode(line, f"{path}, line {number}") for number, line in lines if line.strip()]
+
+
+def _decode(line: bytes, where: str) -> Record:
+    try:
+        version = msgspec.json.decode(line, type=_Versioned).format_version
+        if version != FORMAT_VERSION:
+            raise UserError(
+                f"{where} is in format {version}, and this regrad reads format {FORMAT_VERSION}."
+            )
+        return msgspec.json.decode(line, type=Record)
+    except (msgspec.DecodeError, UnicodeDecodeError) as error:
+        raise UserError(f"{where} is not a record: {error}") from error
