@@ -1,0 +1,34 @@
+"""Public data sets, which torchvision downloads into the user's cache."""
+
+import os
+from http.client import HTTPException
+from pathlib import Path
+
+import numpy as np
+import torchvision
+
+from regrad_bench.data.splits import DataSource, Examples, default_size
+from regrad_bench.errors import UserError
+
+
+def download_source(label: str, class_name: str, side: int) -> DataSource:
+    """The data set `torchvision.datasets.<class_name>`, whose images are `side` px square."""
+    return DataSource(label, default_size(side), lambda size: _read(label, class_name))
+
+
+def _read(label: str, class_name: str) -> dict[str, Examples]:
+    cache = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache") / "regrad" / "data"
+    dataset_class = getattr(torchvision.datasets, class_name)
+    parts = {}
+    for split in ("train", "test"):
+        try:
+            dataset = dataset_class(cache, train=split == "train", download=True)
+        except (OSError, RuntimeError, HTTPException) as error:
+            raise UserError(
+                f"Cannot download {label} into {cache} ({' '.join(str(error).split())}). "
+                "If you have a copy, as IDX files or as a folder of images, pass it: --data PATH."
+            ) from error
+        images = np.asarray(dataset.data)
+        images = images[:, None] if images.ndim == 3 else images.transpose(0, 3, 1, 2)
+        parts[split] = Examples(np.ascontiguousarray(images), np.asarray(dataset.targets))
+    return parts

@@ -1,0 +1,85 @@
+"""From what the user typed to a data set."""
+
+import os
+from collections.abc import Callable
+from functools import partial
+from pathlib import Path
+
+from regrad_bench.data.downloads import download_source
+from regrad_bench.data.idx import idx_source
+from regrad_bench.data.image_folder import image_folder_source
+from regrad_bench.data.splits import DataSource
+from regrad_bench.errors import UserError, near_choices, unknown
+
+DEFAULT_DATA = "fashion-mini"
+ARCHIVE_SUFFIXES = {".zip", ".tar", ".tgz", ".gz", ".bz2", ".xz", ".zst", ".7z", ".rar"}
+FOLDER_READERS = (idx_source, image_folder_source)
+LAYOUTS = "a folder of IDX files, or a folder with one subfolder of images per class"
+
+
+def _from_folder(label: str, folder: Path) -> DataSource:
+    for reader in FOLDER_READERS:
+        if source := reader(folder, label):
+            return source
+    if any(folder.glob("data_batch_*")) or any(folder.glob("cifar-*-py*")):
+        raise UserError(
+            f"{folder} holds CIFAR as pickles, which can run code and so are never read by path. "
+            "Use --data cifar10 or --data cifar100."
+        )
+    raise UserError(f"Found no data set in {folder}. Pass {LAYOUTS}.")
+
+
+# Each entry is called with its name.
+NAMED: dict[str, Callable[[str], DataSource]] = {
+    DEFAULT_DATA: partial(_from_folder, folder=Path(__file__).parent / "fashion_mini"),
+    "mnist": partial(download_source, class_name="MNIST", side=28),
+    "fashion-mnist": partial(download_source, class_name="FashionMNIST", side=28),
+    "cifar10": partial(download_source, class_name="CIFAR10", side=32),
+    "cifar100": partial(download_source, class_name="CIFAR100", side=32),
+}
+
+
+def data_names() -> list[str]:
+    return list(NAMED)
+
+
+def resolve_data(name_or_path: str | Path) -> DataSource:
+    """Find a data set without loading it. A name wins over a folder of the same name."""
+    if isinstance(name_or_path, str) and name_or_path in NAMED:
+        return NAMED[name_or_path](name_or_path)
+    if not name_or_path:
+        raise unknown("data set", "", NAMED)
+    # Unlike Path.expanduser, this leaves the ~ of an unknown user alone and does not raise.
+    path = Path(os.path.expanduser(name_or_path))  # noqa: PTH111
+    try:
+        if path.is_dir():
+            return _from_folder(_label(path), path)
+        raise _not_a_folder(path) if path.exists() else _not_found(str(name_or_path), path)
+    except OSError as error:
+        raise UserError(f"Cannot read {error.filename or path}: {error.strerror}.") from error
+
+
+def _label(folder: Path) -> str:
+    folder = folder.resolve()
+    return folder.parent.name if folder.name == "raw" else folder.name
+
+
+def _not_a_folder(path: Path) -> UserError:
+    if path.suffix.lower() in ARCHIVE_SUFFIXES and "ubyte" not in path.name:
+        return UserError(f"{path} is an archive. Unpack it, and pass the folder.")
+    return UserError(f"{path} is a file. Pass {LAYOUTS}.")
+
+
+def _not_found(typed: str, path: Path) -> UserError:
+    if typed == path.name:  # a bare word: a mistyped name, or a mistyped folder in this one
+        folders = [f"./{name}" for name in near_choices(typed, _subfolders(Path()))]
+        return unknown("data set", typed, [*NAMED, *folders])
+    missing = next(part for part in (path, *path.parents) if part.parent.exists())
+    message = f"There is no folder {missing}."
+    if near := near_choices(missing.name, _subfolders(missing.parent)):
+        message += f" Did you mean {' or '.join(str(missing.parent / name) for name in near)}?"
+    return UserError(message)
+
+
+def _subfolders(folder: Path) -> list[str]:
+    return [path.name for path in folder.iterdir() if path.is_dir()]
