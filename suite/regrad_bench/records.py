@@ -21,7 +21,7 @@ Layout = Literal["contiguous", "channels_last"]
 
 @dataclass(frozen=True)
 class RuleSpec:
-    """A rule by its name in `regrad.RULES`, and the settings that differ from its defaults."""
+    """A rule by its name in `regrad.RULES`, and the settings that were given."""
 
     name: str
     settings: dict[str, bool | int | float | str]

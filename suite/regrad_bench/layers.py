@@ -1,0 +1,34 @@
+"""Which layers of a model get a cell's rule."""
+
+from collections.abc import Sequence
+from contextlib import ExitStack
+
+import torch
+from torch import Tensor, nn
+
+import regrad
+from regrad_bench.errors import UserError
+
+LAYER_TYPES = {"conv": nn.modules.conv._ConvNd, "linear": nn.Linear}
+
+
+def match_layers(model: nn.Module, patterns: Sequence[str]) -> list[str]:
+    """The layers that any pattern matches. Each, a glob or a key of `LAYER_TYPES`, must hit."""
+    matched: set[str] = set()
+    for pattern in patterns:
+        try:
+            matched.update(regrad.select_layers(model, LAYER_TYPES.get(pattern, pattern)))
+        except ValueError as error:
+            raise UserError(str(error)) from error
+    return [name for name, _ in model.named_modules() if name in matched]
+
+
+def hidden_layers(model: nn.Module, images: Tensor) -> list[str]:
+    """Every Linear and convolution but the last to run, which need not be the last registered."""
+    layers = regrad.select_layers(model, None)
+    called: list[nn.Module] = []
+    with ExitStack() as hooks, torch.no_grad():
+        for layer in layers.values():
+            hooks.enter_context(layer.register_forward_hook(lambda it, *_: called.append(it)))
+        model(images)
+    return [name for name, layer in layers.items() if layer is not called[-1]]

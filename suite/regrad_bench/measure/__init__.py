@@ -1,0 +1,1 @@
+"""The check and the measurements, one module each. They know nothing of runs or files."""

@@ -1,0 +1,72 @@
+"""Training to a test accuracy. A rule and its dense twin differ in nothing but the rule."""
+
+import math
+from statistics import fmean, stdev
+
+import torch
+from torch import nn
+from tqdm import tqdm
+
+from regrad_bench.data import Split
+from regrad_bench.measure.workload import Attach, Workload, sgd
+from regrad_bench.records import Accuracy, CurvePoint, Scores, Training
+
+POINTS_PER_EPOCH = 3
+
+
+def measure_accuracy(workload: Workload, attach: Attach, dense: Scores | None) -> Accuracy:
+    """Train with the rule, and train the dense twin too unless its scores are given."""
+    return Accuracy(dense or _scores(workload, None), _scores(workload, attach))
+
+
+def train(workload: Workload, attach: Attach | None, seed: int) -> Training:
+    data, recipe = workload.data, workload.cell.recipe
+    model = workload.model(attach, seed)
+    order = torch.Generator().manual_seed(seed)  # its own, or a random rule would shift it
+    steps = torch.cat([workload.epoch(order) for _ in range(recipe.epochs)])
+    optimizer = sgd(model, recipe.lr)
+    schedule = torch.optim.lr_scheduler.OneCycleLR(
+        optimizer, recipe.lr, total_steps=len(steps), cycle_momentum=False
+    )
+    points = recipe.epochs * POINTS_PER_EPOCH
+    point_steps = {math.ceil(len(steps) * point / points) for point in range(1, points + 1)}
+
+    curve: list[CurvePoint] = []
+    losses: list[float] = []
+    label = f"training {'with the rule' if attach else 'dense'}, seed {seed}"
+    with tqdm(steps, label, unit="step", position=1, leave=False, disable=None) as bar:
+        for step, indices in enumerate(bar, start=1):
+            batch = workload.batch(data.train, indices)
+            loss = batch.loss(model(batch.images))
+            losses.append(loss.item())
+            if not math.isfinite(losses[-1]):
+                return Training(seed, 0.0, diverged=True, curve=tuple(curve))
+            loss.backward()
+            optimizer.step()
+            optimizer.zero_grad()
+            schedule.step()
+            if step in point_steps:
+                epoch = recipe.epochs * step / len(steps)
+                validation = evaluate(workload, model, data.validation)
+                curve.append(CurvePoint(epoch, fmean(losses), validation))
+                losses.clear()
+    return Training(seed, evaluate(workload, model, data.test), diverged=False, curve=tuple(curve))
+
+
+@torch.no_grad()
+def evaluate(workload: Workload, model: nn.Module, split: Split) -> float:
+    """The share of a split that the model gets right. A prediction with a NaN is never right."""
+    model.eval()
+    right = 0
+    for indices in torch.arange(len(split)).split(workload.cell.batch):
+        batch = workload.batch(split, indices)
+        top, predicted = model(batch.images).max(dim=1)
+        right += int(((predicted == batch.labels) & ~top.isnan()).sum())
+    model.train()
+    return right / len(split)
+
+
+def _scores(workload: Workload, attach: Attach | None) -> Scores:
+    trainings = tuple(train(workload, attach, seed) for seed in workload.cell.recipe.seeds)
+    accuracies = [training.test_accuracy for training in trainings]
+    return Scores(fmean(accuracies), stdev(accuracies) if len(accuracies) > 1 else None, trainings)

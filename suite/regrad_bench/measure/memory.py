@@ -1,0 +1,50 @@
+"""The allocator's peak over a step, summed from the profiler's memory events."""
+
+import gc
+import os
+from itertools import accumulate
+
+from torch import nn
+from torch.autograd.profiler import profile, record_function
+
+from regrad_bench.measure.workload import Attach, Batch, Workload
+from regrad_bench.records import Footprint, Memory
+
+_FORWARD = "regrad_bench::forward"
+
+
+def measure_memory(workload: Workload, attach: Attach) -> Memory:
+    batch = workload.first_batch()
+    return Memory(footprint(workload.model(), batch), footprint(workload.model(attach), batch))
+
+
+def footprint(model: nn.Module, batch: Batch) -> Footprint:
+    """What a forward and backward pass allocates, beyond what exists before it."""
+    os.environ.setdefault("KINETO_LOG_LEVEL", "6")  # or the profiler logs each start and stop
+
+    batch.loss(model(batch.images)).backward()  # compiling and calibrating are not the step's
+    # Anything older that died inside the profile would be subtracted from the sum.
+    model.zero_grad()
+    gc.collect()
+
+    with profile(profile_memory=True) as profiler:
+        with record_function(_FORWARD):
+            loss = batch.loss(model(batch.images))
+        loss.backward()
+        # The allocator forgets a block's size only if it is freed while a profile runs.
+        del loss
+        model.zero_grad()
+
+    assert profiler.kineto_results is not None
+    events = sorted(profiler.kineto_results.events(), key=lambda event: event.start_ns())
+    forward_end = next(event.end_ns() for event in events if event.name() == _FORWARD)
+    device = batch.images.device.type
+    changes = [
+        event
+        for event in events
+        if event.name() == "[memory]" and event.device_type().name.lower() == device
+    ]
+    return Footprint(
+        peak_bytes=max(accumulate(event.nbytes() for event in changes)),
+        saved_bytes=sum(event.nbytes() for event in changes if event.start_ns() <= forward_end),
+    )

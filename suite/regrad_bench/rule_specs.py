@@ -1,0 +1,49 @@
+"""Rules as text: `topk:keep=0.05,scope=map`."""
+
+import dataclasses
+from contextlib import suppress
+from typing import Any
+
+import regrad
+from regrad_bench.errors import UserError, unknown
+from regrad_bench.records import RuleSpec
+
+
+def setting_names(rule: str) -> list[str]:
+    return [field.name for field in dataclasses.fields(regrad.RULES[rule]) if field.init]
+
+
+def build_rule(spec: RuleSpec) -> Any:
+    settings: dict[str, Any] = spec.settings
+    return regrad.RULES[spec.name](**settings)
+
+
+def parse_rule(text: str) -> RuleSpec:
+    """Read a rule and try its settings. They come back in the rule's own order."""
+    name, _, rest = (part.strip() for part in text.partition(":"))
+    if name not in regrad.RULES:
+        raise unknown("rule", name, list(regrad.RULES))
+    known = setting_names(name)
+    given = {}
+    for item in rest.split(",") if rest else ():
+        key, _, value = (part.strip() for part in item.partition("="))
+        if not key or not value:
+            raise UserError(f"Rule {text!r}: write each setting as name=value, not {item!r}.")
+        if key not in known:
+            raise unknown(f"{name} setting", key, known)
+        if key in given:
+            raise UserError(f"Rule {text!r} sets {key} twice.")
+        given[key] = _parse_value(value)
+    spec = RuleSpec(name, {key: given[key] for key in known if key in given})
+    try:
+        build_rule(spec)
+    except (TypeError, ValueError) as error:
+        raise UserError(f"Rule {text!r}: {error}") from error
+    return spec
+
+
+def _parse_value(text: str) -> bool | int | float | str:
+    for number in (int, float):
+        with suppress(ValueError):
+            return number(text)
+    return {"true": True, "false": False}.get(text.lower(), text)
