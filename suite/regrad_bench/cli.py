@@ -1,0 +1,178 @@
+"""The `regrad` command. Each subcommand imports what it needs, so `--help` loads no torch."""
+
+import shlex
+import sys
+from collections.abc import Callable, Mapping
+from dataclasses import replace
+from pathlib import Path
+from typing import Any
+
+import click
+
+from regrad_bench.errors import UserError
+from regrad_bench.grid import Block, grid_names, load_blocks
+from regrad_bench.records import Record
+
+FAILED, BAD_INPUT, INTERRUPTED = 1, 2, 130
+
+_COUNT = click.IntRange(min=1)
+
+
+def _setting(key: str, metavar: str, text: str, **kwargs: Any) -> Callable[[Any], Any]:
+    """The flag for a grid key. It has no default of its own, which would override a grid's."""
+    if default := ",".join(str(value) for value in getattr(Block, key, ()) if value):
+        text += f"  [default: {default}]"
+    return click.option(f"--{key}", metavar=metavar, help=text, **kwargs)
+
+
+_RUN_PARAMETERS = [
+    click.argument("grid", required=False),
+    _setting("model", "NAME", "A model from `regrad list`. Repeatable.", multiple=True),
+    _setting("data", "NAME|PATH", "A data set, or a folder of one.  [default: the shipped one]"),
+    _setting("rule", "RULE", "A rule and its settings. Repeatable.", multiple=True),
+    _setting("method", "NAME", "How the rule is computed. Repeatable.", multiple=True),
+    _setting(
+        "layers",
+        "GLOB",
+        "Layers by name, or `conv` or `linear`; repeat to add more.  "
+        "[default: every Linear and convolution but the output layer]",
+        multiple=True,
+    ),
+    _setting("batch", "N", "Batch size. Repeatable.", multiple=True, type=_COUNT),
+    _setting("size", "PX", "Side of an image.  [default: the data's own]", type=_COUNT),
+    _setting("dtype", "TYPE", "Of the model and the images."),
+    _setting("device", "DEVICE", "Such as cpu or cuda."),
+    _setting("measure", "LIST", "Any of speed, memory and accuracy, joined by commas."),
+    _setting("epochs", "N", "Epochs of training, for accuracy.", type=_COUNT),
+    _setting("lr", "RATE", "Peak learning rate.", type=click.FloatRange(min=0, min_open=True)),
+    _setting("seeds", "N", "How many seeds to train with.", type=_COUNT),
+    click.option("--threads", metavar="N", type=_COUNT, help="CPU threads.  [default: torch's]"),
+    click.option("--out", metavar="DIR", type=Path, help="A new or empty folder for the run."),
+]
+
+
+def _run_parameters(command: Any) -> Any:
+    for parameter in reversed(_RUN_PARAMETERS):
+        command = parameter(command)
+    return command
+
+
+class _Commands(click.Group):
+    def invoke(self, ctx: click.Context) -> Any:
+        try:
+            return super().invoke(ctx)
+        except UserError as error:
+            click.echo(f"Error: {error}", err=True)
+            ctx.exit(BAD_INPUT)
+        except KeyboardInterrupt:
+            click.echo("\nInterrupted.", err=True)
+            ctx.exit(INTERRUPTED)
+
+
+@click.group(cls=_Commands)
+def main() -> None:
+    """Check and measure changes to PyTorch's backward pass."""
+
+
+@main.command()
+@_run_parameters
+def bench(**parameters: Any) -> None:
+    """Check, measure and report a grid of cells.
+
+    GRID is `quick`, `full` or a TOML file, and a flag replaces that setting throughout it. With
+    no GRID, the flags make the grid if they name a model; otherwise it is `quick`. With no --out,
+    the run goes to a new folder under results/latest/.
+    """
+    _exit_on_failure(_run("bench", **parameters))
+
+
+@main.command()
+@_run_parameters
+def check(**parameters: Any) -> None:
+    """Check that methods compute their rules.
+
+    Takes what `bench` takes, but measures nothing, and saves a run only with --out.
+    """
+    from regrad_bench.console import check_table
+
+    records = _run("check", **parameters)
+    click.echo(f"\n{check_table(records)}")
+    _exit_on_failure(records)
+
+
+@main.command()
+@click.argument("folder", metavar="DIR", type=Path)
+def report(folder: Path) -> None:
+    """Redraw a run's tables and figures from its records."""
+    from regrad_bench.report import write_report
+
+    write_report(folder)
+    click.echo(f"Report: {folder / 'report.md'}")
+
+
+@main.command(name="list")
+def list_names() -> None:
+    """List the rules, methods, models, data sets and grids."""
+    import regrad
+    from regrad_bench.data import data_names
+    from regrad_bench.models import model_names
+    from regrad_bench.rule_specs import setting_names
+
+    sections = {
+        "rules": [f"{rule} ({', '.join(setting_names(rule))})" for rule in regrad.RULES],
+        "methods": regrad.method_names(),
+        "models": model_names(),
+        "data": data_names(),
+        "grids": grid_names(),
+    }
+    formatter = click.HelpFormatter()
+    formatter.write_dl([(title, ", ".join(names)) for title, names in sections.items()])
+    click.echo(formatter.getvalue(), nl=False)
+
+
+def _run(
+    command: str, grid: str | None, threads: int | None, out: Path | None, **settings: Any
+) -> list[Record]:
+    given = {key: value for key, value in settings.items() if value not in (None, ())}
+    flags = dict(given)
+    if "measure" in flags:
+        flags["measure"] = [name.strip() for name in flags["measure"].split(",")]
+    blocks = load_blocks(grid, flags)
+
+    from regrad_bench.console import run_with_progress, tally
+    from regrad_bench.environment import describe_environment
+    from regrad_bench.jobs import plan_jobs
+    from regrad_bench.report import write_report
+    from regrad_bench.runner import claim_folder
+
+    jobs = plan_jobs(blocks)
+    if command == "check":
+        jobs = [replace(job, measures=frozenset()) for job in jobs]
+    folder = claim_folder(out) if command == "bench" or out else None
+    if folder:
+        click.echo(f"Records go to {folder} as cells end.")
+
+    # The recorded command names no folder of this machine.
+    if "data" in given:
+        given["data"] = jobs[0].cell.data
+    line = _command_line(command, grid and Path(grid).name, given | {"threads": threads})
+    records = run_with_progress(jobs, describe_environment(line, threads), folder)
+    click.echo(f"{tally(records)}.")
+    if folder:
+        write_report(folder)
+        click.echo(f"Report: {folder / 'report.md'}")
+    return records
+
+
+def _command_line(command: str, grid: str | None, flags: Mapping[str, Any]) -> str:
+    words = ["regrad", command, *([grid] if grid else [])]
+    for key, values in flags.items():
+        for value in values if isinstance(values, tuple) else [values]:
+            if value is not None:
+                words += [f"--{key}", str(value)]
+    return shlex.join(words)
+
+
+def _exit_on_failure(records: list[Record]) -> None:
+    if any(record.status in ("wrong", "error") for record in records):
+        sys.exit(FAILED)

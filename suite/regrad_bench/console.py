@@ -1,0 +1,62 @@
+"""A run as the terminal shows it: a progress bar, a line for each cell, and the check's table."""
+
+from collections import Counter
+from collections.abc import Sequence
+from pathlib import Path
+
+from tabulate import tabulate
+from tqdm import tqdm
+
+from regrad_bench.jobs import Job
+from regrad_bench.records import Environment, Record, append_record
+from regrad_bench.runner import run_jobs
+
+
+def run_with_progress(
+    jobs: Sequence[Job], environment: Environment, folder: Path | None
+) -> list[Record]:
+    """Run the jobs. Each record is saved, if there is a folder, and shown as its cell ends."""
+    records = []
+    with tqdm(run_jobs(jobs, environment), total=len(jobs), unit="cell", disable=None) as bar:
+        for record in bar:
+            if folder:
+                append_record(folder, record)
+            records.append(record)
+            tqdm.write(f"[{len(records)}/{len(jobs)}] {describe(record)}")
+    return records
+
+
+def describe(record: Record) -> str:
+    cell = record.cell
+    parts: list[str] = [record.status]
+    if speed := record.speed:
+        parts.append(f"backward {speed.backward.median:.2f}×, step {speed.step.median:.2f}×")
+    if memory := record.memory:
+        parts.append(f"peak memory {memory.rule.peak_bytes / memory.dense.peak_bytes:.2f}×")
+    if accuracy := record.accuracy:
+        parts.append(f"accuracy {accuracy.rule.mean:.1%} (dense {accuracy.dense.mean:.1%})")
+    if record.reason:
+        parts.append(record.reason)
+    return f"{cell.model}, batch {cell.batch}, {cell.rule}, {cell.method}: {'; '.join(parts)}"
+
+
+def check_table(records: Sequence[Record]) -> str:
+    rows = [
+        {
+            "model": record.cell.model,
+            "batch": record.cell.batch,
+            "rule": str(record.cell.rule),
+            "method": record.cell.method,
+            "status": record.status,
+            "layers": len(record.methods) or None,
+            "max_error": record.check.max_error if record.check else None,
+        }
+        for record in records
+    ]
+    return tabulate(rows, headers="keys", floatfmt=".1e")
+
+
+def tally(records: Sequence[Record]) -> str:
+    """Such as `11 ok, 1 unsupported`."""
+    statuses = Counter(record.status for record in records)
+    return ", ".join(f"{number} {status}" for status, number in statuses.items())

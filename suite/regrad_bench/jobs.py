@@ -1,0 +1,105 @@
+"""From blocks to cells. Every name is checked here, before anything runs."""
+
+from collections.abc import Collection, Iterable, Iterator
+from dataclasses import dataclass, replace
+from functools import cache
+from itertools import product
+from typing import Any
+
+import torch
+
+import regrad
+from regrad_bench.data import DEFAULT_DATA, resolve_data
+from regrad_bench.errors import UserError, unknown
+from regrad_bench.grid import PRODUCT_KEYS, Block
+from regrad_bench.layers import match_layers
+from regrad_bench.models import build_model, check_model_name
+from regrad_bench.records import Cell, Recipe
+from regrad_bench.rule_specs import parse_rule
+
+MEASURES = ("speed", "memory", "accuracy")
+DTYPES = ("float32", "float64", "bfloat16", "float16")
+
+
+@dataclass(frozen=True)
+class Job:
+    """A cell, with what it takes to run it."""
+
+    cell: Cell
+    source: str  # the data's name or path; the cell holds only its label
+    measures: frozenset[str]
+
+    @property
+    def twin_key(self) -> tuple[object, ...]:
+        """Equal for cells that have the same dense twin."""
+        cell = self.cell
+        return self.source, cell.model, cell.size, cell.device, cell.dtype, cell.batch, cell.recipe
+
+
+def device_names() -> list[str]:
+    """The devices of this machine."""
+    accelerator = torch.accelerator.current_accelerator(check_available=True)
+    if accelerator is None:
+        return ["cpu"]
+    numbered = [f"{accelerator.type}:{index}" for index in range(torch.accelerator.device_count())]
+    return ["cpu", accelerator.type, *numbered]
+
+
+def plan_jobs(blocks: Iterable[Block]) -> list[Job]:
+    """The blocks' cells, in order. A cell named twice runs once, with the measures of both."""
+    jobs: dict[str, Job] = {}
+    for block in blocks:
+        _check_names(block)
+        for job in _expand(block):
+            key = repr((job.cell, job.source))
+            jobs[key] = replace(job, measures=job.measures | jobs.get(key, job).measures)
+    _check_layers(job.cell for job in jobs.values())
+    return list(jobs.values())
+
+
+def _expand(block: Block) -> Iterator[Job]:
+    resolve = cache(resolve_data)  # a folder of images is walked once, not once a cell
+    for values in product(*(getattr(block, key) for key in PRODUCT_KEYS)):
+        choice: dict[str, Any] = dict(zip(PRODUCT_KEYS, values, strict=True))
+        source = DEFAULT_DATA if choice["data"] is None else choice["data"]
+        cell = Cell(
+            model=choice["model"],
+            data=resolve(source).label,
+            size=choice["size"] or resolve(source).native_size,
+            rule=parse_rule(choice["rule"]),
+            layers=block.layers,
+            method=choice["method"],
+            device=choice["device"],
+            dtype=choice["dtype"],
+            batch=choice["batch"],
+            recipe=Recipe(choice["epochs"], choice["lr"], tuple(range(choice["seeds"]))),
+        )
+        yield Job(cell, source, frozenset(block.measure))
+
+
+def _check_names(block: Block) -> None:
+    for model in block.model:
+        check_model_name(model)
+    _check_among("method", block.method, regrad.method_names())
+    _check_among("measure", block.measure, MEASURES)
+    _check_among("dtype", block.dtype, DTYPES)
+    devices = device_names()
+    for device in block.device:
+        if device not in devices:
+            raise UserError(f"This machine has no device {device!r}. It has: {', '.join(devices)}.")
+
+
+def _check_among(kind: str, names: Iterable[str], choices: Collection[str]) -> None:
+    for name in names:
+        if name not in choices:
+            raise unknown(kind, name, list(choices))
+
+
+def _check_layers(cells: Iterable[Cell]) -> None:
+    choices = dict.fromkeys((cell.model, cell.size, cell.layers) for cell in cells if cell.layers)
+    for name, size, patterns in choices:
+        model = build_model(name, num_classes=10, channels=3, size=size)  # only its names matter
+        try:
+            match_layers(model, patterns)
+        except UserError as error:
+            raise UserError(f"{name}: {error}") from error
