@@ -1,0 +1,118 @@
+"""Figures with one row for each cell."""
+
+from collections.abc import Sequence
+from dataclasses import astuple
+
+import numpy as np
+from matplotlib.axes import Axes
+from matplotlib.figure import Figure
+from matplotlib.patches import Patch
+
+from regrad_bench.records import Record
+from regrad_bench.report import style
+from regrad_bench.report.labels import RECIPE, differences, grouped, idle_recipe, rule_words
+
+GROUP_GAP = 0.4  # rows
+FORWARD, OPTIMIZER = "#D9D9D9", "#A0A0A0"
+
+
+def speedup_by_method(records: Sequence[Record]) -> Figure | None:
+    rows = _Rows([record for record in records if record.speed])
+    if not rows.records:
+        return None
+    note = "Longer is faster. Medians with 95% intervals, selection included. Dashed: dense = 1."
+    figure, columns = rows.figure("Speed-up by method and model", note, columns=2)
+    speeds = [record.speed for record in rows.records if record.speed]
+    parts = {"Backward pass": [s.backward for s in speeds], "Whole step": [s.step for s in speeds]}
+    for axes, (name, speedups) in zip(columns, parts.items(), strict=True):
+        medians = [speedup.median for speedup in speedups]
+        axes.barh(rows.y, medians, 0.7, color=rows.colours, xerr=style.whiskers(speedups))
+        axes.set(title=name, xlabel="speed-up over dense (×)")
+        _write_values(axes, rows.y, [f"{median:.2f}×" for median in medians])
+    return figure
+
+
+def peak_memory(records: Sequence[Record]) -> Figure | None:
+    rows = _Rows([record for record in records if record.memory])
+    if not rows.records:
+        return None
+    note = "Shorter is less. One forward and backward pass. Dashed: dense = 1."
+    figure, columns = rows.figure("Peak memory", note, columns=2)
+    memories = [record.memory for record in rows.records if record.memory]
+    parts = {
+        "Peak": [(m.rule.peak_bytes, m.dense.peak_bytes) for m in memories],
+        "Saved for backward": [(m.rule.saved_bytes, m.dense.saved_bytes) for m in memories],
+    }
+    for axes, (name, sizes) in zip(columns, parts.items(), strict=True):
+        ratios = [size / max(dense, 1) for size, dense in sizes]
+        axes.barh(rows.y, ratios, 0.7, color=rows.colours)
+        axes.set(title=name, xlabel="memory relative to dense (×)")
+        texts = [f"{r:.2f}×  {s / 1e6:,.1f} MB" for r, (s, _) in zip(ratios, sizes, strict=True)]
+        _write_values(axes, rows.y, texts)
+    return figure
+
+
+def step_time(records: Sequence[Record]) -> Figure | None:
+    rows = _Rows([record for record in records if record.speed])
+    if not rows.records:
+        return None
+    note = "Median times. In each pair, dense is above and the rule is below. Dashed: dense = 1."
+    figure, (axes,) = rows.figure("Where a step's time goes", note, columns=1, min_lines=2)
+    dense = np.array([astuple(record.speed.dense) for record in rows.records if record.speed])
+    rule = np.array([astuple(record.speed.rule) for record in rows.records if record.speed])
+    for times, offset, backward in ((dense, -0.19, style.DENSE), (rule, 0.19, rows.colours)):
+        shares = times / dense.sum(1, keepdims=True)
+        starts = shares.cumsum(1) - shares
+        for part, colour in enumerate((FORWARD, backward, OPTIMIZER)):
+            axes.barh(rows.y + offset, shares[:, part], 0.34, starts[:, part], color=colour)
+    axes.set(xlabel="time relative to the dense step (×)")
+    totals = zip(1e3 * dense.sum(1), 1e3 * rule.sum(1), strict=True)
+    _write_values(axes, rows.y, [f"{old:,.1f} → {new:,.1f} ms" for old, new in totals])
+    keys = {
+        "forward and loss": FORWARD,
+        "backward, dense": style.DENSE,
+        **{f"backward, {r.cell.method}": style.method_style(r)["color"] for r in rows.records},
+        "optimizer": OPTIMIZER,
+    }
+    handles = [Patch(color=colour, label=label) for label, colour in keys.items()]
+    figure.legend(handles=handles, loc="outside lower center", ncols=5)
+    return figure
+
+
+class _Rows:
+    """Cells from top to bottom, close together where they differ in method alone."""
+
+    def __init__(self, records: Sequence[Record]) -> None:
+        groups = grouped(records, "method")
+        gap = GROUP_GAP if len(groups) < len(records) else 0
+        self.records = [record for group in groups for record in group]
+        self.colours = [style.method_style(record)["color"] for record in self.records]
+        gaps_above = [gap * number for number, group in enumerate(groups) for _ in group]
+        self.y = np.arange(len(records)) + gaps_above
+
+    def figure(
+        self, title: str, note: str, columns: int, min_lines: int = 1
+    ) -> tuple[Figure, list[Axes]]:
+        names = differences(self.records, idle_recipe(self.records))
+        labels = [
+            style.wrap(name or rule_words(record), 64)
+            for name, record in zip(names, self.records, strict=True)
+        ]
+        lines = max(min_lines, *(len(label.splitlines()) for label in labels))
+        height = 1.2 + (self.y[-1] + 1) * (0.07 + 0.15 * lines)
+        figure = style.new_figure(title, note, self.records, height, without=RECIPE)
+        all_axes = list(figure.subplots(1, columns, sharex=True, squeeze=False)[0])
+        for axes in all_axes:
+            axes.set(yticks=[], ylim=(self.y[-1] + 0.7, -0.7))
+            axes.grid(axis="x")
+            style.dense_line(axes, vertical=True)
+        all_axes[0].set_yticks(self.y, labels)
+        return figure, all_axes
+
+
+def _write_values(axes: Axes, y: np.ndarray, texts: Sequence[str]) -> None:
+    """In a column to the right of the bars, where they cover nothing."""
+    column = axes.secondary_yaxis("right")
+    column.set_yticks(y, texts)
+    column.tick_params(length=0)
+    column.spines["right"].set_visible(False)

@@ -1,0 +1,35 @@
+"""The figures of a run."""
+
+from collections.abc import Callable, Sequence
+from pathlib import Path
+
+import matplotlib.style
+from matplotlib.figure import Figure
+
+from regrad_bench.records import Record
+from regrad_bench.report import bars, lines, style
+
+# Each is given all the `ok` records, and returns None if none has what it draws.
+FIGURES: dict[str, Callable[[Sequence[Record]], Figure | None]] = {
+    "speedup.png": bars.speedup_by_method,
+    "accuracy_vs_speedup.png": lines.accuracy_by_speedup,
+    "speedup_vs_kept.png": lines.speedup_by_share,
+    "step_time.png": bars.step_time,
+    "memory.png": bars.peak_memory,
+    "cosine.png": lines.cosine_by_layer,
+    "training.png": lines.training_curves,
+}
+
+
+def write_figures(records: Sequence[Record], folder: Path) -> dict[str, str]:
+    """Draw the figures that have data, remove the others, and give the titles by file name."""
+    passed = [record for record in records if record.status == "ok"]
+    titles = {}
+    with matplotlib.style.context(["default", style.RC]):
+        for name, draw in FIGURES.items():
+            if figure := draw(passed):
+                style.save(figure, folder / name)
+                titles[name] = str(figure.get_label())
+            else:
+                (folder / name).unlink(missing_ok=True)
+    return titles

@@ -1,0 +1,71 @@
+"""Naming and grouping cells by their settings."""
+
+from collections.abc import Collection, Sequence
+
+from regrad_bench.records import Record
+
+RECIPE = ("epochs", "lr", "seeds")
+
+
+def settings(record: Record, without: Collection[str] = ()) -> dict[str, str]:
+    """Each setting of a cell, in words. Leaving out "rule" leaves out "rule.keep" and the like."""
+    cell, environment = record.cell, record.environment
+    words = {
+        "model": cell.model,
+        "data": cell.data,
+        "size": f"{cell.size} px",
+        "batch": f"batch {cell.batch}",
+        "rule": cell.rule.name,
+        **{f"rule.{key}": f"{key}={value}" for key, value in sorted(cell.rule.settings.items())},
+        "layers": f"layers {' '.join(cell.layers)}" if cell.layers else "default layers",
+        "method": cell.method,
+        "device": cell.device,
+        "dtype": cell.dtype,
+        "epochs": counted(cell.recipe.epochs, "epoch"),
+        "lr": f"lr {cell.recipe.lr:g}",
+        "seeds": f"seeds {' '.join(map(str, cell.recipe.seeds))}",
+        "cpu": environment.cpu,
+        "threads": counted(environment.threads, "thread"),
+    }
+    return {
+        key: text
+        for key, text in words.items()
+        if key not in without and key.partition(".")[0] not in without
+    }
+
+
+def rule_words(record: Record) -> str:
+    return ", ".join(text for key, text in settings(record).items() if key.startswith("rule"))
+
+
+def counted(number: int, noun: str) -> str:
+    return f"{number} {noun}{'' if number == 1 else 's'}"
+
+
+def shared(records: Sequence[Record], without: Collection[str] = ()) -> dict[str, str]:
+    """The settings that all of `records` have in common."""
+    first, *others = (settings(record, without) for record in records)
+    return {key: text for key, text in first.items() if all(o.get(key) == text for o in others)}
+
+
+def differences(records: Sequence[Record], without: Collection[str] = ()) -> list[str]:
+    """For each record, the settings that not all of `records` share. It may be empty."""
+    hidden = shared(records).keys()
+    return [
+        ", ".join(text for key, text in settings(record, without).items() if key not in hidden)
+        for record in records
+    ]
+
+
+def grouped(records: Sequence[Record], *varying: str) -> list[list[Record]]:
+    """Groups whose cells are alike in every setting but the `varying` ones."""
+    groups: dict[tuple, list[Record]] = {}
+    for record in records:
+        groups.setdefault(tuple(settings(record, varying).items()), []).append(record)
+    return list(groups.values())
+
+
+def idle_recipe(records: Sequence[Record], without: Collection[str] = ()) -> tuple[str, ...]:
+    """What to leave unsaid where nothing is trained: the recipe, unless it alone differs."""
+    needed = len(grouped(records, *without, *RECIPE)) < len(grouped(records, *without))
+    return () if needed else RECIPE

@@ -1,0 +1,170 @@
+"""Figures of lines and points."""
+
+import math
+from collections.abc import Collection, Mapping, Sequence
+from typing import Any
+
+import numpy as np
+from matplotlib.axes import Axes
+from matplotlib.figure import Figure
+from matplotlib.ticker import NullLocator
+
+from regrad_bench.records import Record, Scores, Speedup, Training
+from regrad_bench.report import style
+from regrad_bench.report.labels import grouped, rule_words
+from regrad_bench.report.panels import (
+    IN_LEGEND,
+    comparable,
+    legend,
+    panel_rows,
+    rule_and_method_legend,
+)
+
+MAX_LAYER_NAMES = 28
+PARTS = {"backward": "backward pass", "step": "whole step"}
+DENSE_POINT: dict[str, Any] = {"marker": "*", "markersize": 10, "linestyle": "none"}
+
+
+def speedup_by_share(records: Sequence[Record]) -> Figure | None:
+    timed = [record for record in records if record.speed and "keep" in record.cell.rule.settings]
+    sweeps = [s for s in grouped(timed, "rule.keep") if len({_keep(r) for r in s}) > 1]
+    groups = grouped([record for sweep in sweeps for record in sweep], "rule.keep", "method")
+    if not groups:
+        return None
+    note = "Higher is faster. Medians with 95% intervals, selection included."
+    title = "Speed-up against the share kept"
+    figure, rows = panel_rows(title, note, groups, ("rule.keep", "method"), trained=False)
+    for group, row in zip(groups, rows, strict=True):
+        shares = sorted({100 * _keep(record) for record in group})
+        row[1].sharey(row[0])
+        for axes, (part, name) in zip(row, PARTS.items(), strict=True):
+            style.dense_line(axes, vertical=False)
+            for sweep in grouped(group, "rule.keep"):
+                sweep.sort(key=_keep)
+                speedups = [_speedup(record, part) for record in sweep]
+                axes.errorbar(
+                    [100 * _keep(record) for record in sweep],
+                    [speedup.median for speedup in speedups],
+                    yerr=style.whiskers(speedups),
+                    label=sweep[0].cell.method,
+                    **style.method_style(sweep[0]),
+                )
+            axes.set(xscale="log", xlabel="share kept (%)", ylabel=f"{name} speed-up (×)")
+            ticks = _spaced(shares)
+            axes.set_xticks(ticks, [f"{share:g}" for share in ticks])
+            axes.xaxis.set_minor_locator(NullLocator())
+        row[0].set_ylim(bottom=0)
+        legend(row[-1])
+    return figure
+
+
+def cosine_by_layer(records: Sequence[Record]) -> Figure | None:
+    checked = [
+        record
+        for record in records
+        if record.check and any(layer.cosine is not None for layer in record.check.layers)
+    ]
+    colours = style.rule_colours(records)
+    groups = comparable([methods[0] for methods in grouped(checked, "method")], colours)
+    if not groups:
+        return None
+    note = "1 is the true gradient's direction. A rule run by several methods shows the first."
+    title = "Cosine to the dense gradient by layer"
+    figure, rows = panel_rows(title, note, groups, IN_LEGEND, trained=False, columns=1, height=3.3)
+    for group, (axes,) in zip(groups, rows, strict=True):
+        cosines = [{c.name: c.cosine for c in r.check.layers} for r in group if r.check]
+        names = list(dict.fromkeys(name for by_layer in cosines for name in by_layer))
+        style.dense_line(axes, vertical=False)
+        for record, by_layer in zip(group, cosines, strict=True):
+            values = np.array([by_layer.get(name) for name in names], dtype=float)
+            rule = rule_words(record)
+            axes.plot(values, marker=".", label=rule, color=colours[rule])
+        shown = range(0, len(names), math.ceil(len(names) / MAX_LAYER_NAMES))
+        labels = [names[i] if len(names[i]) < 24 else f"…{names[i][-22:]}" for i in shown]
+        axes.set_xticks(shown, labels, rotation=45, ha="right", rotation_mode="anchor", size=8)
+        axes.set(xlabel="layer", ylabel="cosine", ylim=(min(0, axes.get_ylim()[0]), 1.05))
+        legend(axes)
+    return figure
+
+
+def training_curves(records: Sequence[Record]) -> Figure | None:
+    colours = style.rule_colours(records)
+    groups = comparable([record for record in records if record.accuracy], colours)
+    if not groups:
+        return None
+    note = "One line for each seed. A training that diverged ends early."
+    figure, rows = panel_rows("Training curves", note, groups, IN_LEGEND, trained=True)
+    for group, row in zip(groups, rows, strict=True):
+        accuracies = [record.accuracy for record in group if record.accuracy]
+        dense = dict.fromkeys(t for accuracy in accuracies for t in accuracy.dense.trainings)
+        _plot_trainings(row, dense, color=style.DENSE, linestyle="--", marker=".")
+        for record, accuracy in zip(group, accuracies, strict=True):
+            _plot_trainings(row, accuracy.rule.trainings, markersize=3.5, **_look(record, colours))
+        for axes in row:
+            axes.locator_params("x", integer=True)
+        row[0].set(xlabel="epoch", ylabel="training loss")
+        row[1].set(xlabel="epoch", ylabel="validation accuracy (%)")
+        rule_and_method_legend(row[-1], group, colours, dense={"linestyle": "--"})
+    return figure
+
+
+def accuracy_by_speedup(records: Sequence[Record]) -> Figure | None:
+    colours = style.rule_colours(records)
+    groups = comparable([record for record in records if record.accuracy and record.speed], colours)
+    if not groups:
+        return None
+    note = (
+        "Up and to the right is better. Whiskers: the 95% interval of the speed-up, "
+        "and the standard deviation of accuracy over seeds."
+    )
+    figure, rows = panel_rows("Accuracy against speed-up", note, groups, IN_LEGEND, trained=True)
+    for group, row in zip(groups, rows, strict=True):
+        accuracies = [record.accuracy for record in group if record.accuracy]
+        for axes, (part, name) in zip(row, PARTS.items(), strict=True):
+            style.dense_line(axes, vertical=True)
+            for scores in dict.fromkeys(accuracy.dense for accuracy in accuracies):
+                _plot_scores(axes, Speedup(1, 1, 1), scores, DENSE_POINT | {"color": style.DENSE})
+            for record, accuracy in zip(group, accuracies, strict=True):
+                _plot_scores(axes, _speedup(record, part), accuracy.rule, _look(record, colours))
+            axes.set(xlabel=f"{name} speed-up (×)", ylabel="test accuracy (%)")
+            axes.margins(0.1)
+        rule_and_method_legend(row[-1], group, colours, dense=DENSE_POINT)
+    return figure
+
+
+def _keep(record: Record) -> float:
+    return float(record.cell.rule.settings["keep"])
+
+
+def _speedup(record: Record, part: str) -> Speedup:
+    return getattr(record.speed, part)
+
+
+def _spaced(shares: Sequence[float]) -> list[float]:
+    """Those of the rising `shares` whose labels have room on a log axis."""
+    min_ratio = (shares[-1] / shares[0]) ** (1 / 14)
+    ticks = [shares[0]]
+    for share in shares[1:]:
+        if share >= min_ratio * ticks[-1]:
+            ticks.append(share)
+    return ticks
+
+
+def _look(record: Record, colours: Mapping[str, str]) -> dict[str, Any]:
+    """The rule's colour and the method's marker."""
+    return style.method_style(record) | {"color": colours[rule_words(record)]}
+
+
+def _plot_trainings(row: Sequence[Axes], trainings: Collection[Training], **look: Any) -> None:
+    for training in trainings:
+        epochs = [point.epoch for point in training.curve]
+        losses = [point.train_loss for point in training.curve]
+        accuracies = [100 * point.validation_accuracy for point in training.curve]
+        row[0].plot(epochs, losses, linewidth=1.1, **look)
+        row[1].plot(epochs, accuracies, linewidth=1.1, **look)
+
+
+def _plot_scores(axes: Axes, speedup: Speedup, scores: Scores, look: dict[str, Any]) -> None:
+    spread = None if scores.std is None else 100 * scores.std
+    point: dict[str, Any] = look | {"linestyle": "none"}
+    axes.errorbar(speedup.median, 100 * scores.mean, spread, style.whiskers([speedup]), **point)

@@ -1,0 +1,125 @@
+"""report.md: the results as tables, the figures, and what is needed to repeat the run."""
+
+import re
+import textwrap
+from collections import Counter
+from collections.abc import Mapping, Sequence
+
+from tabulate import tabulate
+
+from regrad_bench.records import Environment, Record, Scores, Speedup
+from regrad_bench.report.labels import RECIPE, counted, differences, idle_recipe, shared
+
+# An underscore inside a word, as in small_cnn, is plain text already.
+MARKUP = re.compile(r"[\\`*\[\]<>|&~$]|(?<![^\W_])_|_(?![^\W_])")
+OWN_COLUMNS = ("model", "rule", "method")
+NOTES = (
+    "A speed-up is dense autograd's time over the rule's, selection included: the median and its "
+    "95% interval. Below 1× the rule is slower. Accuracy is on the test split: the mean ± the "
+    "standard deviation over seeds, beside dense training with the same seeds and recipe. "
+    "The error is the largest against the rule's float64 reference. A dash means not measured."
+)
+
+
+def render_markdown(records: Sequence[Record], figures: Mapping[str, str]) -> str:
+    """`figures` gives each figure's title by its file name."""
+    if not records:
+        return "# Benchmark report\n\nThis run has no records.\n"
+    statuses = Counter(record.status for record in records)
+    trained = any(record.accuracy for record in records)
+    common = shared(records, () if trained else RECIPE)
+    blocks = [
+        "# Benchmark report",
+        f"{counted(len(records), 'cell')}: {', '.join(f'{n} {s}' for s, n in statuses.items())}. "
+        f"[summary.csv](summary.csv) has a row for each.",
+    ]
+    if common:
+        blocks.append(f"Every cell: {_text(', '.join(common.values()))}.")
+    others = differences(records, [*OWN_COLUMNS, *(() if trained else idle_recipe(records))])
+    rows = list(zip(records, others, strict=True))
+    if passed := [_name(r, other) | _results(r) for r, other in rows if r.status == "ok"]:
+        blocks += ["## Results", _table(passed), NOTES]
+    if failed := [_name(r, other) | _failure(r) for r, other in rows if r.status != "ok"]:
+        blocks += ["## Wrong, unsupported or in error", _table(failed)]
+    if figures:
+        blocks += ["## Figures", *(f"![{title}]({file})" for file, title in figures.items())]
+    blocks.append("## Environment")
+    for environment in {repr(r.environment): r.environment for r in records}.values():
+        blocks += _environment(environment)
+    return "\n\n".join(blocks) + "\n"
+
+
+def _text(text: str) -> str:
+    """`text` on one line, with nothing left that Markdown or HTML would act on."""
+    return MARKUP.sub(r"\\\g<0>", " ".join(text.split()))
+
+
+def _table(rows: Sequence[Mapping[str, str]]) -> str:
+    """Columns that are empty throughout are left out."""
+    columns = [name for name in rows[0] if any(row[name] for row in rows)]
+    body = [[_text(row[name]) or "–" for name in columns] for row in rows]
+    return tabulate(body, columns, tablefmt="github", disable_numparse=True)
+
+
+def _name(record: Record, other_settings: str) -> dict[str, str]:
+    cell = record.cell
+    chosen = Counter(record.methods.values()) if cell.method == "auto" else Counter()
+    choices = ", ".join(f"{count} {method}" for method, count in chosen.most_common())
+    return {
+        "model": cell.model,
+        "rule": str(cell.rule),
+        "method": f"{cell.method} (layers: {choices})" if choices else cell.method,
+        "settings": other_settings,
+    }
+
+
+def _results(record: Record) -> dict[str, str]:
+    speed, memory, accuracy, check = record.speed, record.memory, record.accuracy, record.check
+    return {
+        "backward speed-up": _speedup(speed.backward) if speed else "",
+        "step speed-up": _speedup(speed.step) if speed else "",
+        "accuracy, %": _scores(accuracy.rule) if accuracy else "",
+        "dense accuracy, %": _scores(accuracy.dense) if accuracy else "",
+        "change, points": (
+            f"{100 * (accuracy.rule.mean - accuracy.dense.mean):+.1f}" if accuracy else ""
+        ),
+        "peak, MB": f"{memory.rule.peak_bytes / 1e6:,.1f}" if memory else "",
+        "dense peak, MB": f"{memory.dense.peak_bytes / 1e6:,.1f}" if memory else "",
+        "error": f"{check.max_error:.1e}" if check and check.max_error is not None else "",
+        "never called, so dense": counted(len(check.bypassed), "layer")
+        if check and check.bypassed
+        else "",
+    }
+
+
+def _failure(record: Record) -> dict[str, str]:
+    return {"status": record.status, "reason": record.reason}
+
+
+def _speedup(speedup: Speedup) -> str:
+    return f"{speedup.median:.2f}× ({speedup.low:.2f}–{speedup.high:.2f})"
+
+
+def _scores(scores: Scores) -> str:
+    text = f"{100 * scores.mean:.1f}"
+    if scores.std is not None:
+        text += f" ± {100 * scores.std:.1f}"
+    if diverged := sum(training.diverged for training in scores.trainings):
+        text += f" ({diverged} of {len(scores.trainings)} diverged)"
+    return text
+
+
+def _environment(environment: Environment) -> list[str]:
+    changes = ", with uncommitted changes" if environment.dirty else ""
+    facts = {
+        "Started": environment.started,
+        "Processor": f"{environment.cpu}, {counted(environment.threads, 'thread')}",
+        "Fused CPU kernel": environment.isa or "not available",
+        "System": environment.system,
+        "Versions": ", ".join(f"{name} {number}" for name, number in environment.versions.items()),
+        "Commit": f"{environment.commit or 'unknown'}{changes}",
+    }
+    return [
+        textwrap.indent(environment.command, "    "),
+        "\n".join(f"- {name}: {_text(value)}" for name, value in facts.items()),
+    ]

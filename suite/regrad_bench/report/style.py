@@ -1,0 +1,93 @@
+"""The look that all figures share. A colour means the same thing throughout a run."""
+
+import io
+import textwrap
+from collections.abc import Collection, Sequence
+from itertools import cycle
+from pathlib import Path
+from typing import Any
+
+from matplotlib.axes import Axes
+from matplotlib.figure import Figure
+from PIL import Image
+
+from regrad_bench.records import Record, Speedup
+from regrad_bench.report.labels import rule_words, shared
+
+WIDTH = 11.0  # inches
+LINE_HEIGHT = 0.17  # inches, of one line of text
+RC: dict[Any, Any] = {
+    "text.parse_math": False,  # a $ in a user's name stays a $
+    "font.size": 9,
+    "axes.titlesize": 10,
+    "axes.titlelocation": "left",
+    "axes.spines.top": False,
+    "axes.spines.right": False,
+    "axes.axisbelow": True,
+    "grid.color": "#E6E6E6",
+    "legend.frameon": False,
+    "lines.markersize": 5,
+    "errorbar.capsize": 2,
+}
+
+DENSE = "#444444"
+# Methods take Okabe and Ito's colours and rules take Paul Tol's; both are colour-blind safe.
+METHODS = {
+    "auto": ("#0072B2", "o"),
+    "fused_cpu": ("#009E73", "s"),
+    "fused_cuda": ("#56B4E9", "P"),
+    "function": ("#E69F00", "^"),
+    "hooks": ("#D55E00", "v"),
+    "saved_tensors": ("#CC79A7", "D"),
+}
+OTHER_METHOD = ("#F0E442", "X")
+RULE_COLOURS = ["#CC6677", "#332288", "#117733", "#DDCC77", "#88CCEE", "#882255", "#44AA99"]
+
+
+def method_style(record: Record) -> dict[str, Any]:
+    colour, marker = METHODS.get(record.cell.method, OTHER_METHOD)
+    return {"color": colour, "marker": marker}
+
+
+def rule_colours(records: Sequence[Record]) -> dict[str, str]:
+    """A colour for each rule of a run, by its words. Trained rules are the last to share one."""
+    trained_first = sorted(records, key=lambda record: record.accuracy is None)
+    return dict(zip(dict.fromkeys(map(rule_words, trained_first)), cycle(RULE_COLOURS)))
+
+
+def wrap(text: str, width: int, max_lines: int = 4) -> str:
+    return textwrap.fill(text, width, max_lines=max_lines, placeholder=" …", break_on_hyphens=False)
+
+
+def new_figure(
+    title: str, note: str, records: Sequence[Record], height: float, without: Collection[str] = ()
+) -> Figure:
+    """`height` inches to draw in, below a title, a note and the settings that all cells share."""
+    common = ", ".join(shared(records, without).values())
+    subtitle = f"{wrap(note, 150)}\n{wrap(common, 130)}".strip()
+    heading = 0.42 + LINE_HEIGHT * len(subtitle.splitlines())
+    total = height + heading
+    figure = Figure((WIDTH, total))
+    figure.set_layout_engine("constrained", rect=(0, 0, 1, height / total), h_pad=0.06, w_pad=0.1)
+    figure.set_label(title)
+    figure.text(0.01, 1 - 0.08 / total, title, va="top", size=13, weight="bold")
+    figure.text(0.01, 1 - 0.36 / total, subtitle, va="top", color=DENSE)
+    return figure
+
+
+def dense_line(axes: Axes, *, vertical: bool) -> None:
+    draw = axes.axvline if vertical else axes.axhline
+    draw(1, color=DENSE, linestyle="--", linewidth=1, label="dense")
+
+
+def whiskers(speedups: Sequence[Speedup]) -> list[list[float]]:
+    """Intervals as the distances below and above the median that `errorbar` takes."""
+    return [[s.median - s.low for s in speedups], [s.high - s.median for s in speedups]]
+
+
+def save(figure: Figure, path: Path) -> None:
+    """As a palette PNG, which is much smaller than a true-colour one."""
+    buffer = io.BytesIO()
+    figure.savefig(buffer, format="png", dpi=100)
+    image = Image.open(buffer).convert("RGB")
+    image.quantize(128, Image.Quantize.MAXCOVERAGE).save(path, optimize=True)

@@ -1,0 +1,81 @@
+"""Made-up records whose numbers follow from their settings."""
+
+import pytest
+
+from regrad_bench import records as r
+
+ENVIRONMENT = r.Environment(
+    started="2026-01-02T03:04:05Z",
+    command="regrad bench --model resnet18",
+    commit="abc1234",
+    dirty=True,
+    versions={"python": "3.11.9", "torch": "2.9.0"},
+    system="Linux",
+    cpu="Example CPU",
+    isa="avx2",
+    threads=2,
+)
+
+
+def scores(mean):
+    def training(seed):
+        curve = [r.CurvePoint(e, 2 / (e + mean + seed / 9), mean - 0.2 / e) for e in (1, 2, 3)]
+        return r.Training(seed, mean, False, tuple(curve))
+
+    return r.Scores(mean, 0.01, (training(0), training(1)))
+
+
+def build_record(
+    keep=0.25, status="ok", reason="", measures=("speed", "memory", "accuracy"), **cell
+):
+    """The backward speed-up is 0.5 / keep, and accuracy is 0.7 + keep / 2."""
+    defaults = {
+        "model": "resnet18",
+        "data": "fashion-mini",
+        "size": 32,
+        "rule": r.RuleSpec("topk", {"keep": keep}),
+        "layers": (),
+        "method": "auto",
+        "device": "cpu",
+        "dtype": "float32",
+        "batch": 64,
+        "recipe": r.Recipe(3, 0.05, (0, 1)),
+    }
+    gain = 0.5 / keep
+    layers = [
+        r.LayerCheck(f"layer{n}.0.conv1", "hooks", 1e-7, keep ** (1 / n), 0.5) for n in range(1, 21)
+    ]
+    measured = {
+        "speed": r.Speed(
+            backward=r.Speedup(gain, 0.9 * gain, 1.2 * gain),
+            step=r.Speedup(1.5, 1.4, 1.6),
+            dense=r.StepTimes(0.03, 0.06, 0.01),
+            rule=r.StepTimes(0.03, 0.06 / gain, 0.01),
+            pairs=9,
+        ),
+        "memory": r.Memory(r.Footprint(200_000_001, 10**8), r.Footprint(150_000_001, 10**8)),
+        "accuracy": r.Accuracy(scores(0.9), scores(0.7 + keep / 2)),
+    }
+    return r.Record(
+        r.Cell(**defaults | cell),
+        status,
+        ENVIRONMENT,
+        reason,
+        check=r.Check(2e-7, tuple(layers)),
+        **{name: measured[name] for name in measures if status == "ok"},
+    )
+
+
+@pytest.fixture
+def make_record():
+    return build_record
+
+
+@pytest.fixture
+def thirty_records():
+    return [
+        build_record(keep, model=model, method=method, batch=batch)
+        for model, batch in (("resnet18", 64), ("mobilenet_v2", 16))
+        for keep in (0.05, 0.1, 0.25)
+        for method in ("hooks", "function", "saved_tensors", "fused_cpu", "auto")
+    ]

@@ -1,0 +1,100 @@
+from itertools import combinations
+
+import matplotlib.style
+import numpy as np
+import pytest
+from matplotlib.backends.backend_agg import FigureCanvasAgg
+
+from regrad_bench.records import Recipe, RuleSpec
+from regrad_bench.report import bars, lines, style
+from regrad_bench.report.figures import FIGURES
+
+
+@pytest.fixture(autouse=True)
+def report_style():
+    with matplotlib.style.context(["default", style.RC]):
+        yield
+
+
+def row_labels(figure):
+    return [label.get_text() for label in figure.axes[0].get_yticklabels()]
+
+
+def series(axes):
+    """The points of each `errorbar` line."""
+    return [container.lines[0].get_xydata().tolist() for container in axes.containers]
+
+
+@pytest.mark.parametrize("name", FIGURES)
+def test_with_thirty_cells_no_text_overlaps_or_is_clipped(name, thirty_records):
+    figure = FIGURES[name](thirty_records)
+    renderer = FigureCanvasAgg(figure).get_renderer()
+    figure.get_layout_engine().execute(figure)
+    parts = [*figure.texts, *figure.legends, *figure.axes]
+    boxes = [part.get_tightbbox(renderer) for part in parts]
+    for box in boxes:
+        assert figure.bbox.contains(*box.min)
+        assert figure.bbox.contains(*box.max)
+    assert not any(first.overlaps(second) for first, second in combinations(boxes, 2))
+
+
+def test_bars_show_the_medians_and_labels_name_only_what_differs(make_record):
+    figure = bars.speedup_by_method([make_record(0.1, method="hooks"), make_record(0.25)])
+    assert row_labels(figure) == ["keep=0.1, hooks", "keep=0.25, auto"]
+    assert [bar.get_width() for bar in figure.axes[0].patches] == [5, 2]
+    assert "resnet18" in figure.texts[1].get_text()
+
+
+def test_the_recipe_is_named_beside_a_timing_only_if_nothing_else_differs(make_record):
+    longer = Recipe(9, 0.05, (0, 1))
+    records = [make_record(), make_record(recipe=longer)]
+    assert row_labels(bars.speedup_by_method(records)) == ["3 epochs", "9 epochs"]
+    records = [make_record(), make_record(recipe=longer, model="mlp")]
+    assert row_labels(bars.speedup_by_method(records)) == ["resnet18", "mlp"]
+
+
+def test_time_and_memory_are_relative_to_the_dense_twin(make_record):
+    def widths(draw):
+        return [bar.get_width() for bar in draw([make_record()]).axes[0].patches]
+
+    assert widths(bars.step_time) == pytest.approx([0.3, 0.6, 0.1, 0.3, 0.3, 0.1])
+    assert widths(bars.peak_memory) == pytest.approx([0.75])
+
+
+def test_a_line_joins_only_cells_that_differ_in_the_share_kept(make_record):
+    strangers = [
+        make_record(0.5, batch=8),
+        make_record(0.5, layers=("layer1.*",)),
+        make_record(0.5, rule=RuleSpec("topk", {"keep": 0.5, "scope": "map"})),
+        make_record(0.5, rule=RuleSpec("topk", {"k": 3})),
+        make_record(0.5, method="hooks"),
+    ]
+    assert lines.speedup_by_share([make_record(), *strangers]) is None
+    figure = lines.speedup_by_share([make_record(0.25), *strangers, make_record(0.1)])
+    assert len(figure.axes) == 2
+    assert series(figure.axes[0]) == [[[10, 5], [25, 2]]]
+
+
+def test_accuracy_is_drawn_beside_its_own_dense_twin(make_record):
+    figure = lines.accuracy_by_speedup([make_record(), make_record(0.1, data="mnist")])
+    np.testing.assert_allclose(series(figure.axes[0]), [[[1, 90]], [[2, 82.5]]])
+    np.testing.assert_allclose(series(figure.axes[3]), [[[1, 90]], [[1.5, 75]]])
+
+
+def test_a_shared_dense_twin_is_drawn_once_for_each_seed(make_record):
+    figure = lines.training_curves([make_record(0.1), make_record(0.25)])
+    colours = [line.get_color() for line in figure.axes[0].lines]
+    assert (colours.count(style.DENSE), len(colours)) == (2, 6)
+
+
+def test_a_rule_keeps_its_colour_between_figures_and_shares_it_in_no_panel(make_record):
+    records = [make_record(n / 20, measures=["speed"]) for n in range(1, 10)] + [make_record(0.9)]
+    panels = [
+        {line.get_label(): line.get_color() for line in axes.lines}
+        for axes in lines.cosine_by_layer(records).axes
+    ]
+    assert all(len(set(panel.values())) == len(panel) for panel in panels)
+    colours = {label: colour for panel in panels for label, colour in panel.items()}
+    assert len(colours) == 1 + len(records)
+    trained = lines.training_curves(records).axes[0].lines[-1]
+    assert trained.get_color() == colours["topk, keep=0.9"]
