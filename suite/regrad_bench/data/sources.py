@@ -75,6 +75,8 @@ def _not_found(typed: str, path: Path) -> UserError:
         folders = [f"./{name}" for name in near_choices(typed, _subfolders(Path()))]
         return unknown("data set", typed, [*NAMED, *folders])
     missing = next(part for part in (path, *path.parents) if part.parent.exists())
+    if not missing.parent.is_dir():
+        return _not_a_folder(missing.parent)
     message = f"There is no folder {missing}."
     if near := near_choices(missing.name, _subfolders(missing.parent)):
         message += f" Did you mean {' or '.join(str(missing.parent / name) for name in near)}?"
