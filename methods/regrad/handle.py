@@ -1,0 +1,111 @@
+"""`apply`, and the handle that it returns."""
+
+from collections.abc import Mapping
+from dataclasses import replace
+from functools import partial
+from typing import Self
+
+from torch import nn
+
+from regrad.attachment import Attachment, Request
+from regrad.errors import near
+from regrad.layers import Layers, label, select_layers
+from regrad.methods import method_names
+from regrad.rules.base import GradientRule, Rule, WeightRule, check_choice
+from regrad.table import table
+
+
+def apply(
+    model: nn.Module, rule: Rule, layers: Layers = None, method: str | Mapping[str, str] = "auto"
+) -> "Handle":
+    """Change the backward pass of `layers` by `rule`, until the handle is removed.
+
+    `layers` is a glob on module names, a module type, `fn(name, module) -> bool`, a list of those,
+    or None for every Linear layer and convolution. `method` is one name, or a dict by layer name
+    such as an earlier `handle.methods`. If any layer is refused, the model is left as it was.
+    """
+    chosen = select_layers(model, layers)
+    by_layer = dict(method) if isinstance(method, Mapping) else dict.fromkeys(chosen, method)
+    for name, asked in by_layer.items():
+        if name not in chosen:
+            raise ValueError(f"method names {name!r}, not a chosen layer. {near(name, chosen)}")
+        check_choice("method", asked, method_names())
+    return Handle(chosen, rule, {name: by_layer.get(name, "auto") for name in chosen})
+
+
+class Handle:
+    """A rule on some layers. Print it to see each layer's method; `with` removes it at the end.
+
+    A forward pass takes the rule as it stands then, so swap, pause and remove between steps.
+    """
+
+    def __init__(self, layers: dict[str, nn.Module], rule: Rule, asked: dict[str, str]) -> None:
+        self._layers, self._asked = layers, asked
+        self._attachments = {name: Attachment.of(layer) for name, layer in layers.items()}
+        self._paused = self._removed = False
+        self.rule = rule
+
+    @property
+    def rule(self) -> Rule:
+        """Assign another rule to swap it on every layer, or on none if one refuses."""
+        return self._rule
+
+    @rule.setter
+    def rule(self, rule: Rule) -> None:
+        self._check_attached()
+        if not isinstance(rule, GradientRule | WeightRule):
+            raise TypeError(f"rule must be a rule such as regrad.TopK(keep=0.05), not {rule!r}")
+        requests = {
+            name: Request(name, rule, asked, self._paused) for name, asked in self._asked.items()
+        }
+        choices = {name: self._attachments[name].check(self, requests[name]) for name in requests}
+        masks = rule.bind(self._layers) if isinstance(rule, WeightRule) else None
+        for name, request in requests.items():
+            request = replace(request, weight_mask=masks and partial(masks, name))
+            self._attachments[name].set(self, request, choices[name])
+        self._rule: Rule = rule
+
+    @property
+    def methods(self) -> dict[str, str]:
+        """The method that each layer has, by name. A new dtype or device can change `auto`'s."""
+        return {name: a.choice.method for name, a in self._attachments.items() if a.choice}
+
+    @property
+    def paused(self) -> bool:
+        return self._paused
+
+    def pause(self) -> None:
+        """Run the stock backward pass until `resume`."""
+        self._set_paused(True)
+
+    def resume(self) -> None:
+        self._set_paused(False)
+
+    def remove(self) -> None:
+        """Take the rule off. Doing so twice is harmless."""
+        if not self._removed:
+            self._removed = True
+            for attachment in self._attachments.values():
+                attachment.drop(self)
+
+    def __enter__(self) -> Self:
+        self._check_attached()
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.remove()
+
+    def __repr__(self) -> str:
+        state = " (removed)" if self._removed else " (paused)" if self._paused else ""
+        rows = [(label(name), *a.choice) for name, a in self._attachments.items() if a.choice]
+        return f"{self._rule}{state}\n{table(('layer', 'method', 'why'), rows)}"
+
+    def _set_paused(self, paused: bool) -> None:
+        self._check_attached()
+        self._paused = paused
+        for attachment in self._attachments.values():
+            attachment.set(self, replace(attachment.requests[self], paused=paused))
+
+    def _check_attached(self) -> None:
+        if self._removed:
+            raise RuntimeError("this handle was removed; call regrad.apply again")

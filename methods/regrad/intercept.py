@@ -1,0 +1,54 @@
+"""Catch the linear map inside a layer's `forward`, and let the rest of that code run as it is."""
+
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass
+from typing import Any
+
+from torch import Tensor, nn
+from torch.nn.utils import parametrize
+from torch.overrides import TorchFunctionMode
+
+from regrad.ops import SETTINGS
+
+
+@dataclass(frozen=True)
+class Caught:
+    """One call of `F.linear` or a convolution."""
+
+    function: Callable[..., Tensor]
+    input: Tensor
+    weight: Tensor
+    bias: Tensor | None
+    settings: dict[str, Any]
+
+
+class Interceptor(TorchFunctionMode):
+    def __init__(self, weight: object, replacement: Callable[[Caught], Tensor]) -> None:
+        super().__init__()
+        self._weight = weight
+        self._replacement = replacement
+        self.calls = 0
+
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        kwargs = kwargs or {}
+        if func in SETTINGS:
+            names = ("input", "weight", "bias", *SETTINGS[func])
+            given = {
+                "bias": None,
+                **SETTINGS[func],
+                **dict(zip(names, args, strict=False)),
+            } | kwargs
+            if given.get("weight") is self._weight:
+                self.calls += 1
+                tensors = [given.pop(name) for name in names[:3]]
+                return self._replacement(Caught(func, tensors[0], tensors[1], tensors[2], given))
+        return func(*args, **kwargs)
+
+
+@contextmanager
+def intercept(layer: nn.Module, replacement: Callable[[Caught], Tensor]) -> Iterator[Interceptor]:
+    """Inside the block, `replacement` computes each linear map that uses `layer.weight`."""
+    # The cache makes a parametrised weight one object, computed once.
+    with parametrize.cached(), Interceptor(layer.weight, replacement) as interceptor:
+        yield interceptor

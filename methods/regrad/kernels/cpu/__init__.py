@@ -1,0 +1,25 @@
+"""The C++ kernel for x86-64 and Arm CPUs."""
+
+import ctypes
+
+from regrad.kernels.cpu.build import BuildError, library
+from regrad.kernels.cpu.sparse import Entries, Window, sparse_backward, top_k
+
+__all__ = [
+    "BuildError",
+    "Entries",
+    "Window",
+    "cpu_kernel_isa",
+    "library",
+    "sparse_backward",
+    "top_k",
+]
+
+
+def cpu_kernel_isa() -> str | None:
+    """The instruction set of the CPU kernel, which this builds; None if it cannot be built."""
+    kernel = library()
+    if isinstance(kernel, BuildError):
+        return None
+    kernel.regrad_isa.restype = ctypes.c_char_p
+    return kernel.regrad_isa().decode()

@@ -1,0 +1,76 @@
+"""The interface that every method implements."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Callable
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor, nn
+
+from regrad.errors import Unsupported
+from regrad.ops import Op
+from regrad.rules.base import GradientRule, WeightRule
+
+# Receives the mask that a method selected, so that `verify` can replay it.
+Observer = Callable[[Tensor], None]
+
+OWN_CODE = "it is not a stock Linear layer or convolution, so only hooks can change its dL/dy"
+
+
+@dataclass(frozen=True)
+class Job:
+    """What is asked on one layer: all that a method needs to accept or refuse it."""
+
+    layer: nn.Module
+    stock: bool  # the output is torch's own linear map, with no code of the user's around it
+    gradient_rule: GradientRule | None
+    weight_rule: WeightRule | None
+    dtype: torch.dtype
+    device: torch.device
+
+
+@dataclass(frozen=True)
+class Call:
+    """One call of a layer's linear map."""
+
+    name: str
+    op: Op
+    input: Tensor
+    weight: Tensor
+    bias: Tensor | None
+    rule: GradientRule | None
+    weight_mask: Tensor | None  # the weights that dL/dx sees
+    observer: Observer | None
+
+
+class Method(ABC):
+    """One way to make autograd compute a rule."""
+
+    @abstractmethod
+    def refusal(self, job: Job) -> str | None:
+        """Why this method cannot do the job, or None if it can."""
+
+    @abstractmethod
+    def run(self, call: Call) -> Tensor:
+        """The op's stock output, with the changed backward pass behind it."""
+
+
+def masked(weight: Tensor, mask: Tensor | None) -> Tensor:
+    """The weight with zeros where the mask is false, in the weight's own memory layout."""
+    return weight if mask is None else weight.clone().masked_fill_(~mask, 0)
+
+
+def select(rule: GradientRule, grad: Tensor, observer: Observer | None) -> Tensor:
+    kept = rule.select(grad)
+    if observer:
+        observer(kept)
+    return kept
+
+
+def refuse_second_order(name: str, method: str) -> None:
+    """Call in a backward pass that autograd cannot differentiate again."""
+    if torch.is_grad_enabled():
+        raise Unsupported(
+            f"layer {name!r}: {method} cannot be differentiated again, as create_graph=True asks. "
+            "Use method='function'"
+        )

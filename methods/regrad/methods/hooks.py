@@ -1,0 +1,91 @@
+"""Hooks around the stock backward pass. They reach any layer and save no work."""
+
+from collections.abc import Callable
+
+from torch import Tensor, nn
+
+from regrad.errors import Unsupported
+from regrad.methods.base import Call, Job, Method, Observer, masked, refuse_second_order, select
+from regrad.ops import Needs, sum_by_channel
+from regrad.rules.base import GradientRule
+
+
+class Hooks(Method):
+    def refusal(self, job: Job) -> str | None:
+        has_bias = isinstance(getattr(job.layer, "bias", None), Tensor)
+        if job.gradient_rule and job.gradient_rule.treats_bias_apart and has_bias and not job.stock:
+            return "dL/db can be told apart only in a stock Linear layer or convolution"
+        return None
+
+    def run(self, call: Call) -> Tensor:
+        # The hooks hold no tensor of the forward pass but the weight, so backward frees the rest.
+        name, op, rule, observer = call.name, call.op, call.rule, call.observer
+        x, weight, bias, mask = call.input, call.weight, call.bias, call.weight_mask
+        redone: dict[str, Tensor] = {}
+
+        # An alias has no other user, so a hook on it replaces the gradient of this call alone.
+        redo_input = mask is not None and x.requires_grad
+        if redo_input:
+            x = x.view_as(x)
+            _before_backward(x, lambda _: redone.pop("input"))
+        redo_bias = bool(
+            rule and rule.treats_bias_apart and bias is not None and bias.requires_grad
+        )
+        if bias is not None and redo_bias:
+            bias = bias.view_as(bias)
+            _before_backward(bias, lambda _: redone.pop("bias"))
+        pruned = masked(weight.detach(), mask) if redo_input else None
+        input_shape = x.shape
+
+        def change(grad: Tensor) -> Tensor:
+            if rule:
+                incoming = rule.incoming(grad, select(rule, grad, observer))
+                grad = incoming.weight
+                if redo_bias:
+                    redone["bias"] = sum_by_channel(incoming.bias)
+            if pruned is not None:
+                refuse_second_order(name, "hooks with pruned weights")
+                blank = grad.new_empty(()).expand(input_shape)
+                redone["input"] = op.backward(grad, blank, pruned, Needs(input=True)).input  # type: ignore[assignment]
+            return grad
+
+        output = op.forward(x, weight, bias)
+        _before_backward(output, change)
+        return output
+
+
+def hook_output(
+    name: str, layer: nn.Module, output: object, rule: GradientRule, observer: Observer | None
+) -> Tensor:
+    """Apply the rule to the gradient of any module's output."""
+    if not isinstance(output, Tensor) or output.dim() == 0:
+        returned = "a scalar" if isinstance(output, Tensor) else f"a {type(output).__name__}"
+        raise Unsupported(f"layer {name!r} returns {returned}; a rule on dL/dy needs one batch")
+    if not output.requires_grad:
+        return output
+
+    def change(grad: Tensor) -> Tensor:
+        batch = as_batch(layer, grad)
+        return rule.incoming(batch, select(rule, batch, observer)).input.reshape(grad.shape)
+
+    # The output may be a view, whose hooks an in-place op bypasses, or have other users.
+    output = output.clone()
+    _before_backward(output, change)
+    return output
+
+
+def as_batch(layer: nn.Module, output: Tensor) -> Tensor:
+    """A module's output as rules see it: (examples, channels, *positions)."""
+    if isinstance(layer, nn.Linear) or output.dim() == 1:
+        return output.reshape(output.shape[:-1].numel(), output.shape[-1])
+    if isinstance(layer, nn.modules.conv._ConvNd) and output.dim() == len(layer.kernel_size) + 1:
+        return output.unsqueeze(0)
+    return output
+
+
+def _before_backward(tensor: Tensor, change: Callable[[Tensor], Tensor]) -> None:
+    # A hook on the node runs after the user's hooks on the tensor, which so see the true dL/dy.
+    if tensor.grad_fn is not None:
+        tensor.grad_fn.register_prehook(
+            lambda grads: None if grads[0] is None else (change(grads[0]),)
+        )

@@ -1,0 +1,59 @@
+"""The autograd Function shared by the methods that bring their own backward pass."""
+
+from abc import abstractmethod
+from dataclasses import replace
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from regrad.methods.base import Call, Method, masked
+from regrad.ops import Gradients, LinearOp, Needs
+
+
+class OwnBackward(Method):
+    @abstractmethod
+    def backward(self, call: Call, grad: Tensor, needs: Needs) -> Gradients:
+        """`call.weight` is already masked. A tensor that `needs` leaves unread is a blank."""
+
+    def run(self, call: Call) -> Tensor:
+        return _Replaced.apply(call.input, call.weight, call.bias, call, self)
+
+
+class _Replaced(torch.autograd.Function):
+    @staticmethod
+    def forward(
+        ctx: Any, x: Tensor, weight: Tensor, bias: Tensor | None, call: Call, method: OwnBackward
+    ) -> Tensor:
+        # Tensors go through save_for_backward alone, which frees them and checks their versions.
+        ctx.call = replace(call, input=_NOTHING, weight=_NOTHING, bias=None, weight_mask=None)
+        ctx.method = method
+        ctx.set_materialize_grads(False)
+        needs = Needs(*ctx.needs_input_grad[:3])
+        lean = isinstance(call.op, LinearOp)  # like stock Linear, save only what will be read
+        ctx.save_for_backward(
+            _blank(x) if lean and not needs.weight else x,
+            _blank(weight) if lean and not needs.input else weight,
+            call.weight_mask if needs.input else None,
+        )
+        # Autograd forbids in-place ops on a view that a Function made; some back ends return one.
+        return call.op.forward(x, weight, bias).detach()
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor | None) -> tuple[Tensor | None, ...]:
+        if grad is None:
+            return None, None, None, None, None
+        x, weight, mask = ctx.saved_tensors
+        call = replace(ctx.call, input=x, weight=masked(weight, mask))
+        needs = Needs(*ctx.needs_input_grad[:3])
+        with torch.autocast(grad.device.type, enabled=False):
+            if grad.numel() == 0:
+                return *call.op.backward(grad, x, weight, needs), None, None
+            return *ctx.method.backward(call, grad, needs), None, None
+
+
+_NOTHING = torch.empty(0)
+
+
+def _blank(tensor: Tensor) -> Tensor:
+    return tensor.new_zeros(()).expand(tensor.shape)

@@ -1,0 +1,53 @@
+"""`saved_tensors_hooks`: the stock backward pass runs, and reads another weight."""
+
+from typing import NamedTuple
+
+from torch import Tensor
+from torch.autograd.graph import saved_tensors_hooks
+
+from regrad.methods.base import Call, Job, Method, masked, refuse_second_order
+from regrad.ops import LinearOp
+
+
+class _Packed(NamedTuple):
+    tensor: Tensor
+    version: int
+    mask: Tensor | None
+
+
+class SavedTensors(Method):
+    def refusal(self, job: Job) -> str | None:
+        if job.gradient_rule:
+            return "it changes what backward reads, and dL/dy is not a saved tensor"
+        return None
+
+    def run(self, call: Call) -> Tensor:
+        name, mask = call.name, call.weight_mask
+        if mask is None or not call.input.requires_grad:
+            return call.op.forward(call.input, call.weight, call.bias)
+        if isinstance(call.op, LinearOp):
+            mask = mask.T  # Linear saves the transposed weight
+
+        # The op saves its input and its weight, nothing else. Shapes and pointers can coincide,
+        # so the input is told by the identity of an alias that nobody else holds.
+        x = call.input.view_as(call.input)
+        input_id = id(x)
+
+        def pack(tensor: Tensor) -> _Packed:
+            return _Packed(
+                tensor.detach(), tensor._version, None if id(tensor) == input_id else mask
+            )
+
+        def unpack(packed: _Packed) -> Tensor:
+            refuse_second_order(name, "saved_tensors")
+            if packed.tensor._version != packed.version:  # hooks switch autograd's own check off
+                raise RuntimeError(
+                    "one of the variables needed for gradient computation has been modified by an "
+                    f"inplace operation: a tensor of shape {list(packed.tensor.shape)} saved by "
+                    f"layer {name!r} is at version {packed.tensor._version}; expected version "
+                    f"{packed.version} instead"
+                )
+            return masked(packed.tensor, packed.mask)
+
+        with saved_tensors_hooks(pack, unpack):
+            return call.op.forward(x, call.weight, call.bias)

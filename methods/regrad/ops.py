@@ -1,0 +1,118 @@
+"""The linear maps behind Linear layers and convolutions, in one form for every method.
+
+An op takes a batch of shape (examples, channels, *positions). Each row of a Linear layer's input
+is an example.
+"""
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+
+class Needs(NamedTuple):
+    """Which gradients are wanted."""
+
+    input: bool = False
+    weight: bool = False
+    bias: bool = False
+
+
+class Gradients(NamedTuple):
+    input: Tensor | None
+    weight: Tensor | None
+    bias: Tensor | None
+
+
+def sum_by_channel(batch: Tensor) -> Tensor:
+    return batch.sum([0, *range(2, batch.dim())])
+
+
+@dataclass(frozen=True)
+class LinearOp:
+    def forward(self, x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
+        return F.linear(x, weight, bias)
+
+    def backward(self, grad: Tensor, x: Tensor, weight: Tensor, needs: Needs) -> Gradients:
+        return Gradients(
+            grad @ weight if needs.input else None,
+            grad.T @ x if needs.weight else None,
+            sum_by_channel(grad) if needs.bias else None,
+        )
+
+
+@dataclass(frozen=True)
+class ConvOp:
+    stride: tuple[int, ...]
+    padding: tuple[int, ...]
+    dilation: tuple[int, ...]
+    transposed: bool
+    output_padding: tuple[int, ...]
+    groups: int
+
+    def forward(self, x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
+        return torch.convolution(x, weight, bias, **vars(self))
+
+    def backward(self, grad: Tensor, x: Tensor, weight: Tensor, needs: Needs) -> Gradients:
+        if not any(needs):
+            return Gradients(None, None, None)
+        found = torch.ops.aten.convolution_backward(
+            grad, x, weight, [grad.shape[1]], **vars(self), output_mask=list(needs)
+        )
+        # Some back ends return a gradient that was not asked for.
+        return Gradients(*(g if needed else None for g, needed in zip(found, needs, strict=True)))
+
+
+Op = LinearOp | ConvOp
+
+# Each function's settings after (input, weight, bias), in positional order, with their defaults.
+_CONV = {"stride": 1, "padding": 0, "dilation": 1, "groups": 1}
+_TRANSPOSED = {"stride": 1, "padding": 0, "output_padding": 0, "groups": 1, "dilation": 1}
+SETTINGS: dict[Callable[..., Tensor], dict[str, Any]] = {
+    F.linear: {},
+    **dict.fromkeys((F.conv1d, F.conv2d, F.conv3d), _CONV),
+    **dict.fromkeys((F.conv_transpose1d, F.conv_transpose2d, F.conv_transpose3d), _TRANSPOSED),
+}
+
+
+def as_op(
+    settings: dict[str, Any], x: Tensor, weight: Tensor
+) -> tuple[Op, Tensor, Callable[[Tensor], Tensor]]:
+    """A functional call as an op, its batched input, and the way back to the caller's shape."""
+    if not settings:
+        if x.dim() == 2:
+            return LinearOp(), x, lambda y: y
+        rows = x.shape[:-1]
+        return (
+            LinearOp(),
+            x.reshape(rows.numel(), x.shape[-1]),
+            lambda y: y.view(*rows, len(weight)),
+        )
+
+    dims = weight.dim() - 2
+    dilation = _per_dim(settings["dilation"], dims)
+    padding = settings["padding"]
+    if padding == "same":
+        totals = [d * (size - 1) for d, size in zip(dilation, weight.shape[2:], strict=True)]
+        padding = [total // 2 for total in totals]
+        if any(total % 2 for total in totals):  # torch puts the odd pixel at the far end
+            x = F.pad(x, [side for total in reversed(totals) for side in (0, total % 2)])
+    op = ConvOp(
+        stride=_per_dim(settings["stride"], dims),
+        padding=_per_dim(0 if padding == "valid" else padding, dims),
+        dilation=dilation,
+        transposed="output_padding" in settings,
+        output_padding=_per_dim(settings.get("output_padding", 0), dims),
+        groups=settings["groups"],
+    )
+    if x.dim() == dims + 1:
+        return op, x.unsqueeze(0), lambda y: y.squeeze(0)
+    return op, x, lambda y: y
+
+
+def _per_dim(value: int | Sequence[int], dims: int) -> tuple[int, ...]:
+    values = (value,) if isinstance(value, int) else tuple(value)
+    return values * dims if len(values) == 1 else values

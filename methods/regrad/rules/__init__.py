@@ -1,0 +1,7 @@
+"""What changes in the backward pass. Each rule is dense tensor code, and the methods' reference."""
+
+from regrad.rules.base import Rule
+from regrad.rules.pruned_weights import PrunedWeights
+from regrad.rules.topk import TopK
+
+RULES: dict[str, type[Rule]] = {"topk": TopK, "pruned_weights": PrunedWeights}

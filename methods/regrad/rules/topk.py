@@ -1,0 +1,101 @@
+"""meProp (Sun et al. 2017): keep the largest entries of dL/dy."""
+
+import math
+from dataclasses import dataclass
+from numbers import Integral
+from typing import Literal
+
+import torch
+from torch import Tensor
+
+from regrad.rules.base import GradientRule, Incoming, check_choice, check_share
+
+
+@dataclass(frozen=True)
+class TopK(GradientRule):
+    """Zero all of dL/dy but its k largest magnitudes.
+
+    Give the share `keep` or the count `k`. `scope` says what competes: one example's whole output
+    ("example"), each example's channel on its own ("map"), or whole channels for the whole batch,
+    by the sum of magnitudes ("channel"). With `dense_bias`, dL/db is exact.
+    """
+
+    keep: float | None = None
+    k: int | None = None
+    scope: Literal["example", "map", "channel"] = "example"
+    dense_bias: bool = False
+
+    def __post_init__(self) -> None:
+        if (self.keep is None) == (self.k is None):
+            raise ValueError("TopK takes either keep (a share) or k (a count)")
+        if self.keep is not None:
+            check_share("keep", self.keep, zero=False)
+        elif isinstance(self.k, bool) or not isinstance(self.k, Integral):
+            raise TypeError(f"k must be a whole number, not {self.k!r}; for a share, use keep")
+        elif self.k < 1:
+            raise ValueError(f"k must be at least 1, not {self.k}")
+        check_choice("scope", self.scope, ("example", "map", "channel"))
+        if not isinstance(self.dense_bias, bool):
+            raise TypeError(f"dense_bias must be True or False, not {self.dense_bias!r}")
+
+    def candidates(self, shape: torch.Size) -> int:
+        """How many entries, or channels, compete with each other in a dL/dy of this shape."""
+        return shape[
+            {"example": slice(1, None), "map": slice(2, None), "channel": slice(1, 2)}[self.scope]
+        ].numel()
+
+    def count(self, candidates: int) -> int:
+        """How many of them are kept."""
+        wanted = self.k if self.keep is None else max(1, round(self.keep * candidates))
+        return min(int(wanted or 0), candidates)
+
+    def select(self, grad: Tensor) -> Tensor:
+        size = self._sizes(grad)
+        n = self.candidates(grad.shape)
+        return largest(size.reshape(-1, n), self.count(n)).view(size.shape)
+
+    def incoming(self, grad: Tensor, kept: Tensor) -> Incoming:
+        sparse = grad.where(kept, 0)
+        return Incoming(sparse, sparse, grad if self.dense_bias else sparse)
+
+    def allows(self, grad: Tensor, kept: Tensor) -> bool:
+        # Keeping a zero and dropping it are the same thing.
+        own, nonzero = self.select(grad), grad != 0
+        if torch.equal(kept & nonzero, own & nonzero):
+            return True
+        if self.scope != "channel":
+            return False
+        # A channel's size is a sum, so the order of summation may swap two that all but tie.
+        size = self._sizes(grad)
+        chosen = (kept & nonzero).sum_to_size(size.shape) > 0
+        cut = size[own].min()
+        swapped = size[(chosen != own) & (size > 0)]
+        return (
+            torch.equal(kept & nonzero, chosen & nonzero)
+            and bool(chosen.sum() == (own & (size > 0)).sum())
+            and bool(((swapped - cut).abs() <= 1e-12 * cut).all())
+            and not bool((swapped == cut).all())  # an exact tie has one right answer
+        )
+
+    @property
+    def treats_bias_apart(self) -> bool:
+        return self.dense_bias
+
+    def _sizes(self, grad: Tensor) -> Tensor:
+        if self.scope == "channel":
+            # float64 makes equal channels tie in any layout; slices keep the copy in the cache.
+            others = [0, *range(2, grad.dim())]
+            slices = grad.detach().split(max(1, 2**17 // grad.shape[1:].numel()))
+            sums = [part.abs().sum(others, keepdim=True, dtype=torch.float64) for part in slices]
+            size = torch.stack(sums).sum(0)
+        else:
+            size = grad.detach().abs()
+        return size.nan_to_num_(nan=math.inf, posinf=math.inf)
+
+
+def largest(size: Tensor, k: int) -> Tensor:
+    """A mask of each row's k largest entries. Ties go to the lower index."""
+    cut = size.topk(k, sorted=False).values.amin(-1, keepdim=True)
+    above, tied = size > cut, size == cut
+    places_left = k - above.sum(-1, keepdim=True)
+    return above | (tied & (tied.cumsum(-1) <= places_left))

@@ -1,0 +1,1 @@
+"""Checking a method against float64 dense autograd."""

@@ -1,0 +1,79 @@
+"""Run a model once, and keep what went into each layer and the gradient that came back."""
+
+import copy
+from collections.abc import Callable, Mapping
+from contextlib import ExitStack
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.utils._pytree import tree_leaves, tree_map_only
+
+
+@dataclass
+class LayerCall:
+    inputs: tuple[tuple[Any, ...], dict[str, Any]]  # args and kwargs
+    dtype: torch.dtype | None = None  # of the output
+    grad: Tensor | None = None
+
+
+def independent_copy(model: nn.Module) -> nn.Module:
+    """A deep copy, also of layers whose weight a hook computes (`torch.nn.utils.prune`)."""
+    computed = {
+        id(value): value.detach().clone()
+        for module in model.modules()
+        for value in vars(module).values()
+        if isinstance(value, Tensor) and not value.is_leaf
+    }
+    return copy.deepcopy(model, computed)
+
+
+def detached(inputs: Any, convert: Callable[[Tensor], Tensor] = torch.clone) -> Any:
+    """The same structure with new leaves, which need a gradient where the old tensors did."""
+    return tree_map_only(
+        Tensor, lambda t: convert(t.detach()).requires_grad_(t.requires_grad), inputs
+    )
+
+
+def tensors_in(structure: Any) -> list[Tensor]:
+    return [leaf for leaf in tree_leaves(structure) if isinstance(leaf, Tensor)]
+
+
+def call_on_copies(module: nn.Module, inputs: Any) -> Any:
+    """Call with `(args, kwargs)`, cloned because the module may work in place."""
+    args, kwargs = tree_map_only(Tensor, torch.clone, inputs)
+    return module(*args, **kwargs)
+
+
+def record_calls(
+    layers: Mapping[str, nn.Module], step: Callable[[], None]
+) -> dict[str, list[LayerCall]]:
+    """Every call that `step` makes of each layer, in order."""
+    calls: dict[str, list[LayerCall]] = {name: [] for name in layers}
+    with ExitStack() as hooks:
+        for name, layer in layers.items():
+            _record(layer, calls[name], hooks)
+        step()
+    return calls
+
+
+def _record(layer: nn.Module, calls: list[LayerCall], hooks: ExitStack) -> None:
+    open_calls: list[LayerCall] = []
+
+    def before(_: nn.Module, args: Any, kwargs: Any) -> None:
+        calls.append(LayerCall(detached((args, kwargs))))
+        open_calls.append(calls[-1])
+
+    def after(_: nn.Module, args: Any, output: Any) -> Any:
+        call = open_calls.pop()
+        if not isinstance(output, Tensor) or not output.requires_grad:
+            return output
+        output = output.clone()  # an in-place op would bypass a hook on a view
+        call.dtype = output.dtype
+        output.register_hook(lambda grad: setattr(call, "grad", grad))
+        return output
+
+    # Ahead of the user's hooks: theirs run again before a replayed call, and not after it.
+    hooks.enter_context(layer.register_forward_pre_hook(before, with_kwargs=True, prepend=True))
+    hooks.enter_context(layer.register_forward_hook(after, prepend=True))

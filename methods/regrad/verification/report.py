@@ -1,0 +1,60 @@
+"""What `verify` found."""
+
+import math
+from dataclasses import dataclass
+
+from regrad.layers import label
+from regrad.table import table
+
+
+@dataclass(frozen=True)
+class LayerCheck:
+    """One layer, over all of its calls."""
+
+    name: str
+    method: str
+    error: float  # the largest relative L2 error of any gradient, against the rule's reference
+    problem: str  # empty if the layer passed
+    cosine: float | None  # of dL/dW to the dense gradient, with the rule on every chosen layer
+    relative_error: float | None  # likewise
+
+
+@dataclass(frozen=True, repr=False)
+class Report:
+    layers: list[LayerCheck]
+    bypassed: list[str]  # their weights are used without calling them, so no rule applies
+
+    @property
+    def ok(self) -> bool:
+        return not self.reason
+
+    @property
+    def reason(self) -> str:
+        """The first problem, or an empty string."""
+        if not self.layers:
+            return "no gradient passed through any of the chosen layers"
+        failed = (layer for layer in self.layers if layer.problem)
+        return next((f"layer {label(x.name)!r}: {x.problem}" for x in failed), "")
+
+    @property
+    def max_error(self) -> float:
+        return max((layer.error for layer in self.layers), default=math.inf)
+
+    def __repr__(self) -> str:
+        header = ("layer", "method", "error", "cosine to dense", "distance to dense", "verdict")
+        rows = [
+            (
+                label(layer.name),
+                layer.method,
+                f"{layer.error:.1e}",
+                "-" if layer.cosine is None else f"{layer.cosine:.3f}",
+                "-" if layer.relative_error is None else f"{layer.relative_error:.3f}",
+                layer.problem or "ok",
+            )
+            for layer in self.layers
+        ]
+        rows += [
+            (label(name), *"----", "used without being called: dense") for name in self.bypassed
+        ]
+        verdict = f"ok, largest error {self.max_error:.1e}" if self.ok else f"WRONG: {self.reason}"
+        return f"{table(header, rows)}\n{verdict}"
