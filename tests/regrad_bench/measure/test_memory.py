@@ -1,0 +1,68 @@
+import pytest
+import torch
+from torch import nn
+
+from regrad_bench.measure.memory import footprint, measure_memory
+from regrad_bench.measure.workload import Batch
+
+FLOAT = 4
+ROWS, INPUTS, OUTPUTS = 32, 100, 200
+ACTIVATION, WEIGHT = ROWS * OUTPUTS * FLOAT, INPUTS * OUTPUTS * FLOAT
+
+
+class SumBatch(Batch):
+    """A loss that saves nothing."""
+
+    def loss(self, logits):
+        return logits.sum()
+
+
+@pytest.fixture
+def model():
+    return nn.Sequential(nn.Linear(INPUTS, OUTPUTS, bias=False), nn.ReLU())
+
+
+@pytest.fixture
+def batch():
+    return SumBatch(torch.randn(ROWS, INPUTS), torch.empty(0))
+
+
+def test_a_case_worked_by_hand(model, batch):
+    result = footprint(model, batch)
+    # Forward leaves ReLU's output and the loss.
+    assert result.saved_bytes == ACTIVATION + FLOAT
+    # The peak is in Linear's backward: dL/dy, dL/dW, the loss and its gradient.
+    assert result.peak_bytes == ACTIVATION + WEIGHT + 2 * FLOAT
+
+
+def test_a_temporary_counts_towards_the_peak_but_is_not_saved(model, batch):
+    def allocate_and_drop(*_):
+        torch.empty(10**6, dtype=torch.uint8)
+
+    model.register_forward_pre_hook(allocate_and_drop)
+    result = footprint(model, batch)
+    assert (result.peak_bytes, result.saved_bytes) == (10**6, ACTIVATION + FLOAT)
+
+
+def test_saved_tensor_hooks_are_seen_through(model, batch):
+    with torch.autograd.graph.saved_tensors_hooks(
+        lambda tensor: tensor.detach().half() if tensor.requires_grad else tensor,
+        torch.Tensor.float,
+    ):
+        assert footprint(model, batch).saved_bytes == ACTIVATION // 2 + FLOAT
+
+
+def test_one_step_measured_twice_gives_one_peak(make_workload):
+    workload = make_workload(model="small_cnn")
+    model, batch = workload.model(), workload.first_batch()
+    first = footprint(model, batch)
+    batch.loss(model(batch.images)).backward()  # leaves old gradients behind
+    assert footprint(model, batch) == first
+
+
+def test_the_rule_is_on_one_side_only(make_workload):
+    def save_more(model):
+        model.fc1.register_forward_hook(lambda _layer, _args, y: y * torch.ones_like(y))
+
+    memory = measure_memory(make_workload(batch=16), save_more)
+    assert memory.rule.saved_bytes - memory.dense.saved_bytes == 16 * 500 * FLOAT

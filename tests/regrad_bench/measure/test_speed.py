@@ -1,0 +1,97 @@
+from unittest.mock import Mock
+
+import pytest
+import torch
+from torch import nn
+from torch.optim.optimizer import register_optimizer_step_post_hook
+
+from regrad_bench.measure import speed
+from regrad_bench.measure.workload import Batch
+from regrad_bench.records import Speedup, StepTimes
+
+
+class Clock:
+    """Time that passes only when a test says so."""
+
+    now = 0.0
+
+    def spend(self, seconds):
+        self.now += seconds
+
+
+@pytest.fixture
+def clock(monkeypatch):
+    clock = Clock()
+    monkeypatch.setattr(speed, "perf_counter", lambda: clock.now)
+    return clock
+
+
+def test_pairs_alternate_after_a_warm_up_that_is_not_counted():
+    ticks = iter(range(100))
+    pairs = speed.time_pairs(lambda: ("a", next(ticks)), lambda: ("b", next(ticks)), 4, seconds=0)
+    assert pairs == [
+        (("a", 4), ("b", 5)),
+        (("a", 7), ("b", 6)),
+        (("a", 8), ("b", 9)),
+        (("a", 11), ("b", 10)),
+    ]
+
+
+@pytest.mark.parametrize(("seconds", "pairs"), [(5, 10), (1, 20), (0, speed.MAX_PAIRS)])
+def test_quick_steps_get_more_pairs(clock, seconds, pairs):
+    def step():
+        clock.spend(seconds)
+
+    assert len(speed.time_pairs(step, step, min_pairs=10, seconds=40)) == pairs
+
+
+def test_speed_ups_are_medians_of_ratios_with_the_sign_test_interval():
+    backward = [3, 9, 1, 6, 1000, 5, 2, 8, 4, 7]
+    result = speed.summarise([(StepTimes(2, b, 1), StepTimes(2, 1, 1)) for b in backward])
+    # Of ten, the 2nd to the 9th cover the median with 1 − 22/1024; the 3rd to the 8th, with 89%.
+    assert result.backward == Speedup(5.5, 2, 9)
+    assert result.step == Speedup(8.5 / 4, 5 / 4, 12 / 4)
+    assert (result.dense, result.rule) == (StepTimes(2, 5.5, 1), StepTimes(2, 1, 1))
+
+
+def test_each_part_of_a_step_gets_its_own_time(clock):
+    model = nn.Linear(3, 2)
+    model.register_forward_hook(lambda *_: clock.spend(1))
+    model.weight.register_hook(lambda _: clock.spend(20))
+    step = speed.timed_step(model, Batch(torch.randn(4, 3), torch.tensor([0, 1, 1, 0])))
+    with register_optimizer_step_post_hook(lambda *_: clock.spend(300)):
+        assert step() == StepTimes(forward=1, backward=20, optimizer=300)
+
+
+def test_timing_leaves_the_weights_where_they_are(make_workload):
+    workload = make_workload()
+    model = workload.model()
+    step = speed.timed_step(model, workload.first_batch())
+    for _ in range(3):
+        step()
+    torch.testing.assert_close(model.state_dict(), workload.model().state_dict(), rtol=0, atol=0)
+
+
+def test_the_rule_is_on_one_side_only(make_workload, clock, few_pairs, monkeypatch):
+    def slow_down(model):
+        model.fc1.weight.register_hook(lambda _: clock.spend(3))
+
+    monkeypatch.setattr(speed, "_clock", lambda _: clock.spend(1) or clock.now)
+    assert speed.measure_speed(make_workload(), slow_down).backward == Speedup(0.25, 0.25, 0.25)
+
+
+@pytest.mark.parametrize("faster", ["contiguous", "channels_last"])
+def test_the_faster_layout_wins(make_workload, few_pairs, monkeypatch, faster):
+    def timed_step(model, _batch):
+        layout = "contiguous" if model.conv2.weight.is_contiguous() else "channels_last"
+        return lambda: StepTimes(1, 1 if layout == faster else 2, 1)
+
+    monkeypatch.setattr(speed, "timed_step", timed_step)
+    assert speed.faster_layout(make_workload(model="small_cnn")) == faster
+
+
+def test_the_clock_waits_for_an_accelerator(monkeypatch):
+    monkeypatch.setattr(torch.accelerator, "synchronize", synchronize := Mock())
+    for device in ("cpu", "cuda:1"):
+        speed._clock(torch.device(device))
+    synchronize.assert_called_once_with(torch.device("cuda:1"))

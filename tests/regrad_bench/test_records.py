@@ -1,0 +1,59 @@
+import json
+import math
+from dataclasses import replace
+
+import pytest
+
+from regrad_bench.errors import UserError
+from regrad_bench.records import (
+    RECORDS_FILE,
+    Check,
+    LayerCheck,
+    Record,
+    append_record,
+    read_records,
+)
+
+
+@pytest.fixture
+def record(make_jobs, environment):
+    (job,) = make_jobs(rule="topk:k=3,dense_bias=true")
+    check = Check(1e-7, (LayerCheck("fc1", "hooks", 1e-7, 0.9, None),))
+    return Record(job.cell, "ok", environment, check=check)
+
+
+def test_records_come_back_equal_and_in_order(tmp_path, record):
+    records = [record, replace(record, status="error", reason="two\nlines\u2028and ×")]
+    for each in records:
+        append_record(tmp_path, each)
+    assert read_records(tmp_path) == records
+
+
+def test_numbers_that_are_not_finite_are_null(tmp_path, record):
+    check = Check(math.inf, (LayerCheck("fc1", "hooks", math.nan, math.nan, -math.inf),))
+    append_record(tmp_path, replace(record, check=check))
+    written = json.loads((tmp_path / RECORDS_FILE).read_text(), parse_constant=pytest.fail)
+    assert written["check"]["max_error"] is None
+    assert read_records(tmp_path)[0].check.layers[0] == LayerCheck("fc1", "hooks", None, None, None)
+
+
+@pytest.mark.parametrize(
+    ("line", "message"),
+    [
+        (b'{"cell": {"mod', "line 2 is not a record"),
+        (b"\xff\xfe", "line 2 is not a record"),
+        (b'{"format_version": 1}', "line 2 is not a record.*cell"),
+        (b'{"format_version": 99}', "line 2 is in format 99"),
+    ],
+)
+def test_a_bad_line_is_named(tmp_path, record, line, message):
+    append_record(tmp_path, record)
+    with (tmp_path / RECORDS_FILE).open("ab") as file:
+        file.write(line)
+    with pytest.raises(UserError, match=message):
+        read_records(tmp_path)
+
+
+def test_a_folder_without_records_is_not_a_run(tmp_path):
+    with pytest.raises(UserError, match="not a run"):
+        read_records(tmp_path)

@@ -1,0 +1,108 @@
+import signal
+from dataclasses import replace
+from unittest.mock import Mock
+
+import pytest
+
+import regrad
+from regrad_bench import cell
+from regrad_bench.errors import UserError
+from regrad_bench.measure import accuracy
+from regrad_bench.runner import claim_folder, run_jobs, without_paths
+
+
+class Fatal(str):
+    """Kills the process that unpickles it, as the kernel kills one that has used up the memory."""
+
+    def __reduce__(self):
+        return signal.raise_signal, (signal.SIGKILL,)
+
+
+def test_a_killed_cell_becomes_a_record_and_the_run_goes_on(make_jobs, environment):
+    (job,) = make_jobs(measure="memory")
+    killed, after = run_jobs([replace(job, source=Fatal(job.source)), job], environment)
+    assert (killed.status, after.status) == ("error", "ok")
+    assert "memory" in killed.reason
+    assert after.memory.rule.peak_bytes > 0
+
+
+def test_an_exception_keeps_what_was_measured(make_jobs, environment, in_process, monkeypatch):
+    failure = MemoryError("in /home/someone/kernel.cpp")
+    monkeypatch.setattr(cell, "measure_memory", Mock(side_effect=failure))
+    (record,) = run_jobs(make_jobs(), environment)
+    assert (record.status, record.reason) == ("error", "MemoryError: in kernel.cpp")
+    assert record.check and record.speed
+
+
+def test_cells_that_cannot_run_say_why(make_jobs, environment, in_process):
+    jobs = make_jobs(method="fused_cuda") + make_jobs(batch=1000)
+    unsupported, too_large = run_jobs(jobs, environment)
+    assert (unsupported.status, too_large.status) == ("unsupported", "error")
+    assert "fused_cuda" in unsupported.reason
+    assert "smaller batch" in too_large.reason
+
+
+def test_a_dense_twin_is_trained_once_for_each_recipe(
+    make_jobs, environment, in_process, monkeypatch
+):
+    train = Mock(wraps=accuracy.train)
+    monkeypatch.setattr(accuracy, "train", train)
+    jobs = make_jobs(rule=["topk:k=1", "topk:k=9"], lr=[0.01, 0.02], measure="accuracy")
+    dense = [record.accuracy.dense for record in run_jobs(jobs, environment)]
+    assert sum(call.args[1] is None for call in train.call_args_list) == 2
+    assert dense[0] == dense[2] != dense[1] == dense[3]
+
+
+def test_what_is_measured_is_what_was_checked(make_jobs, environment, in_process, monkeypatch):
+    verify, apply = Mock(wraps=regrad.verify), Mock(wraps=regrad.apply)
+    monkeypatch.setattr(regrad, "verify", verify)
+    monkeypatch.setattr(regrad, "apply", apply)
+    monkeypatch.setattr(cell, "faster_layout", lambda _: "channels_last")
+    (record,) = run_jobs(make_jobs(model="small_cnn", method="auto"), environment)
+
+    assert list(record.methods) == [f"conv{number}" for number in range(1, 7)]
+    assert "auto" not in record.methods.values()
+    assert [call.kwargs["method"] for call in apply.call_args_list] == [record.methods] * 2
+    models = [call.args[0] for call in verify.call_args_list + apply.call_args_list]
+    assert [model.conv2.weight.stride(1) for model in models] == [1, 1, 1]
+    assert record.layout == "channels_last"
+
+
+@pytest.mark.parametrize(
+    ("text", "expected"),
+    [
+        ("see /home/me/.cache/regrad/build.log.", "see build.log."),
+        ("No such file: '/home/my name/x.so'", "No such file: 'x.so'"),
+        ("g++ -I/usr/include/torch -o /tmp/a/b.so", "g++ -Itorch -o b.so"),
+        ("dL/dx and dL/dW, 1/2 or 3 / 4", "dL/dx and dL/dW, 1/2 or 3 / 4"),
+        ("from https://example.org/data/x.gz", "from https://example.org/data/x.gz"),
+    ],
+)
+def test_reasons_lose_their_absolute_paths_and_nothing_else(make_jobs, text, expected):
+    assert without_paths(text, make_jobs()[0]) == expected
+
+
+def test_the_folder_of_the_data_becomes_its_label(make_jobs, tmp_path):
+    folder = tmp_path / "my photos" / "stripes"
+    folder.mkdir(parents=True)
+    job = replace(make_jobs()[0], source=str(folder))
+    assert without_paths(f"Cannot read {folder}/a/1.png", job) == "Cannot read stripes/a/1.png"
+
+
+def test_a_folder_is_claimed_once(tmp_path):
+    claim_folder(tmp_path)
+    with pytest.raises(UserError, match="not empty"):
+        claim_folder(tmp_path)
+
+
+def test_a_file_is_no_folder(tmp_path):
+    (tmp_path / "file").touch()
+    with pytest.raises(UserError, match="Cannot start a run"):
+        claim_folder(tmp_path / "file")
+
+
+def test_runs_started_in_one_second_get_their_own_folders(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    folders = {claim_folder(None).resolve() for _ in range(3)}
+    assert folders == set((tmp_path / "results" / "latest").iterdir())
+    assert len(folders) == 3
