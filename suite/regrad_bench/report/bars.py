@@ -101,7 +101,7 @@ class _Rows:
         lines = max(min_lines, *(len(label.splitlines()) for label in labels))
         height = 1.2 + (self.y[-1] + 1) * (0.07 + 0.15 * lines)
         figure = style.new_figure(title, note, self.records, height, without=RECIPE)
-        all_axes = list(figure.subplots(1, columns, sharex=True, squeeze=False)[0])
+        all_axes = list(figure.subplots(1, columns, squeeze=False, gridspec_kw={"wspace": 0.08})[0])
         for axes in all_axes:
             axes.set(yticks=[], ylim=(self.y[-1] + 0.7, -0.7))
             axes.grid(axis="x")

@@ -36,7 +36,6 @@ def speedup_by_share(records: Sequence[Record]) -> Figure | None:
     figure, rows = panel_rows(title, note, groups, ("rule.keep", "method"), trained=False)
     for group, row in zip(groups, rows, strict=True):
         shares = sorted({100 * _keep(record) for record in group})
-        row[1].sharey(row[0])
         for axes, (part, name) in zip(row, PARTS.items(), strict=True):
             style.dense_line(axes, vertical=False)
             for sweep in grouped(group, "rule.keep"):
@@ -53,7 +52,7 @@ def speedup_by_share(records: Sequence[Record]) -> Figure | None:
             ticks = _spaced(shares)
             axes.set_xticks(ticks, [f"{share:g}" for share in ticks])
             axes.xaxis.set_minor_locator(NullLocator())
-        row[0].set_ylim(bottom=0)
+            axes.set_ylim(bottom=0)
         legend(row[-1])
     return figure
 

@@ -35,8 +35,9 @@ def render_markdown(records: Sequence[Record], figures: Mapping[str, str]) -> st
     ]
     if common:
         blocks.append(f"Every cell: {_text(', '.join(common.values()))}.")
-    others = differences(records, [*OWN_COLUMNS, *(() if trained else idle_recipe(records))])
-    rows = list(zip(records, others, strict=True))
+    with_recipe = differences(records, OWN_COLUMNS)
+    brief = differences(records, [*OWN_COLUMNS, *idle_recipe(records)])
+    rows = [(r, (with_recipe if r.accuracy else brief)[i]) for i, r in enumerate(records)]
     if passed := [_name(r, other) | _results(r) for r, other in rows if r.status == "ok"]:
         blocks += ["## Results", _table(passed), NOTES]
     if failed := [_name(r, other) | _failure(r) for r, other in rows if r.status != "ok"]:

@@ -35,12 +35,13 @@ DENSE = "#444444"
 METHODS = {
     "auto": ("#0072B2", "o"),
     "fused_cpu": ("#009E73", "s"),
-    "fused_cuda": ("#56B4E9", "P"),
+    "fused_cuda": ("#F0E442", "P"),
+    "fused_select": ("#56B4E9", "p"),
     "function": ("#E69F00", "^"),
     "hooks": ("#D55E00", "v"),
     "saved_tensors": ("#CC79A7", "D"),
 }
-OTHER_METHOD = ("#F0E442", "X")
+OTHER_METHOD = ("#000000", "X")
 RULE_COLOURS = ["#CC6677", "#332288", "#117733", "#DDCC77", "#88CCEE", "#882255", "#44AA99"]
 
 

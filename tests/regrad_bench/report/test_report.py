@@ -4,7 +4,7 @@ from dataclasses import replace
 import pytest
 from PIL import Image
 
-from regrad_bench.records import append_record
+from regrad_bench.records import Recipe, append_record
 from regrad_bench.report import write_report
 from regrad_bench.report.markdown import render_markdown
 from regrad_bench.report.summary import write_summary
@@ -69,11 +69,12 @@ def test_the_summary_holds_no_formulas(tmp_path, make_record, text):
 
 
 def test_the_report_puts_accuracy_beside_speed_and_says_what_ran(make_record):
-    report = render_markdown([make_record(), make_record(batch=8, measures=["speed"])], {})
+    timed = make_record(batch=8, measures=["speed"], recipe=Recipe(9, 0.05, (0, 1)))
+    report = render_markdown([make_record(), timed], {})
     rows = [line for line in report.splitlines() if line.startswith("| resnet18")]
     trained, untrained = ([text.strip() for text in row.split("|")[4:10]] for row in rows)
     speedups = ["2.00× (1.80–2.40)", "1.50× (1.40–1.60)"]
-    assert trained == ["batch 64", *speedups, "82.5 ± 1.0", "90.0 ± 1.0", "-7.5"]
+    assert trained == ["batch 64, 3 epochs", *speedups, "82.5 ± 1.0", "90.0 ± 1.0", "-7.5"]
     assert untrained == ["batch 8", *speedups, "–", "–", "–"]
     for fact in ("Example CPU", "torch 2.9.0", "abc1234, with uncommitted", "regrad bench --model"):
         assert fact in report
