@@ -1,6 +1,6 @@
 """Rules as text: `topk:keep=0.05,scope=map`."""
 
-import dataclasses
+import inspect
 from contextlib import suppress
 from typing import Any
 
@@ -10,10 +10,10 @@ from regrad_bench.records import RuleSpec
 
 
 def setting_names(rule: str) -> list[str]:
-    return [field.name for field in dataclasses.fields(regrad.RULES[rule]) if field.init]
+    return list(inspect.signature(regrad.RULES[rule]).parameters)
 
 
-def build_rule(spec: RuleSpec) -> Any:
+def build_rule(spec: RuleSpec) -> regrad.Rule:
     settings: dict[str, Any] = spec.settings
     return regrad.RULES[spec.name](**settings)
 
