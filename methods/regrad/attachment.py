@@ -63,7 +63,7 @@ class Attachment:
         """The method that the layer would get with this request; raises if there is none."""
         requests = list((self.requests | {owner: request}).values())
         parameter = next(self.layer.parameters(), torch.empty(0))
-        return choose(request.name, *self._job(requests, parameter.dtype, parameter.device))
+        return choose(request.name, *self._job(requests, parameter, None))
 
     def set(self, owner: object, request: Request, choice: Choice | None = None) -> None:
         if not self.requests:
@@ -133,11 +133,11 @@ class Attachment:
 
         x, weight, bias = _autocast(x), _autocast(weight), bias if bias is None else _autocast(bias)
         name = active[0].name
-        if self._chosen_for != (weight.dtype, weight.device):
-            self.choice = choose(name, *self._job(active, weight.dtype, weight.device))
-            self._chosen_for = (weight.dtype, weight.device)
-        assert self.choice
         op, batch, restore = as_op(caught.settings, x, weight)
+        if self._chosen_for != (seen := (weight.dtype, weight.device, batch.shape)):
+            shape = op.rough_output_shape(batch, weight)
+            self.choice, self._chosen_for = choose(name, *self._job(active, weight, shape)), seen
+        assert self.choice
         rule = _only(active, GradientRule) if self._stock else None
         call = Call(label(name), op, batch, weight, bias, rule, mask, self.observer)
         return restore(METHODS[self.choice.method].run(call))
@@ -147,7 +147,7 @@ class Attachment:
         return self._inner is None and is_stock(self.layer)
 
     def _job(
-        self, requests: list[Request], dtype: torch.dtype, device: torch.device
+        self, requests: list[Request], weight: Tensor, shape: torch.Size | None
     ) -> tuple[Job, str]:
         """The requests as one job for one method, and the name of that method."""
         where = f"layer {label(requests[-1].name)!r}"
@@ -168,7 +168,9 @@ class Attachment:
                 f"{where} cannot run both {' and '.join(named)}: the rules on a layer share one "
                 "method. Name the same one, or use 'auto'"
             )
-        job = Job(self.layer, self._stock, gradient_rule, weight_rule, dtype, device)
+        job = Job(
+            self.layer, self._stock, gradient_rule, weight_rule, weight.dtype, weight.device, shape
+        )
         return job, named[0] if named else "auto"
 
     def _set_tripwires(self, name: str) -> None:

@@ -67,7 +67,7 @@ class Handle:
 
     @property
     def methods(self) -> dict[str, str]:
-        """The method that each layer has, by name. A new dtype or device can change `auto`'s."""
+        """Each layer's method. `auto` chooses again for a new shape, dtype or device."""
         return {name: a.choice.method for name, a in self._attachments.items() if a.choice}
 
     @property

@@ -33,6 +33,9 @@ def sum_by_channel(batch: Tensor) -> Tensor:
 
 @dataclass(frozen=True)
 class LinearOp:
+    def rough_output_shape(self, x: Tensor, weight: Tensor) -> torch.Size:
+        return torch.Size((len(x), len(weight)))
+
     def forward(self, x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
         return F.linear(x, weight, bias)
 
@@ -52,6 +55,13 @@ class ConvOp:
     transposed: bool
     output_padding: tuple[int, ...]
     groups: int
+
+    def rough_output_shape(self, x: Tensor, weight: Tensor) -> torch.Size:
+        """As if the padding made up for the filter's size: enough to estimate costs."""
+        sides = zip(x.shape[2:], self.stride, strict=False)
+        if self.transposed:
+            return torch.Size((len(x), weight.shape[1] * self.groups, *(n * s for n, s in sides)))
+        return torch.Size((len(x), len(weight), *(-(-n // s) for n, s in sides)))
 
     def forward(self, x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
         return torch.convolution(x, weight, bias, **vars(self))

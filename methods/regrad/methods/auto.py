@@ -4,12 +4,23 @@ import warnings
 from functools import cache
 from typing import NamedTuple
 
+from torch import nn
+
 from regrad.errors import Unsupported
 from regrad.layers import label
 from regrad.methods import METHODS
 from regrad.methods.base import Job
 from regrad.methods.fused_cpu import NOT_BUILT
 from regrad.rules import TopK
+
+# The kernel takes a little over twice dense's time for each entry, so it wins up to this share...
+_SPARSE = 0.4
+# ...or half of it, where the input has too few channels to fill a vector.
+_NARROW = 16
+# With fewer rows, a Linear layer's time goes into moving its weight, which the kernel does twice.
+_FEWEST_ROWS = 32
+# Gathering whole channels pays from this many input channels, unless very few are kept.
+_WIDE, _FEW_CHANNELS = 32, 0.15
 
 
 class Choice(NamedTuple):
@@ -39,15 +50,28 @@ def choose(name: str, job: Job, asked: str) -> Choice:
 
 
 def _by_speed(job: Job) -> list[Choice]:
-    rule = job.gradient_rule
-    stock_ops = [Choice("function", "stock ops, with no work repeated"), Choice("hooks", "")]
-    if not isinstance(rule, TopK):
-        return stock_ops
-    return [
-        Choice("fused_cpu", "computes from the kept entries alone"),
-        Choice("fused_select", ""),
-        *stock_ops,
+    """The methods, fastest first. tests/benchmarks/test_methods.py shows where the limits lie."""
+    stock_ops = [
+        Choice("function", "stock ops, with no work repeated"),
+        Choice("hooks", "reaches any layer"),
     ]
+    rule = job.gradient_rule
+    if not isinstance(rule, TopK) or not job.stock or job.device.type != "cpu":
+        return stock_ops
+    sparse = Choice("fused_cpu", "computes from the kept entries alone")
+    dense = [Choice("fused_select", "the sparse kernel would be slower"), *stock_ops]
+    share = rule.share(job.grad_shape)
+
+    linear = isinstance(job.layer, nn.Linear)
+    groups = getattr(job.layer, "groups", 1)
+    width = (job.layer.in_features if linear else job.layer.in_channels) // groups  # type: ignore[operator]
+    if linear and job.grad_shape and job.grad_shape[0] < _FEWEST_ROWS:
+        return dense
+    if rule.scope == "channel":
+        kernel_wins = isinstance(job.layer, nn.Conv2d) and groups == 1 and share <= _FEW_CHANNELS
+        if width >= _WIDE and not kernel_wins:
+            return [Choice("function", "runs the stock backward on the kept channels"), *dense]
+    return [sparse, *dense] if share <= (_SPARSE if width >= _NARROW else _SPARSE / 2) else dense
 
 
 @cache

@@ -27,6 +27,7 @@ class Job:
     weight_rule: WeightRule | None
     dtype: torch.dtype
     device: torch.device
+    grad_shape: torch.Size | None  # of dL/dy, roughly; None before the first call
 
 
 @dataclass(frozen=True)

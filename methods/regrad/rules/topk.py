@@ -40,14 +40,18 @@ class TopK(GradientRule):
 
     def candidates(self, shape: torch.Size) -> int:
         """How many entries, or channels, compete with each other in a dL/dy of this shape."""
-        return shape[
-            {"example": slice(1, None), "map": slice(2, None), "channel": slice(1, 2)}[self.scope]
-        ].numel()
+        return {"example": shape[1:], "map": shape[2:], "channel": shape[1:2]}[self.scope].numel()
 
     def count(self, candidates: int) -> int:
         """How many of them are kept."""
         wanted = self.k if self.keep is None else max(1, round(self.keep * candidates))
         return min(int(wanted or 0), candidates)
+
+    def share(self, shape: torch.Size | None) -> float:
+        """The share that is kept. Before the shape is known, a count is taken to be small."""
+        if shape is None or not shape.numel():
+            return self.keep or 0.0
+        return self.count(self.candidates(shape)) / self.candidates(shape)
 
     def select(self, grad: Tensor) -> Tensor:
         size = self._sizes(grad)

@@ -13,6 +13,8 @@ class Backward {
   void run() {
     if (conv_.bias_grad) sum_bias();
     if (!conv_.input_grad && !conv_.weight_grad) return;
+    prefer_huge_pages(conv_.input_grad, entries_.examples * conv_.in_channels * conv_.input_pixels());
+    prefer_huge_pages(conv_.weight_grad, entries_.channels * conv_.in_channels * conv_.taps());
     find_offsets();
     const Tiling& t = tiling_;
     const int64_t task_size = t.task_blocks * block_size_;

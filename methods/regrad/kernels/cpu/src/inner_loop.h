@@ -15,6 +15,14 @@ struct Pass {
   int64_t filter_stride;  // vectors from channel to channel in those two
 };
 
+// Hides how a pointer was computed, so that the compiler keeps it whole in a register and does
+// not redo part of the sum inside the loop.
+template <class T>
+INLINE T* opaque(T* pointer) {
+  asm("" : "+r"(pointer));
+  return pointer;
+}
+
 // kGap is the distance in vectors from x to dL/dx in the tile.
 template <int kSlots, bool kInput, bool kWeight, int kGap>
 INLINE void run_channel(char* const (&slot)[kSlots], const Item* item, const Item* end,
@@ -39,12 +47,12 @@ INLINE void run_channel(char* const (&slot)[kSlots], const Item* item, const Ite
 template <int kSlots, bool kInput, bool kWeight>
 void run_tile(const Pass pass, const TileList list) {
   char* slot[kSlots];
-  UNROLL for (int s = 0; s < kSlots; ++s) slot[s] = pass.tile + pass.slot_offsets[s];
+  UNROLL for (int s = 0; s < kSlots; ++s) slot[s] = opaque(pass.tile + pass.slot_offsets[s]);
   const Item* item = list.items;
   for (const Run* run = list.runs; run != list.runs_end; ++run) {
     const Item* end = item + run->length;
-    const Floats* weights = pass.weights + run->channel * pass.filter_stride;
-    Floats* weight_grads = pass.weight_grads + run->channel * pass.filter_stride;
+    const Floats* weights = opaque(pass.weights + run->channel * pass.filter_stride);
+    Floats* weight_grads = opaque(pass.weight_grads + run->channel * pass.filter_stride);
     if constexpr (kInput && kWeight && 2 * kSlots + 2 > kRegisters) {
       run_channel<kSlots, false, true, 1>(slot, item, end, weights, weight_grads);
       run_channel<kSlots, true, false, 1>(slot, item, end, weights, weight_grads);

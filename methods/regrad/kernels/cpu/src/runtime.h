@@ -1,6 +1,8 @@
 // Threads and memory, both borrowed from the caller.
 #pragma once
 
+#include <sys/mman.h>
+
 #include <algorithm>
 #include <atomic>
 #include <cstdint>
@@ -57,3 +59,15 @@ class PerThread {
   int64_t stride_;
   T* data_;
 };
+
+// Call before filling a new tensor. glibc maps each block of 32 MiB or more afresh, and faulting
+// it in by small pages takes longer than computing its contents.
+inline void prefer_huge_pages(float* data, int64_t count) {
+#ifdef MADV_HUGEPAGE
+  constexpr uintptr_t kPage = 2 << 20, kMappedAfresh = 32 << 20;
+  const uintptr_t start = reinterpret_cast<uintptr_t>(data), end = start + count * sizeof(float);
+  const uintptr_t first = (start + kPage - 1) / kPage * kPage;
+  if (data && end - start >= kMappedAfresh)
+    madvise(reinterpret_cast<void*>(first), end / kPage * kPage - first, MADV_HUGEPAGE);
+#endif
+}

@@ -6,8 +6,6 @@
 // Nothing here depends on the number of threads, so neither does any rounding.
 #pragma once
 
-#include <cstdlib>
-
 #include "entries.h"
 #include "runtime.h"
 #include "simd.h"
@@ -30,7 +28,12 @@ struct Convolution {
 
 // A slot is one vector of a filter: a tap of a block. This many stay in registers at a time.
 constexpr int kMostSlots = 9;
-inline double tune(const char* name, double fallback) { const char* v = getenv(name); return v ? atof(v) : fallback; }
+// A tile, and a task's filters with their gradients, share the L2 cache. Tiles small enough for L1
+// are slower: a filter meets too few entries in them to pay for being loaded.
+constexpr int64_t kTileBytes = 160 << 10, kFilterBytes = 400 << 10;
+// Each chunk packs the filters and sums a dL/dW of its own, which pays only with enough entries.
+constexpr int64_t kEntriesPerFilter = 200;
+constexpr int64_t kFewestTasks = 8, kMostChunks = 64;
 
 struct Tiling {
   int64_t vectors, slots, blocks;  // vectors and slots in a block; blocks in all
@@ -44,19 +47,17 @@ struct Tiling {
   Tiling(const Convolution& conv, const Entries& entries, int64_t kept) {
     const Axis &rows = conv.rows, &columns = conv.columns;
     const int64_t all_vectors = ceil_div(conv.in_channels, kLanes);
-    blocks = ceil_div(all_vectors, std::clamp<int64_t>(kMostSlots / conv.taps(), 1, tune("VEC", 8)));
+    blocks = ceil_div(all_vectors, std::clamp<int64_t>(kMostSlots / conv.taps(), 1, 8));
     vectors = ceil_div(all_vectors, blocks);
     slots = vectors * conv.taps();
     cell = conv.input_grad && conv.weight_grad ? 2 : 1;
     pitch = columns.input + columns.padding;
     image_pitch = (rows.input + rows.padding) * pitch;
 
-    // A tile should fit the L1 cache, unless a filter would then meet too few entries in it to
-    // pay for being loaded; it must fit the L2 cache.
-    const double kL1 = tune("L1", 26) * 1024, kL2 = tune("L2", 256) * 1024, kEntriesPerFilter = tune("EPF", 8);
-    const double per_filter_and_pixel = double(kept + 1) / entries.channels / entries.examples / image_pitch;
-    const int64_t budget = std::clamp(kEntriesPerFilter / per_filter_and_pixel * pixel_bytes(), kL1, kL2) / pixel_bytes();
-    images = std::clamp<int64_t>(budget / image_pitch, 1, entries.examples);
+    const int64_t budget = kTileBytes / pixel_bytes();
+    // Threads sort the entries group by group, so there are several groups even if one would fit.
+    const int64_t most_images = std::max(ceil_div(entries.examples, 4), ceil_div(128, entries.pixels));
+    images = std::clamp<int64_t>(budget / image_pitch, 1, most_images);
     groups = ceil_div(entries.examples, images);
     images = ceil_div(entries.examples, groups);
     const int64_t fitting_rows = (budget / pitch - rows.reach()) / rows.stride + 1;
@@ -67,11 +68,10 @@ struct Tiling {
     const int64_t tile_rows = band_rows * rows.stride + rows.reach() - 1;
     tile_pixels = (images - 1) * image_pitch + tile_rows * pitch + columns.padding;
 
-    // Each chunk packs the filters and sums a dL/dW of its own, so it needs enough entries.
-    const int64_t kEntriesPerChunk = tune("EPC", 200), kFewestTasks = 8;
-    chunks = std::clamp<int64_t>(kept / entries.channels / kEntriesPerChunk, 1, std::min<int64_t>(groups, 64));
+    chunks = kept / entries.channels / kEntriesPerFilter;
+    chunks = std::clamp<int64_t>(chunks, 1, std::min(groups, kMostChunks));
     const int64_t block_bytes = entries.channels * slots * cell * sizeof(Floats);
-    ranges = ceil_div(blocks, std::max<int64_t>(tune("WB", 400) * 1024 / block_bytes, 1));
+    ranges = ceil_div(blocks, std::max<int64_t>(kFilterBytes / block_bytes, 1));
     ranges = std::min(blocks, std::max(ranges, ceil_div(kFewestTasks, chunks)));
     task_blocks = ceil_div(blocks, ranges);
     ranges = ceil_div(blocks, task_blocks);

@@ -236,6 +236,7 @@ inline void top_k_of_channels(const Runtime& runtime, float* grad, int64_t k, co
 }
 
 inline void to_dense(const Runtime& runtime, const Entries& entries, float* dense) {
+  prefer_huge_pages(dense, entries.examples * entries.example_size());
   for_each_example(runtime, entries, [&](int64_t n, int64_t) {
     float* example = dense + n * entries.example_size();
     std::memset(example, 0, 4 * entries.example_size());

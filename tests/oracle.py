@@ -1,0 +1,68 @@
+"""The rules written a second time, with NumPy sorts, and their gradients by float64 autograd.
+
+Nothing here uses regrad.
+"""
+
+import copy
+
+import numpy as np
+import torch
+from torch import nn
+
+
+def top_k_mask(grad, scope, keep=None, k=None):
+    """For a tensor of (examples, channels, *positions)."""
+    size = np.abs(grad.detach().double().numpy())
+    size[np.isnan(size)] = np.inf
+    size = size.reshape(len(grad), grad.shape[1], -1)
+    contests = {
+        "example": lambda: size.reshape(len(grad), -1),
+        "map": lambda: size.reshape(-1, size.shape[2]),
+        "channel": lambda: size.sum((0, 2))[None],
+    }[scope]()
+    k = k or max(1, round(keep * contests.shape[1]))
+    mask = np.zeros(contests.shape, bool)
+    np.put_along_axis(mask, np.argsort(-contests, axis=1, kind="stable")[:, :k], True, axis=1)
+    if scope == "channel":
+        mask = np.broadcast_to(mask[:, :, None], size.shape)
+    return torch.tensor(mask.reshape(grad.shape))
+
+
+def top_k(layer, grad, scope="example", **count):
+    """The layer's dL/dy with all but the kept entries zeroed."""
+    batch = grad
+    if isinstance(layer, nn.Linear):
+        batch = grad.reshape(-1, grad.shape[-1])
+    elif grad.dim() < layer.weight.dim():
+        batch = grad[None]
+    return grad.where(top_k_mask(batch, scope, **count).reshape(grad.shape), 0)
+
+
+def weights_that_stay(weight, ratio):
+    order = np.argsort(np.abs(weight.detach().numpy()).ravel(), kind="stable")
+    mask = np.ones(weight.numel(), bool)
+    mask[order[: round(ratio * weight.numel())]] = False
+    return torch.tensor(mask).view(weight.shape)
+
+
+def gradients(layer, x, grad):
+    """{"input": dL/dx, parameter name: gradient}, for all that need one."""
+    x = x.detach().requires_grad_()
+    wanted = {"input": x} | {n: p for n, p in layer.named_parameters() if p.requires_grad}
+    found = torch.autograd.grad(layer(x), list(wanted.values()), grad)
+    return dict(zip(wanted, found, strict=True))
+
+
+def dense_gradients(layer, x, grad, weight_mask=None):
+    twin = copy.deepcopy(layer).double()
+    if weight_mask is not None:
+        twin.weight.data *= weight_mask
+    return gradients(twin, x.double(), grad.double())
+
+
+def assert_gradients(found, wanted, tolerance=1e-5):
+    assert found.keys() == wanted.keys()
+    for name in wanted:
+        assert found[name].shape == wanted[name].shape, name
+        error = (found[name].double() - wanted[name]).norm()
+        assert error <= tolerance * wanted[name].norm(), f"{name} is off by {error}"

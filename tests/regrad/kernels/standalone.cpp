@@ -1,0 +1,82 @@
+// The kernel against plain loops, without Python, so that an emulator can run its Arm build.
+
+#include <cstdio>
+#include <cstdlib>
+#include <random>
+
+#include "kernel.cpp"
+
+using Array = std::vector<float>;
+std::mt19937 generator(0);
+
+int64_t draw(int low, int high) { return low + generator() % (high - low + 1); }
+
+// Small whole numbers: every sum is exact, and there are many ties.
+Array numbers(int64_t count) {
+  Array values(count);
+  for (float& value : values) value = draw(-9, 9);
+  return values;
+}
+
+Axis draw_axis() {
+  Axis axis{draw(7, 40), 0, draw(1, 4), draw(1, 2), draw(0, 2), draw(1, 2)};
+  axis.output = (axis.input + 2 * axis.padding - axis.reach()) / axis.stride + 1;
+  return axis;
+}
+
+bool one_case(const Runtime& runtime, bool last) {
+  const int64_t examples = draw(1, 3), inputs = draw(1, 19), outputs = draw(1, 9);
+  const Axis rows = draw_axis(), columns = draw_axis();
+  const int64_t pixels = rows.output * columns.output, size = outputs * pixels, k = draw(1, size);
+  const int64_t area = rows.input * columns.input, taps = rows.kernel * columns.kernel;
+  auto at = [&](int64_t n, int64_t c, int64_t channels, int64_t p, int64_t positions) {
+    return n * channels * positions + (last ? p * channels + c : c * positions + p);
+  };
+  Array grad = numbers(examples * size), x = numbers(examples * inputs * area);
+  Array w = numbers(outputs * inputs * taps), dx(x.size()), dw(w.size()), db(outputs);
+  Array want_dx = dx, want_dw = dw, want_db = db;
+
+  std::vector<int32_t> count(examples), index(examples * k);
+  Array value(examples * k);
+  const Entries entries{examples, outputs, pixels, last, k, count.data(), index.data(), value.data()};
+  const Convolution conv{inputs,   rows,     columns,   last,      last,
+                         x.data(), w.data(), dx.data(), dw.data(), db.data()};
+  if (regrad_top_k(&runtime, &entries, grad.data(), k, kExample)) return false;
+  if (regrad_backward(&runtime, &entries, &conv)) return false;
+
+  for (int64_t n = 0; n < examples; ++n) {
+    auto entry = [&](int64_t i) { return grad[at(n, i / pixels, outputs, i % pixels, pixels)]; };
+    std::vector<int64_t> order(size);
+    std::iota(order.begin(), order.end(), 0);
+    std::stable_sort(order.begin(), order.end(),
+                     [&](int64_t a, int64_t b) { return std::abs(entry(a)) > std::abs(entry(b)); });
+    order.resize(k);
+    for (const int64_t i : order) {
+      const int64_t o = i / pixels, p = i % pixels;
+      want_db[o] += entry(i);
+      for (int64_t t = 0; t < taps; ++t) {
+        auto place = [](const Axis& a, int64_t out, int64_t tap) {
+          return out * a.stride + tap * a.dilation - a.padding;
+        };
+        const int64_t row = place(rows, p / columns.output, t / columns.kernel);
+        const int64_t column = place(columns, p % columns.output, t % columns.kernel);
+        if (row < 0 || row >= rows.input || column < 0 || column >= columns.input) continue;
+        for (int64_t c = 0; c < inputs; ++c) {
+          const int64_t xi = at(n, c, inputs, row * columns.input + column, area);
+          want_dx[xi] += entry(i) * w[at(o, c, inputs, t, taps)];
+          want_dw[at(o, c, inputs, t, taps)] += entry(i) * x[xi];
+        }
+      }
+    }
+  }
+  return dx == want_dx && dw == want_dw && db == want_db;
+}
+
+int main() {
+  auto allocator = [](int64_t bytes, void** memory) {
+    *memory = std::aligned_alloc(64, ceil_div(bytes, 64) * 64);
+  };
+  int right = 0;
+  for (int i = 0; i < 60; ++i) right += one_case(Runtime{nullptr, allocator, 2}, i % 2);
+  std::printf("%s: %d of 60 right\n", regrad_isa(), right);
+}

@@ -1,0 +1,94 @@
+import copy
+
+import pytest
+import torch
+from torch import nn
+
+import regrad
+from regrad import PrunedWeights
+
+
+def two_layers():
+    model = nn.ModuleList([nn.Linear(2, 2, bias=False), nn.Linear(2, 2, bias=False)])
+    model[0].weight.data = torch.tensor([[1.0, -2], [3, 3]])
+    model[1].weight.data = torch.tensor([[3.0, 6], [-7, 8]])
+    return model
+
+
+def weight_seen(layer):
+    """With an identity for dL/dy, dL/dx is the weight that backward used."""
+    x = torch.zeros(layer.out_features, layer.in_features, requires_grad=True)
+    return torch.autograd.grad(layer(x), x, torch.eye(layer.out_features))[0]
+
+
+@pytest.mark.parametrize(
+    ("rule", "first", "second"),
+    [
+        (PrunedWeights(3 / 8), [[0, 0], [0, 3]], [[3, 6], [-7, 8]]),
+        (PrunedWeights(5 / 8), [[0, 0], [0, 0]], [[0, 6], [-7, 8]]),
+        (PrunedWeights(0.5, scope="layer"), [[0, 0], [3, 3]], [[0, 0], [-7, 8]]),
+        (PrunedWeights(0), [[1, -2], [3, 3]], [[3, 6], [-7, 8]]),
+        (PrunedWeights(1), [[0, 0], [0, 0]], [[0, 0], [0, 0]]),
+        (PrunedWeights(1, p=0), [[1, -2], [3, 3]], [[3, 6], [-7, 8]]),
+        (PrunedWeights(mask=torch.eye(2)), [[1, 0], [0, 3]], [[3, 0], [0, 8]]),
+        (PrunedWeights(mask={"1": torch.eye(2).bool()}), [[1, -2], [3, 3]], [[3, 0], [0, 8]]),
+    ],
+)
+def test_worked_example(rule, first, second):
+    model = two_layers()
+    with regrad.apply(model, rule):
+        assert [weight_seen(layer).tolist() for layer in model] == [first, second]
+    assert all(map(torch.equal, model.parameters(), two_layers().parameters()))
+
+
+def test_the_ranking_follows_the_weights_even_through_data():
+    model = two_layers()
+    with regrad.apply(model, PrunedWeights(0.5)):
+        assert not weight_seen(model[0]).any()
+        model[1].weight.data.mul_(0.01)
+        assert weight_seen(model[0]).all()
+        assert not weight_seen(model[1]).any()
+
+
+def test_each_pass_drops_prunable_weights_anew_with_probability_p():
+    layer = nn.Linear(100, 100)
+    small = layer.weight.abs() <= layer.weight.abs().median()
+    with regrad.apply(layer, PrunedWeights(0.5, p=0.3)):
+        torch.manual_seed(1)
+        first, second = weight_seen(layer) == 0, weight_seen(layer) == 0
+        torch.manual_seed(1)
+        assert torch.equal(weight_seen(layer) == 0, first)
+    assert not first[~small].any()
+    assert first[small].float().mean() == pytest.approx(0.3, abs=0.03)
+    assert (first & second)[small].float().mean() == pytest.approx(0.09, abs=0.02)
+
+
+def test_both_passes_prunes_the_output_also_without_gradients():
+    model = two_layers()
+    with regrad.apply(model, PrunedWeights(0.5, scope="layer", passes="both")), torch.no_grad():
+        assert model[0](torch.ones(2)).tolist() == [0, 6]
+
+
+def test_ranking_does_not_advance_spectral_norm():
+    model = nn.Sequential(*(nn.utils.parametrizations.spectral_norm(nn.Linear(9, 9)) for _ in "ab"))
+    twin, x = copy.deepcopy(model), torch.randn(2, 9)
+    with regrad.apply(model, PrunedWeights(0.5)):
+        assert all(torch.equal(model(x), twin(x)) for _ in range(3))
+
+
+@pytest.mark.parametrize(
+    ("settings", "message"),
+    [
+        ({}, "either ratio or mask"),
+        ({"ratio": 70}, "share"),
+        ({"ratio": 0.5, "p": -1}, "share"),
+        ({"ratio": 0.5, "passes": "backwards"}, "Did you mean 'backward'"),
+        ({"mask": torch.full((2, 2), 0.5)}, "only 0"),
+        ({"mask": [[1, 0], [0, 1]]}, "must be a tensor"),
+        ({"mask": torch.ones(2, 3)}, r"layer '0': the mask has shape \(2, 3\)"),
+        ({"mask": {"2": torch.ones(2, 2)}}, "'2', which is not a chosen layer"),
+    ],
+)
+def test_bad_settings(settings, message):
+    with pytest.raises((ValueError, TypeError), match=message):
+        regrad.apply(two_layers(), PrunedWeights(**settings))

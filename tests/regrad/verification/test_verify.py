@@ -1,0 +1,111 @@
+import copy
+import math
+
+import pytest
+import torch
+from torch import nn
+from torchvision.models import resnet18
+
+import oracle
+import regrad
+from planted import FAULTS
+from regrad import PrunedWeights, TopK
+from regrad.methods import METHODS
+from regrad.methods.function import Function
+
+
+def network():
+    return nn.Sequential(
+        nn.Conv2d(3, 8, 3),
+        nn.BatchNorm2d(8),  # the bias before it has a true gradient of zero
+        nn.ReLU(inplace=True),
+        nn.Dropout(),
+        nn.Conv2d(8, 8, 3),
+        nn.Flatten(),
+        nn.Linear(8 * 16, 10),
+    )
+
+
+X = torch.randn(4, 3, 8, 8, generator=torch.Generator().manual_seed(0))
+
+
+@pytest.mark.parametrize("rule", [TopK(keep=0.1), PrunedWeights(0.5, p=0.5)])
+def test_resnet_passes_layer_by_layer(rule):
+    report = regrad.verify(resnet18(num_classes=10), rule, torch.randn(4, 3, 32, 32))
+    assert report.ok
+    assert 0 < report.max_error <= 1e-5
+    assert len(report.layers) == 21
+    assert "layer4.1.conv2" in str(report)
+
+
+@pytest.mark.parametrize("fault", FAULTS)
+@pytest.mark.parametrize("scope", ["example", "map", "channel"])
+def test_a_planted_fault_fails(fault, scope, monkeypatch):
+    monkeypatch.setitem(METHODS, fault, FAULTS[fault])
+    report = regrad.verify(network(), TopK(keep=0.3, scope=scope), X, "4", method=fault)
+    assert not report.ok
+    assert report.max_error > 1e-3
+    assert "WRONG: layer '4'" in str(report)
+
+
+@pytest.mark.parametrize("fault", ["flipped_filter", "rule_ignored"])
+def test_a_planted_fault_fails_with_pruned_weights(fault, monkeypatch):
+    monkeypatch.setitem(METHODS, fault, FAULTS[fault])
+    assert not regrad.verify(network(), PrunedWeights(0.1), X, method=fault).ok
+
+
+def test_an_error_just_past_the_tolerance_fails(monkeypatch):
+    class SlightlyOff(Function):
+        def backward(self, call, grad, needs):
+            return super().backward(call, grad * (1 + 2**-15), needs)
+
+    monkeypatch.setitem(METHODS, "off", SlightlyOff())
+    report = regrad.verify(network(), TopK(keep=0.5), X, "6", method="off")
+    assert not report.ok
+    assert report.max_error == pytest.approx(2**-15, rel=0.05)
+
+
+def test_keeping_everything_is_dense():
+    report = regrad.verify(network(), TopK(keep=1), X, method="fused_cpu")
+    assert report.ok
+    assert all(layer.relative_error < 1e-5 for layer in report.layers)
+
+
+def test_the_distance_to_dense():
+    layer, x, grad = nn.Linear(5, 20), torch.randn(3, 5), torch.randn(3, 20)
+    (found,) = regrad.verify(layer, TopK(k=2), x, loss=lambda y: (y * grad).sum()).layers
+    sparse, dense = (oracle.top_k(layer, grad, k=2).T @ x).flatten(), (grad.T @ x).flatten()
+    assert found.cosine == pytest.approx(float(torch.cosine_similarity(sparse, dense, 0)), 1e-5)
+    assert found.relative_error == pytest.approx(
+        float((sparse - dense).norm() / dense.norm()), 1e-5
+    )
+
+
+def test_the_model_and_the_random_state_are_left_alone():
+    model = network()
+    before, state = copy.deepcopy(model.state_dict()), torch.get_rng_state()
+    assert regrad.verify(model, PrunedWeights(0.5, p=0.5), X).ok
+    torch.testing.assert_close(model.state_dict(), before, rtol=0, atol=0)
+    assert torch.equal(torch.get_rng_state(), state)
+    assert all(parameter.grad is None for parameter in model.parameters())
+
+
+def test_nan_never_passes():
+    assert not regrad.verify(nn.Linear(2, 2), TopK(k=1), torch.tensor([[1, math.nan]])).ok
+
+
+def test_any_module_with_the_users_hooks_on_it():
+    model = network()
+    model[4].register_forward_pre_hook(lambda _, args: (args[0] + 1,))
+    model[4].register_forward_hook(lambda _, args, output: output.tanh())
+    report = regrad.verify(model, TopK(keep=0.2), X, ["1", "2", "3", "4"])
+    assert report.ok
+    assert len(report.layers) == 4
+
+
+def test_bypassed_layers_are_named():
+    block = nn.TransformerEncoderLayer(8, 2, 16)
+    report = regrad.verify(block, TopK(keep=0.2), torch.randn(3, 2, 8))
+    assert [layer.name for layer in report.layers] == ["linear1", "linear2"]
+    assert report.bypassed == ["self_attn.out_proj"]
+    assert not regrad.verify(block, TopK(keep=0.2), torch.randn(3, 2, 8), "*out_proj").ok
