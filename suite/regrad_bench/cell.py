@@ -1,7 +1,7 @@
 """One cell, from its settings to its record: check first, and measure only what is right."""
 
 from collections.abc import Iterator
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from functools import lru_cache, partial
 
 import torch
@@ -14,29 +14,22 @@ from regrad_bench.measure.accuracy import measure_accuracy
 from regrad_bench.measure.check import check_method
 from regrad_bench.measure.memory import measure_memory
 from regrad_bench.measure.speed import faster_layout, measure_speed
-from regrad_bench.measure.workload import Workload
-from regrad_bench.records import Environment, Layout, Record, Scores
+from regrad_bench.measure.workload import Attach, Workload
+from regrad_bench.peers import Dense
+from regrad_bench.records import Environment, Layout, Record
 from regrad_bench.rule_specs import build_rule
+from regrad_bench.trainings import Trainings
 
 
-@dataclass(frozen=True)
-class Twin:
-    """What earlier cells of the run have found out about a cell's dense twin."""
+def run_cell(job: Job, layout: Layout | None, known: Trainings, environment: Environment) -> Record:
+    """Run a cell. An exception becomes its status, beside whatever was measured before it.
 
-    layout: Layout | None = None
-    scores: Scores | None = None
-
-    def updated(self, record: Record) -> "Twin":
-        scores = record.accuracy.dense if record.accuracy else self.scores
-        return Twin(record.layout or self.layout, scores)
-
-
-def run_cell(job: Job, twin: Twin, environment: Environment) -> Record:
-    """Run a cell. An exception becomes its status, beside whatever was measured before it."""
+    `layout` and `known` are what earlier cells have found out.
+    """
     torch.set_num_threads(environment.threads)
-    record = Record(job.cell, "ok", environment)
+    record = Record(job.cell, "ok", environment, layout=layout)
     try:
-        for further in _stages(record, job, twin):
+        for further in _stages(record, job, known):
             record = further
     except regrad.Unsupported as error:
         return replace(record, status="unsupported", reason=str(error))
@@ -47,28 +40,33 @@ def run_cell(job: Job, twin: Twin, environment: Environment) -> Record:
     return record
 
 
-def _stages(record: Record, job: Job, twin: Twin) -> Iterator[Record]:
+def _stages(record: Record, job: Job, known: Trainings) -> Iterator[Record]:
     """The record as it stands after each stage."""
     workload = Workload(job.cell, _load(job.source, job.cell.size))
-    workload = replace(workload, layout=twin.layout or faster_layout(workload))
+    workload = replace(workload, layout=record.layout or faster_layout(workload))
     yield (record := replace(record, layout=workload.layout))
 
-    check, failure = check_method(workload)
-    methods = {layer.name: layer.method for layer in check.layers}
-    yield (record := replace(record, check=check, methods=methods))
-    if failure is not None:
-        yield replace(record, status="wrong", reason=failure)
-        return
-
-    # Naming each layer's method keeps `auto` from measuring a choice that was never checked.
     rule = build_rule(job.cell.rule)
-    attach = partial(regrad.apply, rule=rule, layers=list(methods), method=methods)
+    attach: Attach
+    if isinstance(rule, Dense):  # torch's own gradients: there is no rule to check
+        attach = rule.attach
+    else:
+        check, failure = check_method(workload, rule)
+        methods = {layer.name: layer.method for layer in check.layers}
+        yield (record := replace(record, check=check, methods=methods))
+        if failure is not None:
+            yield replace(record, status="wrong", reason=failure)
+            return
+        # Naming each layer's method keeps `auto` from measuring a choice that was never checked.
+        attach = partial(regrad.apply, rule=rule, layers=list(methods), method=methods)
+
     if "speed" in job.measures:
         yield (record := replace(record, speed=measure_speed(workload, attach)))
     if "memory" in job.measures:
         yield (record := replace(record, memory=measure_memory(workload, attach)))
     if "accuracy" in job.measures:
-        yield replace(record, accuracy=measure_accuracy(workload, attach, twin.scores))
+        accuracy = measure_accuracy(workload, attach, known, record.environment.commit)
+        yield replace(record, accuracy=accuracy)
 
 
 @lru_cache(maxsize=1)

@@ -11,7 +11,7 @@ import click
 
 from regrad_bench.errors import UserError
 from regrad_bench.grid import Block, grid_names, load_blocks
-from regrad_bench.records import Record
+from regrad_bench.records import Record, read_records
 
 FAILED, BAD_INPUT, INTERRUPTED = 1, 2, 130
 
@@ -47,6 +47,13 @@ _RUN_PARAMETERS = [
     _setting("lr", "RATE", "Peak learning rate.", type=click.FloatRange(min=0, min_open=True)),
     _setting("seeds", "N", "How many seeds to train with.", type=_COUNT),
     click.option("--threads", metavar="N", type=_COUNT, help="CPU threads.  [default: torch's]"),
+    click.option(
+        "--reuse",
+        metavar="DIR",
+        type=Path,
+        multiple=True,
+        help="Take finished trainings from this earlier run. Repeatable.",
+    ),
     click.option("--out", metavar="DIR", type=Path, help="A new or empty folder for the run."),
 ]
 
@@ -116,10 +123,10 @@ def list_names() -> None:
     import regrad
     from regrad_bench.data import data_names
     from regrad_bench.models import model_names
-    from regrad_bench.rule_specs import setting_names
+    from regrad_bench.rule_specs import RULES, setting_names
 
     sections = {
-        "rules": [f"{rule} ({', '.join(setting_names(rule))})" for rule in regrad.RULES],
+        "rules": [f"{rule} ({', '.join(setting_names(rule))})" for rule in RULES],
         "methods": regrad.method_names(),
         "models": model_names(),
         "data": data_names(),
@@ -131,13 +138,19 @@ def list_names() -> None:
 
 
 def _run(
-    command: str, grid: str | None, threads: int | None, out: Path | None, **settings: Any
+    command: str,
+    grid: str | None,
+    threads: int | None,
+    reuse: tuple[Path, ...],
+    out: Path | None,
+    **settings: Any,
 ) -> list[Record]:
     given = {key: value for key, value in settings.items() if value not in (None, ())}
     flags = dict(given)
     if "measure" in flags:
         flags["measure"] = [name.strip() for name in flags["measure"].split(",")]
     blocks = load_blocks(grid, flags)
+    reused = [record for earlier in reuse for record in read_records(earlier)]
 
     from regrad_bench.console import run_with_progress, tally
     from regrad_bench.environment import describe_environment
@@ -155,8 +168,9 @@ def _run(
     # The recorded command names no folder of this machine.
     if "data" in given:
         given["data"] = jobs[0].cell.data
-    line = _command_line(command, grid and Path(grid).name, given | {"threads": threads})
-    records = run_with_progress(jobs, describe_environment(line, threads), folder)
+    given |= {"threads": threads, "reuse": tuple(earlier.resolve().name for earlier in reuse)}
+    line = _command_line(command, grid and Path(grid).name, given)
+    records = run_with_progress(jobs, describe_environment(line, threads), reused, folder)
     click.echo(f"{tally(records)}.")
     if folder:
         write_report(folder)

@@ -13,11 +13,12 @@ from regrad_bench.runner import run_jobs
 
 
 def run_with_progress(
-    jobs: Sequence[Job], environment: Environment, folder: Path | None
+    jobs: Sequence[Job], environment: Environment, reused: Sequence[Record], folder: Path | None
 ) -> list[Record]:
     """Run the jobs. Each record is saved, if there is a folder, and shown as its cell ends."""
     records = []
-    with tqdm(run_jobs(jobs, environment), total=len(jobs), unit="cell", disable=None) as bar:
+    running = run_jobs(jobs, environment, reused)
+    with tqdm(running, total=len(jobs), unit="cell", disable=None) as bar:
         for record in bar:
             if folder:
                 append_record(folder, record)

@@ -30,10 +30,10 @@ class Job:
     measures: frozenset[str]
 
     @property
-    def twin_key(self) -> tuple[object, ...]:
-        """Equal for cells that have the same dense twin."""
+    def layout_key(self) -> tuple[object, ...]:
+        """Equal for cells that have the same dense step."""
         cell = self.cell
-        return self.source, cell.model, cell.size, cell.device, cell.dtype, cell.batch, cell.recipe
+        return self.source, cell.model, cell.size, cell.device, cell.dtype, cell.batch
 
 
 def device_names() -> list[str]:

@@ -21,7 +21,7 @@ Layout = Literal["contiguous", "channels_last"]
 
 @dataclass(frozen=True)
 class RuleSpec:
-    """A rule by its name in `regrad.RULES`, and the settings that were given."""
+    """A rule by its name in `regrad.RULES`, or a peer, and the settings that were given."""
 
     name: str
     settings: dict[str, bool | int | float | str]
@@ -133,6 +133,7 @@ class Training:
     test_accuracy: float
     diverged: bool
     curve: tuple[CurvePoint, ...]
+    commit: str | None = None  # that it was trained with; with --reuse, not always the record's
 
 
 @dataclass(frozen=True)

@@ -6,23 +6,26 @@ from typing import Any
 
 import regrad
 from regrad_bench.errors import UserError, unknown
+from regrad_bench.peers import Dense
 from regrad_bench.records import RuleSpec
+
+RULES: dict[str, type[regrad.Rule | Dense]] = {**regrad.RULES, "dense": Dense}
 
 
 def setting_names(rule: str) -> list[str]:
-    return list(inspect.signature(regrad.RULES[rule]).parameters)
+    return list(inspect.signature(RULES[rule]).parameters)
 
 
-def build_rule(spec: RuleSpec) -> regrad.Rule:
+def build_rule(spec: RuleSpec) -> regrad.Rule | Dense:
     settings: dict[str, Any] = spec.settings
-    return regrad.RULES[spec.name](**settings)
+    return RULES[spec.name](**settings)
 
 
 def parse_rule(text: str) -> RuleSpec:
     """Read a rule and try its settings. They come back in the rule's own order."""
     name, _, rest = (part.strip() for part in text.partition(":"))
-    if name not in regrad.RULES:
-        raise unknown("rule", name, list(regrad.RULES))
+    if name not in RULES:
+        raise unknown("rule", name, list(RULES))
     known = setting_names(name)
     given = {}
     for item in rest.split(",") if rest else ():

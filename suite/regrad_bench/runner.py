@@ -2,17 +2,18 @@
 
 import re
 from collections import defaultdict
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Sequence
 from contextlib import closing, suppress
 from dataclasses import replace
 from datetime import datetime
 from itertools import count
 from pathlib import Path
 
-from regrad_bench.cell import Twin, run_cell
+from regrad_bench.cell import run_cell
 from regrad_bench.errors import UserError
 from regrad_bench.jobs import Job
-from regrad_bench.records import RECORDS_FILE, Environment, Record
+from regrad_bench.records import RECORDS_FILE, Environment, Layout, Record
+from regrad_bench.trainings import Trainings
 from regrad_bench.worker import Worker, WorkerDied
 
 LATEST = Path("results", "latest")
@@ -39,17 +40,22 @@ def claim_folder(out: Path | None) -> Path:
     return folder
 
 
-def run_jobs(jobs: Iterable[Job], environment: Environment) -> Iterator[Record]:
+def run_jobs(
+    jobs: Iterable[Job], environment: Environment, reused: Sequence[Record] = ()
+) -> Iterator[Record]:
     """Yield each cell's record as the cell ends, however it ends."""
-    twins: dict[object, Twin] = defaultdict(Twin)
+    layouts: dict[object, Layout | None] = {}
+    # By source, since two folders of images can have one name.
+    trainings: dict[str, Trainings] = defaultdict(lambda: Trainings(reused))
     with closing(Worker()) as worker:
         for job in jobs:
-            twin = twins[job.twin_key]
+            layout, known = layouts.get(job.layout_key), trainings[job.source]
             try:
-                record = worker.call(run_cell, job, twin, environment)
+                record = worker.call(run_cell, job, layout, known, environment)
             except WorkerDied as death:
                 record = Record(job.cell, "error", environment, str(death))
-            twins[job.twin_key] = twin.updated(record)
+            layouts[job.layout_key] = record.layout or layout
+            known.add_record(record)
             yield replace(record, reason=without_paths(record.reason, job))
 
 

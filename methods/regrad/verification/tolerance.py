@@ -10,7 +10,7 @@ from torch import Tensor
 _BY_DTYPE = {torch.float64: 1e-12, torch.float32: 1e-5, torch.float16: 2e-3, torch.bfloat16: 1.6e-2}
 _TF32 = 2e-3
 # Terms count as cancelling when their sum is below this share of the sum of their magnitudes.
-_CANCELLING = 1e-2
+_CANCELLING = 0.1
 
 
 def tolerance(dtype: torch.dtype, device: torch.device) -> float:

@@ -1,6 +1,7 @@
 """Training to a test accuracy. A rule and its dense twin differ in nothing but the rule."""
 
 import math
+from dataclasses import replace
 from statistics import fmean, stdev
 
 import torch
@@ -9,14 +10,30 @@ from tqdm import tqdm
 
 from regrad_bench.data import Split
 from regrad_bench.measure.workload import Attach, Workload, sgd
-from regrad_bench.records import Accuracy, CurvePoint, Scores, Training
+from regrad_bench.records import Accuracy, Cell, CurvePoint, Scores, Training
+from regrad_bench.trainings import Trainings, twin_of
 
-POINTS_PER_EPOCH = 3
+FEWEST_POINTS = 6  # of a curve; a longer training gets one for each epoch
 
 
-def measure_accuracy(workload: Workload, attach: Attach, dense: Scores | None) -> Accuracy:
-    """Train with the rule, and train the dense twin too unless its scores are given."""
-    return Accuracy(dense or _scores(workload, None), _scores(workload, attach))
+def measure_accuracy(
+    workload: Workload, attach: Attach, known: Trainings, commit: str | None
+) -> Accuracy:
+    """The scores of the dense twin and of the rule. What is not yet `known` is trained."""
+
+    def scores(cell: Cell, attach: Attach | None) -> Scores:
+        trainings = []
+        for seed in cell.recipe.seeds:
+            training = known.find(cell, seed) or replace(
+                train(workload, attach, seed), commit=commit
+            )
+            known.add(cell, training)
+            trainings.append(training)
+        accuracies = [training.test_accuracy for training in trainings]
+        spread = stdev(accuracies) if len(accuracies) > 1 else None
+        return Scores(fmean(accuracies), spread, tuple(trainings))
+
+    return Accuracy(scores(twin_of(workload.cell), None), scores(workload.cell, attach))
 
 
 def train(workload: Workload, attach: Attach | None, seed: int) -> Training:
@@ -28,7 +45,7 @@ def train(workload: Workload, attach: Attach | None, seed: int) -> Training:
     schedule = torch.optim.lr_scheduler.OneCycleLR(
         optimizer, recipe.lr, total_steps=len(steps), cycle_momentum=False
     )
-    points = recipe.epochs * POINTS_PER_EPOCH
+    points = max(recipe.epochs, FEWEST_POINTS)
     point_steps = {math.ceil(len(steps) * point / points) for point in range(1, points + 1)}
 
     curve: list[CurvePoint] = []
@@ -64,9 +81,3 @@ def evaluate(workload: Workload, model: nn.Module, split: Split) -> float:
         right += int(((predicted == batch.labels) & ~top.isnan()).sum())
     model.train()
     return right / len(split)
-
-
-def _scores(workload: Workload, attach: Attach | None) -> Scores:
-    trainings = tuple(train(workload, attach, seed) for seed in workload.cell.recipe.seeds)
-    accuracies = [training.test_accuracy for training in trainings]
-    return Scores(fmean(accuracies), stdev(accuracies) if len(accuracies) > 1 else None, trainings)

@@ -4,16 +4,13 @@ import regrad
 from regrad_bench.layers import hidden_layers, match_layers
 from regrad_bench.measure.workload import Workload
 from regrad_bench.records import Check, LayerCheck
-from regrad_bench.rule_specs import build_rule
 
 
-def check_method(workload: Workload) -> tuple[Check, str | None]:
+def check_method(workload: Workload, rule: regrad.Rule) -> tuple[Check, str | None]:
     """The errors by layer, and why the method is wrong (None if it is right)."""
     cell, model, batch = workload.cell, workload.model(), workload.first_batch()
     layers = match_layers(model, cell.layers) if cell.layers else hidden_layers(model, batch.images)
-    report = regrad.verify(
-        model, build_rule(cell.rule), batch.images, layers, method=cell.method, loss=batch.loss
-    )
+    report = regrad.verify(model, rule, batch.images, layers, method=cell.method, loss=batch.loss)
     by_layer = tuple(
         LayerCheck(layer.name, layer.method, layer.error, layer.cosine, layer.relative_error)
         for layer in report.layers

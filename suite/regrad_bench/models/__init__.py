@@ -1,4 +1,4 @@
-"""Image classifiers by name: two of our own, and all of torchvision's."""
+"""Image classifiers by name: a few of our own, and all of torchvision's."""
 
 from collections.abc import Callable
 
@@ -7,12 +7,16 @@ from torch import nn
 
 from regrad_bench.errors import UserError, unknown
 from regrad_bench.models.small import mlp, small_cnn
-from regrad_bench.models.zoo import build_zoo_model, zoo_names
+from regrad_bench.models.zoo import build_zoo_model, vgg11_bn_half, zoo_names
 
 __all__ = ["build_model", "check_model_name", "model_names"]
 
 # A builder takes the keywords `num_classes`, `channels` and `size`.
-BUILDERS: dict[str, Callable[..., nn.Module]] = {"small_cnn": small_cnn, "mlp": mlp}
+BUILDERS: dict[str, Callable[..., nn.Module]] = {
+    "small_cnn": small_cnn,
+    "mlp": mlp,
+    "vgg11_bn_half": vgg11_bn_half,
+}
 
 
 def model_names() -> list[str]:

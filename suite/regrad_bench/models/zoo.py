@@ -38,15 +38,31 @@ def _vgg_with_small_head(name: str, num_classes: int) -> nn.Module:
     # On the meta device, the 120 million weights of the discarded head cost nothing.
     with torch.device("meta"):
         model = torchvision.models.get_model(name, init_weights=False)
-    model.features.to_empty(device=torch.get_default_device())
-    for layer in model.features:
+    return _with_small_head(model.features.to_empty(device=torch.get_default_device()), num_classes)
+
+
+def _with_small_head(features: nn.Sequential, num_classes: int) -> nn.Module:
+    with torch.device("meta"):
+        model = torchvision.models.VGG(features, init_weights=False)
+    for layer in features:
         if isinstance(layer, nn.Conv2d):  # initialised as torchvision does
             nn.init.kaiming_normal_(layer.weight, mode="fan_out", nonlinearity="relu")
             nn.init.zeros_(layer.get_parameter("bias"))
         elif isinstance(layer, nn.BatchNorm2d):
             layer.reset_parameters()
+    width = [layer for layer in features if isinstance(layer, nn.Conv2d)][-1].out_channels
     model.avgpool = nn.AdaptiveAvgPool2d(1)
-    model.classifier = nn.Linear(512, num_classes)
+    model.classifier = nn.Linear(width, num_classes)
+    return model
+
+
+def vgg11_bn_half(*, num_classes: int, channels: int, size: int) -> nn.Module:
+    """VGG-11 with batch norm at half its width, and the head for small images."""
+    widths = [w if w == "M" else w // 2 for w in torchvision.models.vgg.cfgs["A"]]
+    model = _with_small_head(
+        torchvision.models.vgg.make_layers(widths, batch_norm=True), num_classes
+    )
+    _fit_stem(model, channels, unstride=False)
     return model
 
 

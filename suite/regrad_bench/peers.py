@@ -1,0 +1,27 @@
+"""What a user would try instead of a rule. A peer stands in a cell where a rule would."""
+
+from dataclasses import dataclass
+
+import torch
+from torch import nn
+
+
+@dataclass(frozen=True)
+class Dense:
+    """Stock autograd: as it is, under bfloat16 autocast, or through `torch.compile`."""
+
+    autocast: bool = False
+    compile: bool = False
+
+    def __post_init__(self) -> None:
+        for name, value in vars(self).items():
+            if not isinstance(value, bool):
+                raise TypeError(f"{name} must be true or false, not {value!r}")
+
+    def attach(self, model: nn.Module) -> None:
+        if self.autocast:
+            autocast = torch.autocast(next(model.parameters()).device.type, torch.bfloat16)
+            inner = autocast(model.forward)
+            model.forward = lambda images: inner(images).float()  # the loss stays in float32
+        if self.compile:
+            model.compile()
