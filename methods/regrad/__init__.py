@@ -5,7 +5,7 @@ from regrad.handle import Handle, apply
 from regrad.kernels.cpu import cpu_kernel_isa
 from regrad.layers import select_layers
 from regrad.methods import method_names
-from regrad.rules import RULES, PrunedWeights, Rule, TopK
+from regrad.rules import RULES, PrunedWeights, Rule, Sample, TopK
 from regrad.verification.report import LayerCheck, Report
 from regrad.verification.verify import verify
 
@@ -16,6 +16,7 @@ __all__ = [
     "PrunedWeights",
     "Report",
     "Rule",
+    "Sample",
     "TopK",
     "Unsupported",
     "apply",

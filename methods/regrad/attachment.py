@@ -154,8 +154,8 @@ class Attachment:
         gradient_rule, weight_rule = _only(requests, GradientRule), _only(requests, WeightRule)
         if len(requests) > bool(gradient_rule) + bool(weight_rule):
             raise Unsupported(
-                f"{where} already has a rule of the same kind as {requests[-1].rule}. A layer takes "
-                "one rule on dL/dy and one on its weight; swap a rule with handle.rule = ..."
+                f"{where} already has a rule of the same kind as {requests[-1].rule}. A layer "
+                "takes one rule on dL/dy and one on its weight; swap a rule with handle.rule = ..."
             )
         if weight_rule and not isinstance(self.layer, LINEAR_LAYERS):
             raise Unsupported(

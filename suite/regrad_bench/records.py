@@ -66,6 +66,8 @@ class LayerCheck:
     error: float | None  # against the rule's reference
     cosine: float | None  # to the dense gradient
     relative_error: float | None  # against the dense gradient
+    added_variance: float | None = None  # the squared distance to the dense gradient
+    batch_variance: float | None = None  # of the dense gradient, between batches
 
 
 @dataclass(frozen=True)

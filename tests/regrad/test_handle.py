@@ -86,6 +86,7 @@ def test_bad_arguments(rule, method, message):
 def test_the_library_imports_nothing_but_torch():
     code = (
         "import sys, torch; before = set(sys.modules); import regrad;"
-        "print(*{name.split('.')[0] for name in set(sys.modules) - before} - sys.stdlib_module_names)"
+        "new = {name.split('.')[0] for name in set(sys.modules) - before};"
+        "print(*new - sys.stdlib_module_names)"
     )
     assert subprocess.check_output([sys.executable, "-c", code], text=True).split() == ["regrad"]

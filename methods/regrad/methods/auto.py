@@ -11,7 +11,7 @@ from regrad.layers import label
 from regrad.methods import METHODS
 from regrad.methods.base import Job
 from regrad.methods.fused_cpu import NOT_BUILT
-from regrad.rules import TopK
+from regrad.rules import Sample, TopK
 
 # The kernel takes a little over twice dense's time for each entry, so it wins up to this share...
 _SPARSE = 0.4
@@ -56,7 +56,7 @@ def _by_speed(job: Job) -> list[Choice]:
         Choice("hooks", "reaches any layer"),
     ]
     rule = job.gradient_rule
-    if not isinstance(rule, TopK) or not job.stock or job.device.type != "cpu":
+    if not isinstance(rule, TopK | Sample) or not job.stock or job.device.type != "cpu":
         return stock_ops
     sparse = Choice("fused_cpu", "computes from the kept entries alone")
     dense = [Choice("fused_select", "the sparse kernel would be slower"), *stock_ops]
@@ -65,6 +65,8 @@ def _by_speed(job: Job) -> list[Choice]:
     linear = isinstance(job.layer, nn.Linear)
     groups = getattr(job.layer, "groups", 1)
     width = (job.layer.in_features if linear else job.layer.in_channels) // groups  # type: ignore[operator]
+    if linear and rule.scope == "position":
+        return [Choice("function", "runs the stock backward on the kept rows"), *dense]
     if linear and job.grad_shape and job.grad_shape[0] < _FEWEST_ROWS:
         return dense
     if rule.scope == "channel":

@@ -9,10 +9,10 @@ from torch import Tensor, nn
 
 from regrad.errors import Unsupported
 from regrad.ops import Op
-from regrad.rules.base import GradientRule, WeightRule
+from regrad.rules.base import GradientRule, Selection, WeightRule
 
-# Receives the mask that a method selected, so that `verify` can replay it.
-Observer = Callable[[Tensor], None]
+# Receives what a method selected, so that `verify` can replay it.
+Observer = Callable[[Selection], None]
 
 OWN_CODE = "it is not a stock Linear layer or convolution, so only hooks can change its dL/dy"
 
@@ -61,11 +61,11 @@ def masked(weight: Tensor, mask: Tensor | None) -> Tensor:
     return weight if mask is None else weight.clone().masked_fill_(~mask, 0)
 
 
-def select(rule: GradientRule, grad: Tensor, observer: Observer | None) -> Tensor:
-    kept = rule.select(grad)
+def select(rule: GradientRule, grad: Tensor, observer: Observer | None) -> Selection:
+    selection = rule.select(grad)
     if observer:
-        observer(kept)
-    return kept
+        observer(selection)
+    return selection
 
 
 def refuse_second_order(name: str, method: str) -> None:

@@ -1,13 +1,15 @@
-"""An autograd Function built from stock ops. It skips the work of dropped channels."""
+"""An autograd Function built from stock ops. It skips the work of dropped channels and rows."""
 
 from dataclasses import replace
+from functools import partial
 
 import torch
 from torch import Tensor
 
 from regrad.methods.base import OWN_CODE, Call, Job, select
-from regrad.methods.own_backward import OwnBackward
-from regrad.ops import ConvOp, Gradients, Needs, sum_by_channel
+from regrad.methods.own_backward import OwnBackward, gradients_by_pick
+from regrad.ops import ConvOp, Gradients, LinearOp, Needs
+from regrad.rules.base import Pick
 
 
 class Function(OwnBackward):
@@ -18,15 +20,28 @@ class Function(OwnBackward):
         rule = call.rule
         if rule is None:
             return call.op.backward(grad, call.input, call.weight, needs)
-        kept = select(rule, grad, call.observer)
-        exact_bias = needs.bias and rule.treats_bias_apart
-        sparse_needs = needs._replace(bias=needs.bias and not exact_bias)
-        if kept.numel() == kept.shape[1] == grad.shape[1]:  # one verdict for each whole channel
-            found = _on_channels(call, grad, kept.flatten(), sparse_needs)
-        else:
-            sparse = rule.incoming(grad, kept).input
-            found = call.op.backward(sparse, call.input, call.weight, sparse_needs)
-        return found._replace(bias=sum_by_channel(grad)) if exact_bias else found
+        selection = select(rule, grad, call.observer)
+        return gradients_by_pick(call, grad, needs, selection, partial(_on_pick, call, grad))
+
+
+def _on_pick(call: Call, grad: Tensor, pick: Pick, needs: Needs) -> Gradients:
+    mask = pick.mask
+    if pick.probability is None and mask.numel() == mask.shape[1] == grad.shape[1]:
+        return _on_channels(call, grad, mask.flatten(), needs)
+    if isinstance(call.op, LinearOp) and mask.shape == (len(grad), 1):
+        return _on_rows(call, grad, pick, needs)
+    return call.op.backward(pick.of(grad), call.input, call.weight, needs)
+
+
+def _on_rows(call: Call, grad: Tensor, pick: Pick, needs: Needs) -> Gradients:
+    """The stock backward pass of a Linear layer on the kept rows alone."""
+    rows = pick.mask.nonzero()[:, 0]
+    pick = Pick(pick.mask[rows], None if pick.probability is None else pick.probability[rows])
+    x = call.input[rows] if needs.weight else call.input
+    dx, dw, db = call.op.backward(pick.of(grad[rows]), x, call.weight, needs)
+    if dx is not None:
+        dx = dx.new_zeros(call.input.shape).index_copy_(0, rows, dx)
+    return Gradients(dx, dw, db)
 
 
 def _on_channels(call: Call, grad: Tensor, kept: Tensor, needs: Needs) -> Gradients:

@@ -1,17 +1,39 @@
 """The C++ kernel: it selects, then computes every gradient from the kept entries alone."""
 
+from collections.abc import Callable
+from functools import partial
+from typing import Any
+
 import torch
 from torch import Tensor, nn
 
 from regrad.kernels import cpu
 from regrad.methods.base import OWN_CODE, Call, Job, refuse_second_order
-from regrad.methods.own_backward import OwnBackward
-from regrad.ops import ConvOp, Gradients, Needs, sum_by_channel
-from regrad.rules import TopK
+from regrad.methods.own_backward import OwnBackward, gradients_by_pick
+from regrad.ops import ConvOp, Gradients, Needs
+from regrad.rules import Sample, TopK
+from regrad.rules.base import Pick, Selection
 
 # The kernel computes in float32, which holds the other two exactly.
 _DTYPES = (torch.float32, torch.bfloat16, torch.float16)
 NOT_BUILT = "the CPU kernel could not be built"
+
+
+def _top_k(rule: TopK, grad: Tensor) -> list[cpu.Entries]:
+    return [cpu.top_k(grad, rule.count(rule.candidates(grad.shape)), rule.scope)] * 2
+
+
+def _sample(rule: Sample, grad: Tensor) -> list[cpu.Entries]:
+    draw, positions = rule.draw(grad), rule.scope == "position"
+    found = {budget: cpu.sample(grad, *draw, *budget, positions) for budget in set(rule.budgets)}
+    return [found[budget] for budget in rule.budgets]
+
+
+# The entries for dL/dx and dL/dW. By exact type: a subclass may have changed the mathematics.
+_SELECTIONS: dict[type, Callable[[Any, Tensor], list[cpu.Entries]]] = {
+    TopK: _top_k,
+    Sample: _sample,
+}
 
 
 class FusedSelect(OwnBackward):
@@ -24,8 +46,8 @@ class FusedSelect(OwnBackward):
         return f"{NOT_BUILT}: {kernel}" if isinstance(kernel, cpu.BuildError) else None
 
     def _refusal_of_layer(self, job: Job) -> str | None:
-        if type(job.gradient_rule) is not TopK:
-            return "the kernel selects entries of dL/dy, and only by TopK"
+        if type(job.gradient_rule) not in _SELECTIONS:
+            return "the kernel selects entries of dL/dy, and only by TopK or Sample"
         if not job.stock:
             return OWN_CODE
         if job.device.type != "cpu":
@@ -36,15 +58,11 @@ class FusedSelect(OwnBackward):
 
     def backward(self, call: Call, grad: Tensor, needs: Needs) -> Gradients:
         refuse_second_order(call.name, "the CPU kernel")
-        rule = call.rule
-        assert isinstance(rule, TopK)
-        entries = cpu.top_k(grad.float(), rule.count(rule.candidates(grad.shape)), rule.scope)
+        entries = _SELECTIONS[type(call.rule)](call.rule, grad.float())
         if call.observer:
-            call.observer(entries.to_dense() != 0)
-        exact_bias = needs.bias and rule.treats_bias_apart
-        sparse_needs = needs._replace(bias=needs.bias and not exact_bias)
-        found = self._from_entries(call, entries, sparse_needs)
-        return found._replace(bias=sum_by_channel(grad)) if exact_bias else found
+            picks = {each: Pick(each.to_dense() != 0) for each in set(entries)}
+            call.observer(Selection(*(picks[each] for each in entries)))
+        return gradients_by_pick(call, grad, needs, entries, partial(self._from_entries, call))
 
     def _from_entries(self, call: Call, entries: cpu.Entries, needs: Needs) -> Gradients:
         sparse = entries.to_dense().to(call.weight.dtype)

@@ -1,6 +1,7 @@
 """Hooks around the stock backward pass. They reach any layer and save no work."""
 
 from collections.abc import Callable
+from typing import Any
 
 from torch import Tensor, nn
 
@@ -12,19 +13,25 @@ from regrad.rules.base import GradientRule
 
 class Hooks(Method):
     def refusal(self, job: Job) -> str | None:
+        rule = job.gradient_rule
+        if rule is None or job.stock:
+            return None
         has_bias = isinstance(getattr(job.layer, "bias", None), Tensor)
-        if job.gradient_rule and job.gradient_rule.treats_bias_apart and has_bias and not job.stock:
-            return "dL/db can be told apart only in a stock Linear layer or convolution"
+        if rule.treats_weight_apart or (rule.treats_bias_apart and has_bias):
+            return (
+                "only in a stock Linear layer or convolution can each gradient have its own dL/dy"
+            )
         return None
 
     def run(self, call: Call) -> Tensor:
         # The hooks hold no tensor of the forward pass but the weight, so backward frees the rest.
         name, op, rule, observer = call.name, call.op, call.rule, call.observer
         x, weight, bias, mask = call.input, call.weight, call.bias, call.weight_mask
-        redone: dict[str, Tensor] = {}
+        redone: dict[str, Tensor | None] = {}
 
         # An alias has no other user, so a hook on it replaces the gradient of this call alone.
-        redo_input = mask is not None and x.requires_grad
+        two_picks = bool(rule and rule.treats_weight_apart)
+        redo_input = (mask is not None or two_picks) and x.requires_grad
         if redo_input:
             x = x.view_as(x)
             _before_backward(x, lambda _: redone.pop("input"))
@@ -38,16 +45,18 @@ class Hooks(Method):
         input_shape = x.shape
 
         def change(grad: Tensor) -> Tensor:
-            if rule:
-                incoming = rule.incoming(grad, select(rule, grad, observer))
-                grad = incoming.weight
-                if redo_bias:
-                    redone["bias"] = sum_by_channel(incoming.bias)
+            if redo_bias:
+                redone["bias"] = sum_by_channel(grad)
+            for_input = for_weight = grad
+            if rule and grad.numel():
+                selection = select(rule, grad, observer)
+                for_weight = selection.weight.of(grad)
+                for_input = selection.input.of(grad) if two_picks else for_weight
             if pruned is not None:
-                refuse_second_order(name, "hooks with pruned weights")
+                refuse_second_order(name, "a second backward pass in a hook")
                 blank = grad.new_empty(()).expand(input_shape)
-                redone["input"] = op.backward(grad, blank, pruned, Needs(input=True)).input  # type: ignore[assignment]
-            return grad
+                redone["input"] = op.backward(for_input, blank, pruned, Needs(input=True)).input
+            return for_weight
 
         output = op.forward(x, weight, bias)
         _before_backward(output, change)
@@ -61,12 +70,12 @@ def hook_output(
     if not isinstance(output, Tensor) or output.dim() == 0:
         returned = "a scalar" if isinstance(output, Tensor) else f"a {type(output).__name__}"
         raise Unsupported(f"layer {name!r} returns {returned}; a rule on dL/dy needs one batch")
-    if not output.requires_grad:
+    if not output.requires_grad or not output.numel():
         return output
 
     def change(grad: Tensor) -> Tensor:
         batch = as_batch(layer, grad)
-        return rule.incoming(batch, select(rule, batch, observer)).input.reshape(grad.shape)
+        return select(rule, batch, observer).input.of(batch).reshape(grad.shape)
 
     # The output may be a view, whose hooks an in-place op bypasses, or have other users.
     output = output.clone()
@@ -83,7 +92,7 @@ def as_batch(layer: nn.Module, output: Tensor) -> Tensor:
     return output
 
 
-def _before_backward(tensor: Tensor, change: Callable[[Tensor], Tensor]) -> None:
+def _before_backward(tensor: Tensor, change: Callable[[Tensor], Any]) -> None:
     # A hook on the node runs after the user's hooks on the tensor, which so see the true dL/dy.
     if tensor.grad_fn is not None:
         tensor.grad_fn.register_prehook(

@@ -1,14 +1,17 @@
 """The autograd Function shared by the methods that bring their own backward pass."""
 
 from abc import abstractmethod
+from collections.abc import Callable, Sequence
 from dataclasses import replace
-from typing import Any
+from typing import Any, TypeVar
 
 import torch
 from torch import Tensor
 
 from regrad.methods.base import Call, Method, masked
-from regrad.ops import Gradients, LinearOp, Needs
+from regrad.ops import Gradients, LinearOp, Needs, sum_by_channel
+
+T = TypeVar("T")
 
 
 class OwnBackward(Method):
@@ -18,6 +21,21 @@ class OwnBackward(Method):
 
     def run(self, call: Call) -> Tensor:
         return _Replaced.apply(call.input, call.weight, call.bias, call, self)
+
+
+def gradients_by_pick(
+    call: Call, grad: Tensor, needs: Needs, picks: Sequence[T], run: Callable[[T, Needs], Gradients]
+) -> Gradients:
+    """Run once for the picks for dL/dx and dL/dW if they are one, else once for each."""
+    assert call.rule
+    exact_bias = needs.bias and call.rule.treats_bias_apart
+    needs = needs._replace(bias=needs.bias and not exact_bias)
+    if picks[0] is picks[1]:
+        found = run(picks[0], needs)
+    else:
+        dx = run(picks[0], Needs(input=True)).input if needs.input else None
+        found = run(picks[1], needs._replace(input=False))._replace(input=dx)
+    return found._replace(bias=sum_by_channel(grad)) if exact_bias else found
 
 
 class _Replaced(torch.autograd.Function):

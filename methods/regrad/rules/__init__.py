@@ -2,6 +2,7 @@
 
 from regrad.rules.base import Rule
 from regrad.rules.pruned_weights import PrunedWeights
+from regrad.rules.sample import Sample
 from regrad.rules.topk import TopK
 
-RULES: dict[str, type[Rule]] = {"topk": TopK, "pruned_weights": PrunedWeights}
+RULES: dict[str, type[Rule]] = {"topk": TopK, "sample": Sample, "pruned_weights": PrunedWeights}

@@ -5,6 +5,7 @@ from collections.abc import Callable, Mapping, Sequence
 from numbers import Real
 from typing import NamedTuple
 
+import torch
 from torch import Tensor, nn
 
 from regrad.errors import near
@@ -14,31 +15,51 @@ class Rule:
     """What changes in a layer's backward pass."""
 
 
-class Incoming(NamedTuple):
-    """The dL/dy from which each of a layer's gradients follows."""
+class Pick(NamedTuple):
+    """What is kept of dL/dy. A size of 1 along a dimension covers all of it."""
 
-    input: Tensor
-    weight: Tensor
-    bias: Tensor
+    mask: Tensor
+    probability: Tensor | None = None  # with which each was kept, if that was left to chance
+
+    def of(self, grad: Tensor) -> Tensor:
+        if self.probability is not None:
+            grad = (grad / self.probability.where(self.mask, 1)).to(grad.dtype)
+        return grad.where(self.mask, 0)
+
+
+class Selection(NamedTuple):
+    """The picks that dL/dx and dL/dW follow from: one object, where they are the same."""
+
+    input: Pick
+    weight: Pick
 
 
 class GradientRule(Rule, ABC):
     """Changes dL/dy, which it sees as (examples, channels, *positions)."""
 
     @abstractmethod
-    def select(self, grad: Tensor) -> Tensor:
-        """A boolean mask of what is kept. A size of 1 along a dimension covers all of it."""
+    def select(self, grad: Tensor) -> Selection: ...
 
     @abstractmethod
-    def incoming(self, grad: Tensor, kept: Tensor) -> Incoming:
-        """Where two gradients follow from the same dL/dy, they get the same object."""
+    def allows(self, grad: Tensor, selection: Selection) -> bool:
+        """Whether the masks, which a method chose, are ones that this rule could choose."""
 
     @abstractmethod
-    def allows(self, grad: Tensor, kept: Tensor) -> bool:
-        """Whether `kept`, which a method chose, is a selection that this rule could make."""
+    def share(self, shape: torch.Size | None) -> float:
+        """About what share is kept of a dL/dy of this shape; 0 where that cannot be known."""
+
+    def probabilities(self, grad: Tensor) -> tuple[Tensor, Tensor] | None:
+        """For a random rule, the chance of being kept for dL/dx and for dL/dW."""
+        return None
+
+    @property
+    def treats_weight_apart(self) -> bool:
+        """Whether dL/dW has another pick than dL/dx."""
+        return False
 
     @property
     def treats_bias_apart(self) -> bool:
+        """Whether dL/db is exact; otherwise it follows from the pick for dL/dW."""
         return False
 
 

@@ -8,7 +8,7 @@ from typing import Literal
 import torch
 from torch import Tensor
 
-from regrad.rules.base import GradientRule, Incoming, check_choice, check_share
+from regrad.rules.base import GradientRule, Pick, Selection, check_choice, check_share
 
 
 @dataclass(frozen=True)
@@ -48,23 +48,22 @@ class TopK(GradientRule):
         return min(int(wanted or 0), candidates)
 
     def share(self, shape: torch.Size | None) -> float:
-        """The share that is kept. Before the shape is known, a count is taken to be small."""
         if shape is None or not shape.numel():
             return self.keep or 0.0
         return self.count(self.candidates(shape)) / self.candidates(shape)
 
-    def select(self, grad: Tensor) -> Tensor:
+    def select(self, grad: Tensor) -> Selection:
         size = self._sizes(grad)
         n = self.candidates(grad.shape)
-        return largest(size.reshape(-1, n), self.count(n)).view(size.shape)
+        pick = Pick(largest(size.reshape(-1, n), self.count(n)).view(size.shape))
+        return Selection(pick, pick)
 
-    def incoming(self, grad: Tensor, kept: Tensor) -> Incoming:
-        sparse = grad.where(kept, 0)
-        return Incoming(sparse, sparse, grad if self.dense_bias else sparse)
+    def allows(self, grad: Tensor, selection: Selection) -> bool:
+        return selection.input is selection.weight and self._allows(grad, selection.input.mask)
 
-    def allows(self, grad: Tensor, kept: Tensor) -> bool:
+    def _allows(self, grad: Tensor, kept: Tensor) -> bool:
         # Keeping a zero and dropping it are the same thing.
-        own, nonzero = self.select(grad), grad != 0
+        own, nonzero = self.select(grad).input.mask, grad != 0
         if torch.equal(kept & nonzero, own & nonzero):
             return True
         if self.scope != "channel":

@@ -1,20 +1,24 @@
 """Run a model once, and keep what went into each layer and the gradient that came back."""
 
 import copy
-from collections.abc import Callable, Mapping
-from contextlib import ExitStack
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass
+from functools import partial
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 from torch.utils._pytree import tree_leaves, tree_map_only
 
+from regrad.handle import Handle
+
 
 @dataclass
 class LayerCall:
     inputs: tuple[tuple[Any, ...], dict[str, Any]]  # args and kwargs
     dtype: torch.dtype | None = None  # of the output
+    method: str = ""
     grad: Tensor | None = None
 
 
@@ -46,19 +50,28 @@ def call_on_copies(module: nn.Module, inputs: Any) -> Any:
     return module(*args, **kwargs)
 
 
+@contextmanager
+def same_randomness() -> Iterator[None]:
+    """A block after which the random state is as before, so the next draws the same numbers."""
+    with torch.random.fork_rng(range(torch.cuda.device_count() * torch.cuda.is_initialized())):
+        yield
+
+
+@contextmanager
 def record_calls(
-    layers: Mapping[str, nn.Module], step: Callable[[], None]
-) -> dict[str, list[LayerCall]]:
-    """Every call that `step` makes of each layer, in order."""
+    layers: Mapping[str, nn.Module], handle: Handle
+) -> Iterator[dict[str, list[LayerCall]]]:
+    """Every call that the block makes of each layer, in order."""
     calls: dict[str, list[LayerCall]] = {name: [] for name in layers}
     with ExitStack() as hooks:
         for name, layer in layers.items():
-            _record(layer, calls[name], hooks)
-        step()
-    return calls
+            _record(layer, calls[name], hooks, partial(lambda name: handle.methods[name], name))
+        yield calls
 
 
-def _record(layer: nn.Module, calls: list[LayerCall], hooks: ExitStack) -> None:
+def _record(
+    layer: nn.Module, calls: list[LayerCall], hooks: ExitStack, method: Callable[[], str]
+) -> None:
     open_calls: list[LayerCall] = []
 
     def before(_: nn.Module, args: Any, kwargs: Any) -> None:
@@ -70,7 +83,7 @@ def _record(layer: nn.Module, calls: list[LayerCall], hooks: ExitStack) -> None:
         if not isinstance(output, Tensor) or not output.requires_grad:
             return output
         output = output.clone()  # an in-place op would bypass a hook on a view
-        call.dtype = output.dtype
+        call.dtype, call.method = output.dtype, method()
         output.register_hook(lambda grad: setattr(call, "grad", grad))
         return output
 

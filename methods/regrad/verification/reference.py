@@ -10,7 +10,7 @@ from torch import Tensor, nn
 
 from regrad.intercept import Caught, intercept
 from regrad.methods.hooks import as_batch
-from regrad.rules.base import GradientRule, Incoming, Rule, WeightRule
+from regrad.rules.base import GradientRule, Pick, Rule, Selection, WeightRule
 from regrad.verification.recording import call_on_copies, detached, independent_copy, tensors_in
 
 
@@ -29,7 +29,7 @@ class Reference:
     inputs: Any
     grad: Tensor
     rule: Rule
-    kept: Tensor | None
+    selection: Selection | None
     weight_masks: list[Tensor | None]
 
     def gradients(self, of: Callable[[Tensor], Tensor] = torch.clone) -> dict[str, Tensor | None]:
@@ -44,18 +44,26 @@ class Reference:
             output = as_batch(layer, call_on_copies(layer, inputs))
 
         grad = as_batch(layer, of(self.grad.double()))
-        incoming = Incoming(grad, grad, grad)
-        if isinstance(self.rule, GradientRule) and self.kept is not None:
-            incoming = self.rule.incoming(grad, self.kept)
+        for_input, for_weight, for_bias = self._incoming(grad)
         found = {}
         for name, tensor in wanted_tensors(layer, inputs).items():
             is_bias = name == "bias" or name.startswith(("parametrizations.bias.", "bias_orig"))
             is_parameter = isinstance(tensor, nn.Parameter)
-            dy = incoming.bias if is_bias else incoming.weight if is_parameter else incoming.input
+            dy = for_bias if is_bias else for_weight if is_parameter else for_input
             (found[name],) = torch.autograd.grad(
                 output, tensor, dy, retain_graph=True, allow_unused=True
             )
         return found
+
+    def _incoming(self, grad: Tensor) -> tuple[Tensor, Tensor, Tensor]:
+        """The dL/dy for dL/dx, dL/dW and dL/db: the method's masks, with our own probabilities."""
+        if not isinstance(self.rule, GradientRule) or self.selection is None:
+            return grad, grad, grad
+        picks = zip(self.selection, self.rule.probabilities(grad) or (None, None), strict=True)
+        for_input, for_weight = (
+            Pick(pick.mask, p if p is None else p.where(p > 0, 1)).of(grad) for pick, p in picks
+        )
+        return for_input, for_weight, grad if self.rule.treats_bias_apart else for_weight
 
     def _pruned(self, caught: Caught, mask: Tensor | None) -> Tensor:
         def linear_map(x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:

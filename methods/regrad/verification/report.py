@@ -15,8 +15,11 @@ class LayerCheck:
     method: str
     error: float  # the largest relative L2 error of any gradient, against the rule's reference
     problem: str  # empty if the layer passed
-    cosine: float | None  # of dL/dW to the dense gradient, with the rule on every chosen layer
-    relative_error: float | None  # likewise
+    # The rest compares dL/dW, with the rule on every chosen layer, to the dense gradient.
+    cosine: float | None
+    relative_error: float | None
+    added_variance: float | None  # the squared distance between the two
+    batch_variance: float | None  # of the dense gradient between batches, estimated from this one
 
 
 @dataclass(frozen=True, repr=False)
@@ -41,20 +44,25 @@ class Report:
         return max((layer.error for layer in self.layers), default=math.inf)
 
     def __repr__(self) -> str:
-        header = ("layer", "method", "error", "cosine to dense", "distance to dense", "verdict")
-        rows = [
-            (
-                label(layer.name),
-                layer.method,
-                f"{layer.error:.1e}",
-                "-" if layer.cosine is None else f"{layer.cosine:.3f}",
-                "-" if layer.relative_error is None else f"{layer.relative_error:.3f}",
-                layer.problem or "ok",
-            )
-            for layer in self.layers
-        ]
-        rows += [
-            (label(name), *"----", "used without being called: dense") for name in self.bypassed
-        ]
+        header = (
+            "layer",
+            "method",
+            "error",
+            "cosine",
+            "distance",
+            "added/batch variance",
+            "verdict",
+        )
+        rows = [_row(layer) for layer in self.layers]
+        rows += [(label(name), *"-----", "never called, so dense") for name in self.bypassed]
         verdict = f"ok, largest error {self.max_error:.1e}" if self.ok else f"WRONG: {self.reason}"
         return f"{table(header, rows)}\n{verdict}"
+
+
+def _row(layer: LayerCheck) -> tuple[str, ...]:
+    added, batch = layer.added_variance, layer.batch_variance
+    ratio = added / batch if added is not None and batch else None
+    figures = [
+        "-" if x is None else f"{x:.3f}" for x in (layer.cosine, layer.relative_error, ratio)
+    ]
+    return label(layer.name), layer.method, f"{layer.error:.1e}", *figures, layer.problem or "ok"

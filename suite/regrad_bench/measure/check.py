@@ -1,5 +1,7 @@
 """Does the method compute the rule, on the very model and batch that get measured?"""
 
+from dataclasses import fields
+
 import regrad
 from regrad_bench.layers import hidden_layers, match_layers
 from regrad_bench.measure.workload import Workload
@@ -11,9 +13,9 @@ def check_method(workload: Workload, rule: regrad.Rule) -> tuple[Check, str | No
     cell, model, batch = workload.cell, workload.model(), workload.first_batch()
     layers = match_layers(model, cell.layers) if cell.layers else hidden_layers(model, batch.images)
     report = regrad.verify(model, rule, batch.images, layers, method=cell.method, loss=batch.loss)
+    kept = [field.name for field in fields(LayerCheck)]
     by_layer = tuple(
-        LayerCheck(layer.name, layer.method, layer.error, layer.cosine, layer.relative_error)
-        for layer in report.layers
+        LayerCheck(*(getattr(layer, name) for name in kept)) for layer in report.layers
     )
     check = Check(report.max_error, by_layer, tuple(report.bypassed))
     return check, None if report.ok else report.reason

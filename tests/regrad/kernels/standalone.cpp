@@ -37,8 +37,9 @@ bool one_case(const Runtime& runtime, bool last) {
   Array want_dx = dx, want_dw = dw, want_db = db;
 
   std::vector<int32_t> count(examples), index(examples * k);
+  std::vector<int64_t> start(examples);
   Array value(examples * k);
-  const Entries entries{examples, outputs, pixels, last, k, count.data(), index.data(), value.data()};
+  const Entries entries{examples, outputs, pixels, last, examples * k, start.data(), count.data(), index.data(), value.data()};
   const Convolution conv{inputs,   rows,     columns,   last,      last,
                          x.data(), w.data(), dx.data(), dw.data(), db.data()};
   if (regrad_top_k(&runtime, &entries, grad.data(), k, kExample)) return false;

@@ -12,7 +12,7 @@ GRAD = torch.tensor([[[1.0, -5, 2], [4, 0, -3]], [[-1, 1, 1], [0.5, 9, 0]]])
 
 
 def sparse(rule, grad):
-    return rule.incoming(grad, rule.select(grad)).input
+    return rule.select(grad).input.of(grad)
 
 
 @pytest.mark.parametrize(
@@ -38,7 +38,7 @@ def test_worked_example(rule, wanted):
 def test_equals_a_stable_sort_on_ties_and_non_finite_values(shape, scope, keep, seed):
     values = torch.tensor([0, 0, 1, -1, 2, -2, 0.5, math.inf, -math.inf, math.nan])
     grad = values[torch.randint(10, shape, generator=torch.Generator().manual_seed(seed))]
-    kept = TopK(keep=keep, scope=scope).select(grad)
+    kept = TopK(keep=keep, scope=scope).select(grad).input.mask
     assert torch.equal(kept.expand(shape), oracle.top_k_mask(grad, scope, keep))
 
 

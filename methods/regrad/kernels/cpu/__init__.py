@@ -2,8 +2,9 @@
 
 import ctypes
 
+from regrad.kernels.cpu.backward import Window, sparse_backward
 from regrad.kernels.cpu.build import BuildError, library
-from regrad.kernels.cpu.sparse import Entries, Window, sparse_backward, top_k
+from regrad.kernels.cpu.selection import Entries, sample, top_k
 
 __all__ = [
     "BuildError",
@@ -11,6 +12,7 @@ __all__ = [
     "Window",
     "cpu_kernel_isa",
     "library",
+    "sample",
     "sparse_backward",
     "top_k",
 ]

@@ -1,7 +1,7 @@
 """The C structs of src/, and a call into the kernel with torch's threads and allocator."""
 
 import ctypes
-from ctypes import c_int64, c_void_p
+from ctypes import c_double, c_int64, c_void_p
 from functools import cache
 from typing import Any
 
@@ -23,8 +23,21 @@ class _Runtime(ctypes.Structure):
 
 class Entries(ctypes.Structure):
     _fields_ = (
-        *_fields(c_int64, "examples channels pixels channels_last capacity"),
-        *_fields(c_void_p, "count index value"),
+        *_fields(c_int64, "examples channels pixels channels_last room"),
+        *_fields(c_void_p, "start count index value"),
+    )
+
+
+class Budget(ctypes.Structure):
+    _fields_ = _fields(c_double, "keep variance cut expected")
+
+
+class Draw(ctypes.Structure):
+    _fields_ = (
+        ("cut", c_double),
+        ("run_examples", c_int64),
+        ("starts", c_void_p),
+        ("total", c_int64),
     )
 
 

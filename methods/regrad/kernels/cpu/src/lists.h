@@ -60,8 +60,8 @@ struct Lists {
         const PlaceOfIndex local_place_of = place_of;
         for (int64_t n = g * tiling.images; n < group_end(g); ++n) {
           const uint32_t image = (n - g * tiling.images) * tiling.image_pitch * tiling.pixel_bytes();
-          const int32_t* index = entries.index + n * entries.capacity;
-          const float* value = entries.value + n * entries.capacity;
+          const int32_t* index = entries.index + entries.start[n];
+          const float* value = entries.value + entries.start[n];
           for (int64_t i = 0, count = entries.count[n]; i < count; ++i) {
             const Place place = local_place_of(index[i]);
             const Target target = targets[place.pixel];

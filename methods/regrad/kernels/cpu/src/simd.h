@@ -23,7 +23,8 @@ constexpr int kLanes = 4, kRegisters = 32;
 constexpr int kLanes = 4, kRegisters = 16;
 #endif
 
-#define INLINE inline __attribute__((always_inline))
+#define ALWAYS_INLINE __attribute__((always_inline))
+#define INLINE inline ALWAYS_INLINE
 #define UNROLL _Pragma("GCC unroll 16")
 
 using Floats = float __attribute__((vector_size(4 * kLanes), may_alias));
@@ -67,6 +68,19 @@ INLINE void store_first(float* to, Floats vector, int count) {
   _mm512_mask_storeu_ps(to, (1u << count) - 1, vector);
 #else
   std::memcpy(to, &vector, 4 * count);
+#endif
+}
+
+INLINE Ints round_to_even(Floats values) {
+#if defined(__AVX512F__)
+  return (Ints)_mm512_cvtps_epi32(values);
+#elif defined(__AVX2__)
+  return (Ints)_mm256_cvtps_epi32(values);
+#elif defined(__aarch64__)
+  return (Ints)vcvtnq_s32_f32(values);
+#else
+  for (int lane = 0; lane < kLanes; ++lane) values[lane] = __builtin_rintf(values[lane]);
+  return __builtin_convertvector(values, Ints);
 #endif
 }
 

@@ -5,54 +5,12 @@
 #include <cmath>
 #include <numeric>
 
+#include "candidates.h"
 #include "entries.h"
 #include "planes.h"
 #include "runtime.h"
 
 enum Scope : int64_t { kExample, kMap, kChannel };
-
-// Magnitudes order like their bit patterns. NaN is ranked as inf.
-constexpr int32_t kInfinity = 0x7f800000;
-INLINE int32_t key_of(int32_t bits) { return std::min(bits & 0x7fffffff, kInfinity); }
-// Without that clamp, which changes no comparison with a bound of at most kInfinity.
-INLINE unsigned reaching(Ints bits, int32_t bound) { return lanes_at_least(bits & 0x7fffffff, bound); }
-
-// Indices and the bits of their values. Both arrays have room for a vector past the end.
-struct Candidates {
-  int32_t* index;
-  int32_t* bits;
-  int64_t count = 0;
-
-  INLINE void append(Ints indices, Ints values, unsigned chosen) {
-    store(index + count, compress(indices, chosen));
-    store(bits + count, compress(values, chosen));
-    count += __builtin_popcount(chosen);
-  }
-
-  // Becomes the entries of `data` that reach `bound`, which is at least 1.
-  void collect(const float* data, int64_t size, int32_t bound) {
-    Candidates local{index, bits};  // a copy that the stores cannot alias stays in registers
-    Ints indices = lane_numbers();
-    int64_t i = 0;
-    for (; i + kLanes <= size; i += kLanes, indices += kLanes) {
-      const Ints values = load<Ints>(data + i);
-      local.append(indices, values, reaching(values, bound));
-    }
-    const Ints rest = (Ints)load_first(data + i, size - i);
-    local.append(indices, rest, reaching(rest, bound));
-    count = local.count;
-    store(bits + count, Ints{});
-  }
-
-  void drop_below(int32_t bound) {
-    Candidates local{index, bits};
-    for (int64_t i = 0, end = count; i < end; i += kLanes) {
-      const Ints values = load<Ints>(bits + i);
-      local.append(load<Ints>(index + i), values, reaching(values, bound));
-    }
-    count = local.count;
-  }
-};
 
 // A bound that exactly k values reach or, if ties forbid that, the key of the k-th largest.
 // At least k reach `low`. The values are followed by a vector of zeros.
@@ -84,9 +42,7 @@ inline int32_t estimate_bound(const float* data, int64_t size, int64_t k) {
   const int64_t rank = expected + 3 * std::sqrt(expected) + 2;
   if (samples < 32 || rank >= samples) return 1;
   int32_t sample[kMostSamples + kLanes];
-  // Steps of the golden ratio fall in line with no channel count or image width.
-  for (uint32_t i = 0; i < samples; ++i)
-    sample[i] = load<int32_t>(data + (uint64_t(i * 2654435769u) * size >> 32));
+  for (int64_t i = 0; i < samples; ++i) sample[i] = load<int32_t>(data + scattered(i, size));
   store(sample + samples, Ints{});
   return std::max(1, find_cut(sample, samples, rank, 0));
 }
@@ -118,16 +74,6 @@ void largest(const float* data, int64_t size, int64_t k, Candidates& found, int3
   found.count = kept;
 }
 
-// Calls work(example, thread) for each example, several to a task where they are small.
-template <class Work>
-void for_each_example(const Runtime& runtime, const Entries& entries, Work work) {
-  const int64_t step = ceil_div(1 << 14, entries.example_size());
-  runtime.for_each(ceil_div(entries.examples, step), [&](int64_t task, int64_t thread) {
-    for (int64_t n = task * step; n < std::min(entries.examples, (task + 1) * step); ++n)
-      work(n, thread);
-  });
-}
-
 inline void top_k_of_examples(const Runtime& runtime, float* grad, int64_t k, const Entries& out) {
   const int64_t size = out.example_size(), room = size + kLanes;
   const PerThread<int32_t> index(runtime, room), bits(runtime, room), spare(runtime, size);
@@ -138,9 +84,7 @@ inline void top_k_of_examples(const Runtime& runtime, float* grad, int64_t k, co
       const Place place = place_of(i);
       return int32_t(place.channel * out.pixels + place.pixel);
     });
-    out.count[n] = found.count;
-    std::memcpy(out.index + n * out.capacity, found.index, 4 * found.count);
-    std::memcpy(out.value + n * out.capacity, found.bits, 4 * found.count);
+    out.set(n, n * k, found.index, found.bits, found.count);
   });
 }
 
@@ -152,7 +96,7 @@ inline void top_k_of_maps(const Runtime& runtime, float* grad, int64_t k, const 
   for_each_example(runtime, out, [&](int64_t n, int64_t thread) {
     const Planes example =
         Planes::of(grad + n * out.example_size(), out.channels, pixels, out.channels_last);
-    int64_t next = n * out.capacity;
+    int64_t next = out.start[n] = n * out.channels * k;
     for (int64_t first = 0; first < out.channels; first += kLanes) {
       const int channels = std::min<int64_t>(kLanes, out.channels - first);
       Planes maps = example.from(first, 0);
@@ -171,7 +115,7 @@ inline void top_k_of_maps(const Runtime& runtime, float* grad, int64_t k, const 
         next += found.count;
       }
     }
-    out.count[n] = next - n * out.capacity;
+    out.count[n] = next - out.start[n];
   });
 }
 
@@ -190,16 +134,8 @@ inline double* channel_sizes(const Runtime& runtime, const float* grad, const En
           for (int64_t c = 0; c < channels; ++c) sum[c] += std::fabs(example[p * channels + c]);
         continue;
       }
-      for (int64_t c = 0; c < channels; ++c) {
-        constexpr int kChains = 16;
-        double chain[kChains] = {};
-        const float* map = example + c * pixels;
-        int64_t p = 0;
-        for (; p + kChains <= pixels; p += kChains)
-          for (int i = 0; i < kChains; ++i) chain[i] += std::fabs(map[p + i]);
-        for (; p < pixels; ++p) chain[0] += std::fabs(map[p]);
-        sum[c] += std::accumulate(chain, chain + kChains, 0.0);
-      }
+      for (int64_t c = 0; c < channels; ++c)
+        sum[c] += sum_in_double(example + c * pixels, pixels, [](double v) { return std::fabs(v); });
     }
   });
   for (int64_t c = 0; c < channels; ++c) {
@@ -219,7 +155,7 @@ inline void top_k_of_channels(const Runtime& runtime, float* grad, int64_t k, co
   std::sort(kept, kept + k);
   for_each_example(runtime, out, [&](int64_t n, int64_t) {
     const float* example = grad + n * out.example_size();
-    int64_t next = n * out.capacity;
+    int64_t next = out.start[n] = n * out.pixels * k;
     auto take = [&](int32_t index) {
       out.index[next] = index;
       out.value[next] = example[index];
@@ -231,16 +167,6 @@ inline void top_k_of_channels(const Runtime& runtime, float* grad, int64_t k, co
     else
       for (int64_t i = 0; i < k; ++i)
         for (int64_t p = 0; p < out.pixels; ++p) take(kept[i] * out.pixels + p);
-    out.count[n] = next - n * out.capacity;
-  });
-}
-
-inline void to_dense(const Runtime& runtime, const Entries& entries, float* dense) {
-  prefer_huge_pages(dense, entries.examples * entries.example_size());
-  for_each_example(runtime, entries, [&](int64_t n, int64_t) {
-    float* example = dense + n * entries.example_size();
-    std::memset(example, 0, 4 * entries.example_size());
-    const int64_t first = n * entries.capacity, end = first + entries.count[n];
-    for (int64_t i = first; i < end; ++i) example[entries.index[i]] = entries.value[i];
+    out.count[n] = next - out.start[n];
   });
 }

@@ -1,0 +1,65 @@
+"""The backward pass from kept entries. Everything is checked before a pointer is taken."""
+
+from collections.abc import Sequence
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from regrad.kernels.cpu import abi
+from regrad.kernels.cpu.selection import Entries
+from regrad.kernels.cpu.tensors import check, empty, is_channels_last, without_gaps
+
+
+class Window(NamedTuple):
+    """How a 2-D convolution's filter moves over its input."""
+
+    stride: Sequence[int]
+    padding: Sequence[int]
+    dilation: Sequence[int]
+
+
+def sparse_backward(
+    entries: Entries, x: Tensor, weight: Tensor, window: Window | None, needs: Sequence[bool]
+) -> tuple[Tensor | None, Tensor | None, Tensor | None]:
+    """dL/dx, dL/dW and dL/db, as far as `needs` asks, of a Conv2d or (no window) a Linear."""
+    check("x", x)
+    check("weight", weight)
+    rows, columns = _axes(entries.shape, x.shape, weight.shape, window)
+    need_input, need_weight, need_bias = needs
+    # Each tensor is read only for the other's gradient; otherwise just its layout matters.
+    x, x_last = without_gaps(x) if need_weight else (x, is_channels_last(x))
+    weight, weight_last = without_gaps(weight) if need_input else (weight, is_channels_last(weight))
+    grads = (
+        empty(x.shape, x_last) if need_input else None,
+        empty(weight.shape, weight_last) if need_weight else None,
+        empty(weight.shape[:1], False) if need_bias else None,
+    )
+    pointers = [None if tensor is None else tensor.data_ptr() for tensor in (x, weight, *grads)]
+    convolution = abi.Convolution(x.shape[1], rows, columns, x_last, weight_last, *pointers)
+    abi.call("regrad_backward", entries.struct, convolution)
+    return grads
+
+
+def _axes(
+    grad: torch.Size, x: torch.Size, weight: torch.Size, window: Window | None
+) -> tuple[abi.Axis, abi.Axis]:
+    mismatch = ValueError(
+        f"grad {tuple(grad)}, x {tuple(x)} and weight {tuple(weight)} do not fit "
+        f"{window or 'a Linear layer'}"
+    )
+    if not len(grad) == len(x) == len(weight) == (4 if window else 2):
+        raise mismatch
+    if (grad[0], grad[1], x[1]) != (x[0], weight[0], weight[1]):
+        raise mismatch
+    if window is None:
+        return abi.Axis(1, 1, 1, 1, 0, 1), abi.Axis(1, 1, 1, 1, 0, 1)
+    if any(len(setting) != 2 for setting in window):
+        raise mismatch
+    axes = list(zip(x[2:], grad[2:], weight[2:], *window, strict=True))
+    for size, output, kernel, stride, padding, dilation in axes:
+        if min(stride, dilation, padding + 1) < 1 or max(stride, dilation, padding) >= 2**24:
+            raise mismatch
+        if output != (size + 2 * padding - dilation * (kernel - 1) - 1) // stride + 1:
+            raise mismatch
+    return abi.Axis(*axes[0]), abi.Axis(*axes[1])

@@ -1,0 +1,38 @@
+"""Checks and layouts of the tensors whose pointers go to the kernel."""
+
+import torch
+from torch import Tensor
+
+_LARGEST_EXAMPLE = 2**31 - 64  # indices are 32-bit, and the last vector may run past the end
+
+
+def check(name: str, tensor: Tensor) -> None:
+    if tensor.dtype != torch.float32 or tensor.device.type != "cpu":
+        raise ValueError(
+            f"{name} must be float32 on the CPU, not {tensor.dtype} on {tensor.device}"
+        )
+    wrapper = type(tensor).__torch_dispatch__ is not Tensor.__torch_dispatch__
+    if tensor.layout != torch.strided or tensor.is_nested or wrapper:
+        raise ValueError(f"{name} must be a plain strided tensor")
+    if tensor.dim() < 2 or tensor.numel() == 0 or tensor.shape[1:].numel() > _LARGEST_EXAMPLE:
+        raise ValueError(
+            f"{name} must have at least two dimensions, and from 1 to {_LARGEST_EXAMPLE} entries "
+            f"after the first; its shape is {tuple(tensor.shape)}"
+        )
+
+
+def is_channels_last(tensor: Tensor) -> bool:
+    return tensor.stride(1) == 1 or tensor.shape[2:].numel() == 1
+
+
+def without_gaps(tensor: Tensor) -> tuple[Tensor, bool]:
+    """The tensor without gaps in one of the two layouts, and whether that is channels-last."""
+    tensor = tensor.resolve_neg()
+    if is_channels_last(tensor):
+        return tensor.movedim(1, -1).contiguous().movedim(-1, 1), True
+    return tensor.contiguous(), False
+
+
+def empty(shape: torch.Size, channels_last: bool) -> Tensor:
+    order = (0, *range(2, len(shape)), 1) if channels_last else range(len(shape))
+    return torch.empty_permuted(shape, tuple(order), dtype=torch.float32, device="cpu")

@@ -1,0 +1,146 @@
+"""An unbiased sparse backward pass: sample dL/dy by size, and divide by the probability."""
+
+import math
+from dataclasses import KW_ONLY, dataclass
+from typing import Literal, NamedTuple
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from regrad.rules.base import GradientRule, Pick, Selection, check_choice, check_share
+
+# The running sums are whole numbers of 2⁻²⁴, so every order of summation gives the same sample.
+UNIT = 2**24
+_RUN = 256  # a running sum covers whole examples, and at least this many entries
+
+
+class Budget(NamedTuple):
+    """What sets the probabilities: a share to keep, or else a variance to add."""
+
+    keep: float | None
+    variance: float | None = None
+
+
+@dataclass(frozen=True)
+class Sample(GradientRule):
+    """Keep each entry of dL/dy with a probability p ∝ its size, capped at 1, and divide it by p.
+
+    `keep` is the expected share kept over the batch. Or give `variance`: each layer, at each step,
+    then keeps the least that adds this much variance, relative to ‖dL/dy‖². dL/dW can have a share
+    of its own, `weight_keep`; dL/db is exact. `scope="position"` samples whole pixels or rows.
+    """
+
+    keep: float | None = None
+    weight_keep: float | None = None
+    scope: Literal["element", "position"] = "element"
+    _: KW_ONLY
+    variance: float | None = None
+
+    def __post_init__(self) -> None:
+        if (self.keep is None) == (self.variance is None):
+            raise ValueError("Sample takes either keep (a share) or variance (a budget)")
+        for name, share in ("keep", self.keep), ("weight_keep", self.weight_keep):
+            if share is not None:
+                check_share(name, share, zero=False)
+        if self.variance is not None:
+            if isinstance(self.variance, bool) or not isinstance(self.variance, int | float):
+                raise TypeError(f"variance must be a number, not {self.variance!r}")
+            if not 0 < self.variance < math.inf:
+                raise ValueError(f"variance must be positive and finite, not {self.variance!r}")
+        check_choice("scope", self.scope, ("element", "position"))
+
+    @property
+    def budgets(self) -> tuple[Budget, Budget]:
+        """For dL/dx and for dL/dW."""
+        own = Budget(self.keep, self.variance)
+        return own, own if self.weight_keep is None else Budget(self.weight_keep)
+
+    @property
+    def treats_weight_apart(self) -> bool:
+        return self.budgets[0] != self.budgets[1]
+
+    @property
+    def treats_bias_apart(self) -> bool:
+        return True
+
+    def share(self, shape: torch.Size | None) -> float:
+        return sum(budget.keep or 0.0 for budget in self.budgets) / 2
+
+    def draw(self, grad: Tensor) -> tuple[Tensor, int]:
+        """All the randomness: where each (run, channel) starts, and the examples in a run."""
+        examples = -(-_RUN // grad.shape[2:].numel())
+        shape = (-(-len(grad) // examples), grad.shape[1] if self.scope == "element" else 1)
+        return torch.randint(UNIT, shape, dtype=torch.int32, device=grad.device), examples
+
+    def select(self, grad: Tensor) -> Selection:
+        units, draw = self._units(grad), self.draw(grad)
+        picks = {}
+        for budget in set(self.budgets):
+            p = _probability(units, budget)
+            steps = p.copysign(units).where(p < 1, 0)
+            picks[budget] = Pick((p == 1) | _crossings(steps, *draw), p)
+        return Selection(*(picks[budget] for budget in self.budgets))
+
+    def probabilities(self, grad: Tensor) -> tuple[Tensor, Tensor]:
+        units = self._units(grad)
+        found = {budget: _probability(units, budget) for budget in set(self.budgets)}
+        return found[self.budgets[0]], found[self.budgets[1]]
+
+    def allows(self, grad: Tensor, selection: Selection) -> bool:
+        # One draw shows only the structure; the probabilities are for the test of bias.
+        nonzero = grad != 0
+        for pick, p in zip(selection, self.probabilities(grad), strict=True):
+            kept = pick.mask & nonzero
+            units = kept.sum_to_size(p.shape) > 0
+            if not torch.equal(kept, units & nonzero) or ((p == 1) & ~units).any():
+                return False
+        return True
+
+    def _units(self, grad: Tensor) -> Tensor:
+        """What is sampled: the entries, or the positions' norms."""
+        units = grad.detach()
+        if self.scope == "position":
+            units = torch.linalg.vector_norm(units, dim=1, keepdim=True, dtype=torch.float64)
+        return units.to(torch.promote_types(grad.dtype, torch.float32))
+
+
+def _probability(units: Tensor, budget: Budget) -> Tensor:
+    """min(1, size / cut), with the cut that meets the budget. What is not finite gets 1."""
+    finite = units.isfinite()
+    size = units.abs().where(finite, 0)
+    p = (size / _cut(size[size > 0].double(), units.numel(), budget)).clamp(max=1)
+    return p.where(size > 0, 0).where(finite, 1)
+
+
+def _cut(sizes: Tensor, units: int, budget: Budget) -> float:
+    """Solve Σ min(1, size/cut) = keep·units, or Σ size·(cut − size)⁺ = variance·Σ size²."""
+    if len(sizes) <= (budget.keep or 0) * units:
+        return 0.0
+    allowed = (budget.variance or 0) * float(sizes.square().sum())
+    small, cut = sizes, math.inf
+    # Newton's method from above. It ends, exactly, when no more entries reach the cap.
+    while True:
+        if budget.keep is None:
+            cut = (allowed + float(small.square().sum())) / float(small.sum())
+        elif (left := budget.keep * units - (len(sizes) - len(small))) > 0:
+            cut = float(small.sum()) / left
+        smaller = small[small <= cut]
+        if len(smaller) in (0, len(small)):
+            return cut
+        small = smaller
+
+
+def _crossings(steps: Tensor, starts: Tensor, examples: int) -> Tensor:
+    """Where a running sum of `steps` along each channel passes a whole number.
+
+    From a uniform start, that has probability |step|. The steps carry the signs of dL/dy, so the
+    errors along a channel cancel to within one kept entry, and what is smooth in the layer's input
+    meets almost none of them.
+    """
+    batch = (steps * UNIT).round().long().reshape(len(steps), steps.shape[1], -1)
+    runs = F.pad(batch, (0, 0, 0, 0, 0, -len(batch) % examples)).unflatten(0, (-1, examples))
+    runs = runs.transpose(1, 2)  # (run, channel, example, position)
+    after = starts[..., None, None] + runs.flatten(2).cumsum(2).view(runs.shape)
+    crossed = after // UNIT != (after - runs) // UNIT
+    return crossed.transpose(1, 2).flatten(0, 1)[: len(steps)].reshape(steps.shape)
