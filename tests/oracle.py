@@ -1,4 +1,4 @@
-"""The rules written a second time, with NumPy sorts, and their gradients by float64 autograd.
+"""The rules written again, by sorting and bisection, with gradients by float64 autograd.
 
 Nothing here uses regrad.
 """
@@ -28,14 +28,28 @@ def top_k_mask(grad, scope, keep=None, k=None):
     return torch.tensor(mask.reshape(grad.shape))
 
 
+def as_batch(layer, grad):
+    if isinstance(layer, nn.Linear):
+        return grad.reshape(-1, grad.shape[-1])
+    return grad[None] if grad.dim() < layer.weight.dim() else grad
+
+
 def top_k(layer, grad, scope="example", **count):
     """The layer's dL/dy with all but the kept entries zeroed."""
-    batch = grad
-    if isinstance(layer, nn.Linear):
-        batch = grad.reshape(-1, grad.shape[-1])
-    elif grad.dim() < layer.weight.dim():
-        batch = grad[None]
-    return grad.where(top_k_mask(batch, scope, **count).reshape(grad.shape), 0)
+    return grad.where(top_k_mask(as_batch(layer, grad), scope, **count).reshape(grad.shape), 0)
+
+
+def sample_probabilities(grad, scope, keep=None, variance=None):
+    size = grad.double().abs() if scope == "element" else grad.double().norm(dim=1, keepdim=True)
+    low, high = 1e-60, 1e60
+    for _ in range(70):
+        cut = (low * high) ** 0.5
+        if keep:
+            too_many = (size / cut).clamp(max=1).sum() > keep * size.numel()
+        else:
+            too_many = (size * (cut - size).relu()).sum() < variance * size.square().sum()
+        low, high = (cut, high) if too_many else (low, cut)
+    return (size / cut).clamp(max=1)
 
 
 def weights_that_stay(weight, ratio):

@@ -33,6 +33,7 @@ def select_layers(model: nn.Module, layers: Layers = None) -> dict[str, nn.Modul
         raise TypeError(f"model must be a torch.nn.Module, not {type(model).__name__}")
     # A shared module answers to each of its names, and is returned under the first.
     named = dict(model.named_modules(remove_duplicate=False))
+    picked: list[nn.Module]
     if layers is None:
         picked = [module for module in named.values() if isinstance(module, LINEAR_LAYERS)]
         if not picked:

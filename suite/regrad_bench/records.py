@@ -151,6 +151,7 @@ class Scores:
 class Accuracy:
     dense: Scores
     rule: Scores
+    steps: int = 0  # of one training
 
 
 @dataclass(frozen=True)

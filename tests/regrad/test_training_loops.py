@@ -8,12 +8,14 @@ from torch import nn
 from torch.utils.checkpoint import checkpoint
 
 import regrad
-from regrad import PrunedWeights, TopK
+from regrad import PrunedWeights, Sample, TopK
 
 PAIRS = [(TopK(keep=0.2), method) for method in ("hooks", "function", "fused_cpu")] + [
     (PrunedWeights(0.7, p=0.5), method) for method in ("hooks", "function", "saved_tensors")
 ]
 every_pair = pytest.mark.parametrize(("rule", "method"), PAIRS, ids=str)
+SAMPLED = [(Sample(0.2, 0.5), method) for method in ("hooks", "function", "fused_cpu")]
+also_sampled = pytest.mark.parametrize(("rule", "method"), PAIRS + SAMPLED, ids=str)
 
 
 def network():
@@ -29,7 +31,7 @@ def gradients(model, x, run):
     return [x.grad, *(parameter.grad for parameter in model.parameters())]
 
 
-@every_pair
+@also_sampled
 @pytest.mark.parametrize("reentrant", [True, False])
 def test_checkpointing_changes_nothing(rule, method, reentrant):
     model, x = network()
@@ -38,7 +40,7 @@ def test_checkpointing_changes_nothing(rule, method, reentrant):
         torch.testing.assert_close(found, gradients(model, x, model))
 
 
-@every_pair
+@also_sampled
 def test_autocast_gives_the_half_precision_models_gradients_in_float32(rule, method):
     model, x = network()
     model.bfloat16().float()

@@ -106,3 +106,15 @@ def test_runs_started_in_one_second_get_their_own_folders(tmp_path, monkeypatch)
     folders = {claim_folder(None).resolve() for _ in range(3)}
     assert folders == set((tmp_path / "results" / "latest").iterdir())
     assert len(folders) == 3
+
+
+def test_reuse_trains_only_what_is_missing(make_jobs, environment, in_process, monkeypatch):
+    earlier = list(run_jobs(make_jobs(measure="accuracy"), replace(environment, commit="old")))
+    jobs = make_jobs(measure="accuracy", seeds=2) + make_jobs(measure="accuracy", lr=0.01)
+    afresh = list(run_jobs(jobs, environment))
+    train = Mock(wraps=accuracy.train)
+    monkeypatch.setattr(accuracy, "train", train)
+    records = list(run_jobs(jobs, environment, earlier))
+    assert [call.args[2] for call in train.call_args_list] == [1, 1, 0, 0]
+    assert [training.commit for training in records[0].accuracy.rule.trainings] == ["old", None]
+    assert [r.accuracy.rule.mean for r in records] == [r.accuracy.rule.mean for r in afresh]

@@ -18,9 +18,7 @@ class Hooks(Method):
             return None
         has_bias = isinstance(getattr(job.layer, "bias", None), Tensor)
         if rule.treats_weight_apart or (rule.treats_bias_apart and has_bias):
-            return (
-                "only in a stock Linear layer or convolution can each gradient have its own dL/dy"
-            )
+            return "only a stock Linear layer or convolution lets each gradient have its own dL/dy"
         return None
 
     def run(self, call: Call) -> Tensor:

@@ -45,7 +45,7 @@ class Reference:
 
         grad = as_batch(layer, of(self.grad.double()))
         for_input, for_weight, for_bias = self._incoming(grad)
-        found = {}
+        found: dict[str, Tensor | None] = {}
         for name, tensor in wanted_tensors(layer, inputs).items():
             is_bias = name == "bias" or name.startswith(("parametrizations.bias.", "bias_orig"))
             is_parameter = isinstance(tensor, nn.Parameter)

@@ -33,7 +33,9 @@ def measure_accuracy(
         spread = stdev(accuracies) if len(accuracies) > 1 else None
         return Scores(fmean(accuracies), spread, tuple(trainings))
 
-    return Accuracy(scores(twin_of(workload.cell), None), scores(workload.cell, attach))
+    cell = workload.cell
+    steps = cell.recipe.epochs * (len(workload.data.train) // cell.batch)
+    return Accuracy(scores(twin_of(cell), None), scores(cell, attach), steps)
 
 
 def train(workload: Workload, attach: Attach | None, seed: int) -> Training:

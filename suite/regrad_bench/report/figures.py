@@ -7,12 +7,13 @@ import matplotlib.style
 from matplotlib.figure import Figure
 
 from regrad_bench.records import Record
-from regrad_bench.report import bars, lines, style
+from regrad_bench.report import bars, frontier, lines, style
 
 # Each is given all the `ok` records, and returns None if none has what it draws.
 FIGURES: dict[str, Callable[[Sequence[Record]], Figure | None]] = {
     "speedup.png": bars.speedup_by_method,
     "accuracy_vs_speedup.png": lines.accuracy_by_speedup,
+    "time_to_accuracy.png": frontier.time_to_accuracy,
     "speedup_vs_kept.png": lines.speedup_by_share,
     "step_time.png": bars.step_time,
     "memory.png": bars.peak_memory,

@@ -7,7 +7,8 @@ from collections.abc import Mapping, Sequence
 
 from tabulate import tabulate
 
-from regrad_bench.records import Environment, Record, Scores, Speedup
+from regrad_bench.records import Check, Environment, Record, Scores, Speedup
+from regrad_bench.report.frontier import VARYING, Point, frontiers, target
 from regrad_bench.report.labels import RECIPE, counted, differences, idle_recipe, shared
 
 # An underscore inside a word, as in small_cnn, is plain text already.
@@ -17,7 +18,8 @@ NOTES = (
     "A speed-up is dense autograd's time over the rule's, selection included: the median and its "
     "95% interval. Below 1× the rule is slower. Accuracy is on the test split: the mean ± the "
     "standard deviation over seeds, beside dense training with the same seeds and recipe. "
-    "The error is the largest against the rule's float64 reference. A dash means not measured."
+    "The error is the largest against the rule's float64 reference. The variance is what the rule "
+    "adds to dL/dW in the untrained model, over that between batches. A dash means not measured."
 )
 
 
@@ -42,6 +44,8 @@ def render_markdown(records: Sequence[Record], figures: Mapping[str, str]) -> st
         blocks += ["## Results", _table(passed), NOTES]
     if failed := [_name(r, other) | _failure(r) for r, other in rows if r.status != "ok"]:
         blocks += ["## Wrong, unsupported or in error", _table(failed)]
+    for group, points in frontiers(records):
+        blocks += _time_to_accuracy(group, points)
     if figures:
         blocks += ["## Figures", *(f"![{title}]({file})" for file, title in figures.items())]
     blocks.append("## Environment")
@@ -87,10 +91,37 @@ def _results(record: Record) -> dict[str, str]:
         "peak, MB": f"{memory.rule.peak_bytes / 1e6:,.1f}" if memory else "",
         "dense peak, MB": f"{memory.dense.peak_bytes / 1e6:,.1f}" if memory else "",
         "error": f"{check.max_error:.1e}" if check and check.max_error is not None else "",
+        "added ÷ batch variance": _variance(check),
         "never called, so dense": counted(len(check.bypassed), "layer")
         if check and check.bypassed
         else "",
     }
+
+
+def _time_to_accuracy(group: Sequence[Record], points: Sequence[Point]) -> list[str]:
+    goal = target(points)
+    rows = [
+        {
+            "rule": point.name,
+            "epochs": str(point.recipe.epochs),
+            "lr": f"{point.recipe.lr:g}",
+            "seeds": str(len(point.recipe.seeds)),
+            "seconds": f"{point.seconds:,.0f}",
+            "validation, %": f"{100 * point.validation:.2f}",
+            "test, %": _scores(point.scores),
+            "on target": "yes" if point.validation >= goal else "no",
+        }
+        for point in points
+    ]
+    settings = _text(", ".join(shared(group, VARYING).values()))
+    note = f"{settings}. The target is a validation accuracy of {100 * goal:.2f}%."
+    return ["## Time to accuracy", note, _table(rows)]
+
+
+def _variance(check: Check | None) -> str:
+    layers = check.layers if check else ()
+    batch = sum(layer.batch_variance or 0 for layer in layers)
+    return f"{sum(layer.added_variance or 0 for layer in layers) / batch:.2f}" if batch else ""
 
 
 def _failure(record: Record) -> dict[str, str]:

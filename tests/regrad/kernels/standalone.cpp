@@ -39,7 +39,8 @@ bool one_case(const Runtime& runtime, bool last) {
   std::vector<int32_t> count(examples), index(examples * k);
   std::vector<int64_t> start(examples);
   Array value(examples * k);
-  const Entries entries{examples, outputs, pixels, last, examples * k, start.data(), count.data(), index.data(), value.data()};
+  const Entries entries{examples,     outputs,      pixels,       last,        examples * k,
+                        start.data(), count.data(), index.data(), value.data()};
   const Convolution conv{inputs,   rows,     columns,   last,      last,
                          x.data(), w.data(), dx.data(), dw.data(), db.data()};
   if (regrad_top_k(&runtime, &entries, grad.data(), k, kExample)) return false;
@@ -73,11 +74,36 @@ bool one_case(const Runtime& runtime, bool last) {
   return dx == want_dx && dw == want_dw && db == want_db;
 }
 
+bool sampling_case(const Runtime& runtime) {
+  const int64_t channels = draw(1, 19), pixels = draw(300, 900), size = channels * pixels;
+  Array grad = numbers(size), found(size), value(size);
+  Budget budget{0.2, 0};
+  if (regrad_threshold(&runtime, grad.data(), size, &budget)) return false;
+  std::vector<int32_t> starts(channels, 1 << 23), index(size);
+  int64_t start;
+  int32_t count;
+  const Entries entries{1,      channels, pixels,       false,       size,
+                        &start, &count,   index.data(), value.data()};
+  Draw sampled{budget.cut, 1, starts.data()};
+  if (regrad_sample(&runtime, &entries, grad.data(), &sampled)) return false;
+  if (regrad_to_dense(&runtime, &entries, found.data())) return false;
+
+  // From a start of one half, each channel's running error stays within half the cut.
+  double expected = 0, error = 0;
+  for (int64_t i = 0; i < size; ++i) {
+    error = (i % pixels ? error : 0) + found[i] - grad[i];
+    if (std::abs(error) > 0.501 * budget.cut) return false;
+    expected += std::min(1.0, std::abs(grad[i]) / budget.cut);
+  }
+  return std::abs(expected / size - 0.2) < 1e-6;
+}
+
 int main() {
   auto allocator = [](int64_t bytes, void** memory) {
     *memory = std::aligned_alloc(64, ceil_div(bytes, 64) * 64);
   };
   int right = 0;
-  for (int i = 0; i < 60; ++i) right += one_case(Runtime{nullptr, allocator, 2}, i % 2);
+  const Runtime runtime{nullptr, allocator, 2};
+  for (int i = 0; i < 60; ++i) right += one_case(runtime, i % 2) && sampling_case(runtime);
   std::printf("%s: %d of 60 right\n", regrad_isa(), right);
 }

@@ -10,6 +10,7 @@ from hypothesis import assume, given, settings
 from hypothesis import strategies as st
 
 import oracle
+from regrad import Sample
 from regrad.kernels import cpu
 
 SCOPES = st.sampled_from(["example", "map", "channel"])
@@ -64,6 +65,30 @@ def test_selection_recovers_from_a_misleading_sample():
     grad[0, (torch.arange(1024) * 2654435769 % 2**32) * size >> 32] += 10  # all that it samples
     wanted = grad.where(oracle.top_k_mask(grad, "example", k=4000), 0)
     assert torch.equal(cpu.top_k(grad, 4000, "example").to_dense(), wanted)
+
+
+@settings(max_examples=200)
+@given(
+    st.tuples(st.integers(1, 9), st.integers(1, 40), st.integers(1, 30), st.integers(1, 20)),
+    st.sampled_from(["element", "position"]),
+    st.sampled_from(["keep", "variance"]),
+    st.floats(0.001, 1),
+    st.sampled_from([name for name in VALUES if name != "denormal"]),
+    LAYOUTS,
+)
+def test_sampling_equals_the_rule_on_the_same_draw(shape, scope, knob, amount, values, layout):
+    torch.manual_seed(sum(shape))
+    grad, rule = laid_out(VALUES[values](shape), layout), Sample(scope=scope, **{knob: amount})
+    with torch.random.fork_rng([]):
+        wanted = rule.select(grad).input.of(grad)
+    found = cpu.sample(grad, *rule.draw(grad), *rule.budgets[0], scope == "position").to_dense()
+    torch.testing.assert_close(found, wanted, rtol=1e-6, atol=0, equal_nan=True)
+
+
+def test_a_sample_larger_than_expected_is_kept_whole():
+    grad = torch.tensor([1.0, -1]).repeat(500).view(1, 1, -1)  # from the top, every step crosses
+    starts = torch.full((1, 1), 2**24 - 1, dtype=torch.int32)
+    assert torch.equal(cpu.sample(grad, starts, 1, 2**-7).to_dense(), grad * 2**7)
 
 
 def check_backward(x, weight, window, scope, keep, layout, needs):
@@ -129,7 +154,7 @@ def test_shapes_that_span_many_tiles(x, weight, window, layout):
     check_backward(x, weight, cpu.Window(*window), "example", 0.5, layout, (True, True, True))
 
 
-@pytest.mark.parametrize("scope", ["example", "map", "channel"])
+@pytest.mark.parametrize("scope", ["example", "map", "channel", "element", "position"])
 def test_any_number_of_threads_gives_the_same_bits(scope):
     x, weight = torch.randn(16, 40, 24, 24), torch.randn(48, 40, 3, 3)
     grad, window = torch.randn(16, 48, 24, 24), cpu.Window((1, 1), (1, 1), (1, 1))
@@ -137,7 +162,12 @@ def test_any_number_of_threads_gives_the_same_bits(scope):
     try:
         for threads in (1, 2, 5):
             torch.set_num_threads(threads)
-            entries = cpu.top_k(grad, count(grad.shape, scope, 0.3), scope)
+            if scope in ("element", "position"):
+                torch.manual_seed(1)
+                draw = Sample(0.3, scope=scope).draw(grad)
+                entries = cpu.sample(grad, *draw, 0.3, positions=scope == "position")
+            else:
+                entries = cpu.top_k(grad, count(grad.shape, scope, 0.3), scope)
             results.append(cpu.sparse_backward(entries, x, weight, window, (True, True, True)))
     finally:
         torch.set_num_threads(before)

@@ -6,7 +6,7 @@ from torch import nn
 
 import oracle
 import regrad
-from regrad import PrunedWeights, TopK
+from regrad import PrunedWeights, Sample, TopK
 
 pytestmark = pytest.mark.filterwarnings("ignore:Using padding='same'")
 
@@ -44,6 +44,9 @@ RULES = {
     "one channel, dense bias": TopK(k=1, scope="channel", dense_bias=True),
     "count, dense bias": TopK(k=3, dense_bias=True),
     "everything": TopK(keep=1),
+    "sample": Sample(0.3),
+    "sample by variance": Sample(variance=0.5, weight_keep=0.6),
+    "sample positions": Sample(0.5, 0.3, scope="position"),
     "pruned backward": PrunedWeights(0.6),
     "pruned both": PrunedWeights(0.6, scope="layer", passes="both"),
 }
@@ -57,12 +60,26 @@ def is_supported(rule, method, layer):
     )
 
 
+def sampled(rule, layer, grad):
+    """The masks that the next draw will give in any method, with the oracle's probabilities."""
+    batch = oracle.as_batch(layer, grad)
+    with torch.random.fork_rng([]):
+        selection = rule.select(batch)
+    for pick, budget in zip(selection, rule.budgets, strict=True):
+        p = oracle.sample_probabilities(batch, rule.scope, *budget)
+        yield (batch / p).where(pick.mask, 0).reshape(grad.shape)
+
+
 def expected(rule, layer, x, grad):
     dense = oracle.dense_gradients(layer, x, grad)
     if isinstance(rule, PrunedWeights):
         mask = oracle.weights_that_stay(layer.weight, rule.ratio)
         dense["input"] = oracle.dense_gradients(layer, x, grad, mask)["input"]
         return dense | {"weight": dense["weight"] * (mask if rule.passes == "both" else 1)}
+    if isinstance(rule, Sample):
+        for_input, for_weight = sampled(rule, layer, grad)
+        dense["input"] = oracle.dense_gradients(layer, x, for_input)["input"]
+        return dense | {"weight": oracle.dense_gradients(layer, x, for_weight)["weight"]}
     kept = oracle.top_k(layer, grad, rule.scope, keep=rule.keep, k=rule.k)
     sparse = oracle.dense_gradients(layer, x, kept)
     return sparse | ({"bias": dense["bias"]} if rule.dense_bias and "bias" in dense else {})

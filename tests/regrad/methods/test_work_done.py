@@ -9,7 +9,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils.flop_counter import FlopCounterMode
 
 import regrad
-from regrad import PrunedWeights, TopK
+from regrad import PrunedWeights, Sample, TopK
 
 
 class Ops(TorchDispatchMode):
@@ -49,6 +49,13 @@ def test_function_does_a_quarter_of_the_work_for_a_quarter_of_the_channels(layer
     dense = backward_flops(layer, x)
     with regrad.apply(layer, TopK(keep=0.25, scope="channel"), method="function"):
         assert backward_flops(layer, x) == dense / 4 > 0
+
+
+def test_function_skips_the_work_of_dropped_rows():
+    layer, x = nn.Linear(8, 16), torch.randn(200, 8, requires_grad=True)
+    dense = backward_flops(layer, x)
+    with regrad.apply(layer, Sample(0.25, scope="position"), method="function"):
+        assert backward_flops(layer, x) == pytest.approx(dense / 4, rel=0.03)
 
 
 def test_function_leaves_out_the_dropped_channels_of_a_depthwise_layer():

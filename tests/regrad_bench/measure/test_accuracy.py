@@ -6,6 +6,7 @@ import torch
 
 import regrad
 from regrad_bench.measure.accuracy import evaluate, measure_accuracy, train
+from regrad_bench.trainings import Trainings
 
 
 def test_training_learns_and_draws_its_curve(make_workload):
@@ -20,7 +21,9 @@ def test_a_random_rule_sees_the_same_weights_and_batches_as_its_twin(make_worklo
         torch.rand(1)
 
     workload = make_workload(epochs=2, seeds=2)
-    accuracy = measure_accuracy(workload, lambda model: model.register_forward_hook(draw), None)
+    accuracy = measure_accuracy(
+        workload, lambda model: model.register_forward_hook(draw), Trainings(), None
+    )
     assert accuracy.rule == accuracy.dense
     assert accuracy.dense.trainings[0].curve != accuracy.dense.trainings[1].curve
 
@@ -37,7 +40,9 @@ def test_only_a_rule_that_drops_something_changes_training(make_workload):
 
 @pytest.mark.parametrize("seeds", [1, 3])
 def test_scores_are_the_mean_and_sample_deviation(make_workload, seeds):
-    scores = measure_accuracy(make_workload(seeds=seeds, lr=1e-3), lambda _: None, None).rule
+    scores = measure_accuracy(
+        make_workload(seeds=seeds, lr=1e-3), lambda _: None, Trainings(), None
+    ).rule
     accuracies = np.array([training.test_accuracy for training in scores.trainings])
     assert len(set(accuracies)) == seeds
     assert scores.mean == pytest.approx(accuracies.mean())

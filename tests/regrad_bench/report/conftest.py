@@ -41,6 +41,7 @@ def build_record(
         "batch": 64,
         "recipe": r.Recipe(3, 0.05, (0, 1)),
     }
+    settings = r.Cell(**defaults | cell)
     gain = 0.5 / keep
     layers = [
         r.LayerCheck(f"layer{n}.0.conv1", "hooks", 1e-7, keep ** (1 / n), 0.5) for n in range(1, 21)
@@ -54,10 +55,10 @@ def build_record(
             pairs=9,
         ),
         "memory": r.Memory(r.Footprint(200_000_001, 10**8), r.Footprint(150_000_001, 10**8)),
-        "accuracy": r.Accuracy(scores(0.9), scores(0.7 + keep / 2)),
+        "accuracy": r.Accuracy(scores(0.9), scores(0.7 + keep / 2), 100 * settings.recipe.epochs),
     }
     return r.Record(
-        r.Cell(**defaults | cell),
+        settings,
         status,
         ENVIRONMENT,
         reason,

@@ -6,14 +6,20 @@
 
 class Backward {
  public:
-  Backward(const Runtime& runtime, const Entries& entries, const Convolution& conv, const Tiling& tiling)
-      : runtime_(runtime), entries_(entries), conv_(conv), tiling_(tiling),
-        lists_(runtime, entries, conv, tiling_), block_size_(entries.channels * tiling_.slots) {}
+  Backward(const Runtime& runtime, const Entries& entries, const Convolution& conv,
+           const Tiling& tiling)
+      : runtime_(runtime),
+        entries_(entries),
+        conv_(conv),
+        tiling_(tiling),
+        lists_(runtime, entries, conv, tiling_),
+        block_size_(entries.channels * tiling_.slots) {}
 
   void run() {
     if (conv_.bias_grad) sum_bias();
     if (!conv_.input_grad && !conv_.weight_grad) return;
-    prefer_huge_pages(conv_.input_grad, entries_.examples * conv_.in_channels * conv_.input_pixels());
+    prefer_huge_pages(conv_.input_grad,
+                      entries_.examples * conv_.in_channels * conv_.input_pixels());
     prefer_huge_pages(conv_.weight_grad, entries_.channels * conv_.in_channels * conv_.taps());
     find_offsets();
     const Tiling& t = tiling_;
@@ -21,7 +27,8 @@ class Backward {
     const bool partial = conv_.weight_grad && t.chunks > 1;
     const PerThread<Floats> tiles(runtime_, t.tile_pixels * t.vectors * t.cell);
     const PerThread<Floats> weights(runtime_, task_size), sums(runtime_, partial ? 0 : task_size);
-    Floats* partials = partial ? runtime_.allocate<Floats>(t.chunks * t.blocks * block_size_) : nullptr;
+    Floats* partials =
+        partial ? runtime_.allocate<Floats>(t.chunks * t.blocks * block_size_) : nullptr;
 
     runtime_.for_each(t.ranges * t.chunks, [&](int64_t task, int64_t thread) {
       const int64_t chunk = task / t.ranges, first = task % t.ranges * t.task_blocks;
@@ -97,8 +104,29 @@ class Backward {
                       conv_.input_pixels(), conv_.input_channels_last);
   }
 
-  void run_task(int64_t chunk, int64_t first_block, int64_t end_block, Floats* tile, Floats* weights,
-                Floats* sums) const {
+  // One block of a tile in x or dL/dx. Channels-first data is left to the hardware's prefetcher.
+  Upcoming upcoming(float* data, int64_t tile, int64_t block) const {
+    const Tiling& t = tiling_;
+    if (!data || !conv_.input_channels_last || tile == t.tiles()) return {};
+    const Band band(conv_.rows, t, tile % t.bands);
+    const int64_t first = tile / t.bands * t.images, width = conv_.columns.input;
+    const int64_t images = std::min(t.images, entries_.examples - first);
+    return {image(data, first).from(block * t.vectors * kLanes, band.first * width).data,
+            images * (band.end - band.first) * width, conv_.in_channels, t.vectors};
+  }
+
+  // Some blocks of the filter a few channels on. Its taps lie too far apart for the hardware.
+  INLINE void prefetch_filter(float* data, int64_t channel, int64_t first_block,
+                              int64_t end_block) const {
+    if (channel + 4 >= entries_.channels) return;
+    const int64_t vectors = (end_block - first_block) * tiling_.vectors;
+    const Planes next = filter(data, channel + 4).from(first_block * tiling_.vectors * kLanes, 0);
+    const int64_t stride = conv_.weight_channels_last ? conv_.in_channels : vectors * kLanes;
+    Upcoming{next.data, conv_.taps(), stride, vectors}.prefetch(0, conv_.taps());
+  }
+
+  void run_task(int64_t chunk, int64_t first_block, int64_t end_block, Floats* tile,
+                Floats* weights, Floats* sums) const {
     const Tiling& t = tiling_;
     pack_filters(first_block, end_block, weights, sums);
     const int64_t passes = ceil_div(t.slots, kMostSlots);
@@ -112,11 +140,16 @@ class Backward {
           std::memset(tile, 0, t.tile_pixels * t.pixel_bytes());
         for (int64_t block = first_block; block < end_block; ++block) {
           fill_tile(g, band, block, tile);
+          const bool last = block + 1 == end_block;
+          const Upcoming next_input =
+              upcoming(conv_.input, g * t.bands + b + last, last ? first_block : block + 1);
           for (int64_t pass = 0; pass < passes; ++pass) {
             const int64_t slot = t.slots * pass / passes, end = t.slots * (pass + 1) / passes;
             const int64_t at = (block - first_block) * block_size_ + slot;
             tile_loop(end - slot, conv_.input_grad, conv_.weight_grad)(
-                {reinterpret_cast<char*>(tile), slot_offsets_ + slot, weights + at, sums + at, t.slots},
+                {reinterpret_cast<char*>(tile), slot_offsets_ + slot, weights + at, sums + at,
+                 t.slots, pass == 0 && conv_.weight_grad ? next_input : Upcoming{},
+                 pass == 0 ? upcoming(conv_.input_grad, g * t.bands + b, block) : Upcoming{}},
                 lists_.tiles[g * t.bands + b]);
           }
           if (conv_.input_grad) write_input_grad(g, band, block, tile);
@@ -128,15 +161,17 @@ class Backward {
     const int64_t slots = tiling_.slots, vectors = tiling_.vectors;
     for (int64_t c = 0; c < entries_.channels; ++c) {
       if (!lists_.used[c]) continue;
+      if (conv_.input_grad) prefetch_filter(conv_.weight, c, first_block, end_block);
       for (int64_t block = first_block; block < end_block; ++block) {
         const int64_t at = (block - first_block) * block_size_ + c * slots;
         if (conv_.weight_grad) std::fill_n(sums + at, slots, Floats{});
         if (!conv_.input_grad) continue;
         if (block + 1 == tiling_.blocks) std::fill_n(weights + at, slots, Floats{});
         for_each_vector(block, [&](int64_t v, int64_t channel, int count) {
-          filter(conv_.weight, c).from(channel, 0).read(count, conv_.taps(), [=](int64_t tap, Floats w) {
-            weights[at + tap * vectors + v] = w;
-          });
+          filter(conv_.weight, c)
+              .from(channel, 0)
+              .read(count, conv_.taps(),
+                    [=](int64_t tap, Floats w) { weights[at + tap * vectors + v] = w; });
         });
       }
     }
@@ -149,20 +184,25 @@ class Backward {
     for (int64_t c = first_channel; c < end_channel; ++c)
       for (int64_t block = first_block; block < end_block; ++block) {
         const bool used = lists_.used[c];
+        prefetch_filter(conv_.weight_grad, c, block, block + 1);
         Floats* sum = sums + (block - first_block) * block_size_ + c * slots;
         for (int64_t chunk = 1; used && chunk < tiling_.chunks; ++chunk)
-          for (int64_t s = 0; s < slots; ++s) sum[s] += sum[chunk * tiling_.blocks * block_size_ + s];
+          for (int64_t s = 0; s < slots; ++s)
+            sum[s] += sum[chunk * tiling_.blocks * block_size_ + s];
         for_each_vector(block, [&](int64_t v, int64_t channel, int count) {
-          filter(conv_.weight_grad, c).from(channel, 0).write<false>(count, conv_.taps(), [=](int64_t tap) {
-            return used ? sum[tap * vectors + v] : Floats{};
-          });
+          filter(conv_.weight_grad, c)
+              .from(channel, 0)
+              .write<false>(count, conv_.taps(),
+                            [=](int64_t tap) { return used ? sum[tap * vectors + v] : Floats{}; });
         });
       }
   }
 
-  // Calls visit(example, first channel, channel count, that vector's place in the band's first row).
+  // Calls visit(example, first channel, channel count, that vector's place in the band's first
+  // row).
   template <class Visit>
-  INLINE void for_each_plane(int64_t group, const Band& band, int64_t block, Floats* tile, Visit visit) const {
+  INLINE void for_each_plane(int64_t group, const Band& band, int64_t block, Floats* tile,
+                             Visit visit) const {
     const Tiling& t = tiling_;
     if (band.first == band.end) return;  // the band lies wholly in the padding
     const int64_t first = group * t.images, end = std::min(entries_.examples, first + t.images);
@@ -178,28 +218,34 @@ class Backward {
     const int64_t width = conv_.columns.input, pixels = (band.end - band.first) * width;
     const int64_t gap = tiling_.cell - 1;
     const int32_t* cell = cell_of_pixel_;
-    for_each_plane(group, band, block, tile, [&](int64_t n, int64_t channel, int count, Floats* to) {
-      if (!conv_.weight_grad) {
-        for (int64_t p = 0; p < pixels; ++p) to[cell[p]] = Floats{};
-        return;
-      }
-      image(conv_.input, n).from(channel, band.first * width).read(count, pixels, [=](int64_t p, Floats x) {
-        Floats* at = to + cell[p];
-        at[gap] = Floats{};  // dL/dx, or with no gap a place that x now takes
-        at[0] = x;
-      });
-    });
+    for_each_plane(group, band, block, tile,
+                   [&](int64_t n, int64_t channel, int count, Floats* to) {
+                     if (!conv_.weight_grad) {
+                       for (int64_t p = 0; p < pixels; ++p) to[cell[p]] = Floats{};
+                       return;
+                     }
+                     image(conv_.input, n)
+                         .from(channel, band.first * width)
+                         .read(count, pixels, [=](int64_t p, Floats x) {
+                           Floats* at = to + cell[p];
+                           at[gap] = Floats{};  // dL/dx, or with no gap a place that x now takes
+                           at[0] = x;
+                         });
+                   });
   }
 
   void write_input_grad(int64_t group, const Band& band, int64_t block, Floats* tile) const {
     const int64_t width = conv_.columns.input;
-    const int64_t shared = (band.fresh - band.first) * width, fresh = (band.end - band.fresh) * width;
+    const int64_t shared = (band.fresh - band.first) * width,
+                  fresh = (band.end - band.fresh) * width;
     const int32_t* cell = cell_of_pixel_;
-    for_each_plane(group, band, block, tile + tiling_.cell - 1, [&](int64_t n, int64_t channel, int count, Floats* from) {
-      const Planes to = image(conv_.input_grad, n).from(channel, band.first * width);
-      to.write<true>(count, shared, [=](int64_t p) { return from[cell[p]]; });
-      to.from(0, shared).write<false>(count, fresh, [=](int64_t p) { return from[cell[shared + p]]; });
-    });
+    for_each_plane(group, band, block, tile + tiling_.cell - 1,
+                   [&](int64_t n, int64_t channel, int count, Floats* from) {
+                     const Planes to = image(conv_.input_grad, n).from(channel, band.first * width);
+                     to.write<true>(count, shared, [=](int64_t p) { return from[cell[p]]; });
+                     to.from(0, shared).write<false>(
+                         count, fresh, [=](int64_t p) { return from[cell[shared + p]]; });
+                   });
   }
 
   const Runtime& runtime_;

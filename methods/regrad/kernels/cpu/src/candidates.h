@@ -9,7 +9,9 @@
 constexpr int32_t kInfinity = 0x7f800000;
 INLINE int32_t key_of(int32_t bits) { return std::min(bits & 0x7fffffff, kInfinity); }
 // Without that clamp, which changes no comparison with a bound of at most kInfinity.
-INLINE unsigned reaching(Ints bits, int32_t bound) { return lanes_at_least(bits & 0x7fffffff, bound); }
+INLINE unsigned reaching(Ints bits, int32_t bound) {
+  return lanes_at_least(bits & 0x7fffffff, bound);
+}
 
 // Indices and the bits of their values. Both arrays have room for a vector past the end.
 struct Candidates {

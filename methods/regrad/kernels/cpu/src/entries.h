@@ -23,8 +23,8 @@ class Divider {
 struct Entries {
   int64_t examples, channels, pixels;
   int64_t channels_last;  // an example lies in memory as (pixels, channels), else the reverse
-  int64_t room;  // in `index` and `value`
-  int64_t* start;  // [examples]: where each one's entries lie in them
+  int64_t room;           // in `index` and `value`
+  int64_t* start;         // [examples]: where each one's entries lie in them
   int32_t* count;         // [examples]
   int32_t* index;         // offsets in the example's memory; a channel's pixels are in order
   float* value;           // never zero

@@ -7,12 +7,26 @@
 
 #include "lists.h"
 
+// Memory that is needed next, fetched a little at a time while the arithmetic runs: `vectors`
+// vectors at each of `pixels` places.
+struct Upcoming {
+  const float* data = nullptr;
+  int64_t pixels = 0, stride = 0, vectors = 0;
+
+  INLINE void prefetch(int64_t first_pixel, int64_t count) const {
+    for (int64_t p = first_pixel; p < std::min(pixels, first_pixel + count); ++p)
+      for (int64_t at = 0; at < vectors * kLanes; at += 16)
+        __builtin_prefetch(data + p * stride + at, 0, 2);
+  }
+};
+
 struct Pass {
   char* tile;
   const int64_t* slot_offsets;  // bytes from an entry's first tap to each slot's x
   const Floats* weights;        // the first slot of channel 0
   Floats* weight_grads;
   int64_t filter_stride;  // vectors from channel to channel in those two
+  Upcoming input, input_grad;
 };
 
 // Hides how a pointer was computed, so that the compiler keeps it whole in a register and does
@@ -45,11 +59,16 @@ INLINE void run_channel(char* const (&slot)[kSlots], const Item* item, const Ite
 }
 
 template <int kSlots, bool kInput, bool kWeight>
-void run_tile(const Pass pass, const TileList list) {
+void run_tile(const Pass& given, const TileList list) {
+  const Pass pass = given;
+  const int64_t runs = std::max<int64_t>(list.runs_end - list.runs, 1);
+  const int64_t fetch = ceil_div(std::max(pass.input.pixels, pass.input_grad.pixels), runs);
   char* slot[kSlots];
   UNROLL for (int s = 0; s < kSlots; ++s) slot[s] = opaque(pass.tile + pass.slot_offsets[s]);
   const Item* item = list.items;
   for (const Run* run = list.runs; run != list.runs_end; ++run) {
+    given.input.prefetch((run - list.runs) * fetch, fetch);
+    given.input_grad.prefetch((run - list.runs) * fetch, fetch);
     const Item* end = item + run->length;
     const Floats* weights = opaque(pass.weights + run->channel * pass.filter_stride);
     Floats* weight_grads = opaque(pass.weight_grads + run->channel * pass.filter_stride);
@@ -57,13 +76,14 @@ void run_tile(const Pass pass, const TileList list) {
       run_channel<kSlots, false, true, 1>(slot, item, end, weights, weight_grads);
       run_channel<kSlots, true, false, 1>(slot, item, end, weights, weight_grads);
     } else {
-      run_channel<kSlots, kInput, kWeight, kInput && kWeight>(slot, item, end, weights, weight_grads);
+      run_channel<kSlots, kInput, kWeight, kInput && kWeight>(slot, item, end, weights,
+                                                              weight_grads);
     }
     item = end;
   }
 }
 
-using TileLoop = void (*)(Pass, TileList);
+using TileLoop = void (*)(const Pass&, TileList);
 
 template <bool kInput, bool kWeight, int... kFewer>
 constexpr std::array<TileLoop, kMostSlots> tile_loops(std::integer_sequence<int, kFewer...>) {

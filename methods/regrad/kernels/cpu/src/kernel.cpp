@@ -25,12 +25,16 @@ Status guarded(Work work) {
 
 EXPORT const char* regrad_isa() { return REGRAD_ISA; }
 
-EXPORT int regrad_top_k(const Runtime* runtime, const Entries* out, float* grad, int64_t k, Scope scope) {
-  const auto select = scope == kExample ? top_k_of_examples : scope == kMap ? top_k_of_maps : top_k_of_channels;
+EXPORT int regrad_top_k(const Runtime* runtime, const Entries* out, float* grad, int64_t k,
+                        Scope scope) {
+  const auto select = scope == kExample ? top_k_of_examples
+                      : scope == kMap   ? top_k_of_maps
+                                        : top_k_of_channels;
   return guarded([&] { select(*runtime, grad, k, *out); });
 }
 
-EXPORT int regrad_threshold(const Runtime* runtime, const float* data, int64_t size, Budget* budget) {
+EXPORT int regrad_threshold(const Runtime* runtime, const float* data, int64_t size,
+                            Budget* budget) {
   return guarded([&] { find_threshold(*runtime, data, size, *budget); });
 }
 
@@ -51,11 +55,14 @@ EXPORT int regrad_to_dense(const Runtime* runtime, const Entries* entries, float
   return guarded([&] { to_dense(*runtime, *entries, dense); });
 }
 
-EXPORT int regrad_backward(const Runtime* runtime, const Entries* entries, const Convolution* conv) {
-  const int64_t kept = std::accumulate(entries->count, entries->count + entries->examples, int64_t{0});
+EXPORT int regrad_backward(const Runtime* runtime, const Entries* entries,
+                           const Convolution* conv) {
+  const int64_t kept =
+      std::accumulate(entries->count, entries->count + entries->examples, int64_t{0});
   const Tiling tiling(*conv, *entries, kept);
   // Places in a tile, and in its list of entries, are 32-bit numbers.
-  if (std::max(tiling.tile_pixels * tiling.pixel_bytes(), std::min(kept, tiling.images * entries->example_size())) > INT32_MAX)
+  if (std::max(tiling.tile_pixels * tiling.pixel_bytes(),
+               std::min(kept, tiling.images * entries->example_size())) > INT32_MAX)
     return kTooLarge;
   return guarded([&] { Backward(*runtime, *entries, *conv, tiling).run(); });
 }

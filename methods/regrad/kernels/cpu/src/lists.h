@@ -22,7 +22,8 @@ struct Lists {
   TileList* tiles;
   bool* used;  // whether an output channel has any entry
 
-  Lists(const Runtime& runtime, const Entries& entries, const Convolution& conv, const Tiling& tiling) {
+  Lists(const Runtime& runtime, const Entries& entries, const Convolution& conv,
+        const Tiling& tiling) {
     const int64_t channels = entries.channels, buckets = tiling.bands * channels;
 
     struct Start {
@@ -48,18 +49,21 @@ struct Lists {
       const int64_t band = row / tiling.band_rows;
       const int64_t row_start = row % tiling.band_rows * conv.rows.stride * tiling.pitch;
       for (int64_t column = 0; column < conv.columns.output; ++column)
-        targets[pixel++] = {int32_t(band * channels),
-                            int32_t((row_start + column * conv.columns.stride) * tiling.pixel_bytes())};
+        targets[pixel++] = {
+            int32_t(band * channels),
+            int32_t((row_start + column * conv.columns.stride) * tiling.pixel_bytes())};
     }
 
     const PerThread<int32_t> cursors(runtime, buckets);
     const PerThread<bool> seen(runtime, channels);
-    for (int64_t thread = 0; thread < runtime.threads; ++thread) std::fill_n(seen[thread], channels, false);
+    for (int64_t thread = 0; thread < runtime.threads; ++thread)
+      std::fill_n(seen[thread], channels, false);
     runtime.for_each(tiling.groups, [&](int64_t g, int64_t thread) {
       auto for_each_entry = [&, place_of = PlaceOfIndex(entries)](auto visit) {
         const PlaceOfIndex local_place_of = place_of;
         for (int64_t n = g * tiling.images; n < group_end(g); ++n) {
-          const uint32_t image = (n - g * tiling.images) * tiling.image_pitch * tiling.pixel_bytes();
+          const uint32_t image =
+              (n - g * tiling.images) * tiling.image_pitch * tiling.pixel_bytes();
           const int32_t* index = entries.index + entries.start[n];
           const float* value = entries.value + entries.start[n];
           for (int64_t i = 0, count = entries.count[n]; i < count; ++i) {
@@ -91,6 +95,7 @@ struct Lists {
     });
     used = seen[0];
     for (int64_t thread = 1; thread < runtime.threads; ++thread)
-      for (int64_t channel = 0; channel < channels; ++channel) used[channel] |= seen[thread][channel];
+      for (int64_t channel = 0; channel < channels; ++channel)
+        used[channel] |= seen[thread][channel];
   }
 };

@@ -21,17 +21,17 @@ struct Planes {
   template <class Take>
   INLINE void read(int channels, int64_t positions, Take take) const {
     if (channel_stride == 1) {
-      for (int64_t p = 0; p < positions; ++p) take(p, load_first(data + p * position_stride, channels));
+      for (int64_t p = 0; p < positions; ++p)
+        take(p, load_first(data + p * position_stride, channels));
       return;
     }
     for (int64_t p = 0; p < positions; p += kLanes) {
       const int count = std::min<int64_t>(kLanes, positions - p);
       Floats rows[kLanes];
-      UNROLL for (int c = 0; c < kLanes; ++c)
-        rows[c] = c < channels ? load_first(data + c * channel_stride + p, count) : Floats{};
+      UNROLL for (int c = 0; c < kLanes; ++c) rows[c] =
+          c < channels ? load_first(data + c * channel_stride + p, count) : Floats{};
       transpose(rows);
-      UNROLL for (int i = 0; i < kLanes; ++i)
-        if (i < count) take(p + i, rows[i]);
+      UNROLL for (int i = 0; i < kLanes; ++i) if (i < count) take(p + i, rows[i]);
     }
   }
 
@@ -50,8 +50,8 @@ struct Planes {
       Floats rows[kLanes];
       UNROLL for (int i = 0; i < kLanes; ++i) rows[i] = i < count ? give(p + i) : Floats{};
       transpose(rows);
-      UNROLL for (int c = 0; c < kLanes; ++c)
-        if (c < channels) put(data + c * channel_stride + p, rows[c], count);
+      UNROLL for (int c = 0; c < kLanes; ++c) if (c < channels)
+          put(data + c * channel_stride + p, rows[c], count);
     }
   }
 };

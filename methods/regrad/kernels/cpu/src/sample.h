@@ -29,26 +29,29 @@ inline void sample(const Runtime& runtime, float* grad, Draw& draw, const Entrie
     std::fill_n(std::copy_n(draw.starts + run * out.channels, out.channels, sum_of), kLanes, 0);
     const int64_t end = std::min(out.examples, (run + 1) * draw.run_examples);
     for (int64_t n = run * draw.run_examples; n < end; ++n) {
-      const Planes example = Planes::of(grad + n * size, out.channels, out.pixels, out.channels_last);
+      const Planes example =
+          Planes::of(grad + n * size, out.channels, out.pixels, out.channels_last);
       const int32_t pixel_step = example.position_stride;
       Candidates found{index[thread], bits[thread]};
       // A few pixels at a time, so that in channels-last order memory is read front to back.
       for (int64_t pixel = 0; pixel < out.pixels; pixel += 2 * kLanes)
         for (int32_t first = 0; first < out.channels; first += kLanes) {
           Ints sum = load<Ints>(sum_of + first);
-          Ints indices = (first + lane_numbers()) * int32_t(example.channel_stride) + int32_t(pixel) * pixel_step;
+          Ints indices = (first + lane_numbers()) * int32_t(example.channel_stride) +
+                         int32_t(pixel) * pixel_step;
           const int channels = std::min<int64_t>(kLanes, out.channels - first);
           const int64_t pixels = std::min<int64_t>(2 * kLanes, out.pixels - pixel);
-          example.from(first, pixel).read(channels, pixels, [&](int64_t, Floats value) ALWAYS_INLINE {
-            const Ints key = (Ints)value & 0x7fffffff;
-            const Floats small = key < cut_key ? value / cut : 0;
-            sum += round_to_even(small * float(kUnit));
-            const unsigned crossed = lanes_at_least(sum & kUnit, 1);  // set below 0, too
-            sum &= kUnit - 1;
-            const Ints scaled = ((Ints)value & INT32_MIN) | (key < cut_key ? cut_key : key);
-            found.append(indices, scaled, crossed | lanes_at_least(key, std::max(cut_key, 1)));
-            indices += pixel_step;
-          });
+          example.from(first, pixel)
+              .read(channels, pixels, [&](int64_t, Floats value) ALWAYS_INLINE {
+                const Ints key = (Ints)value & 0x7fffffff;
+                const Floats small = key < cut_key ? value / cut : 0;
+                sum += round_to_even(small * float(kUnit));
+                const unsigned crossed = lanes_at_least(sum & kUnit, 1);  // set below 0, too
+                sum &= kUnit - 1;
+                const Ints scaled = ((Ints)value & INT32_MIN) | (key < cut_key ? cut_key : key);
+                found.append(indices, scaled, crossed | lanes_at_least(key, std::max(cut_key, 1)));
+                indices += pixel_step;
+              });
           store(sum_of + first, sum);
         }
       const int64_t start = total.fetch_add(found.count);
@@ -59,7 +62,8 @@ inline void sample(const Runtime& runtime, float* grad, Draw& draw, const Entrie
 }
 
 // Each position's L2 norm over the channels. Squares in float would underflow.
-inline void position_norms(const Runtime& runtime, float* grad, const Entries& shape, float* norms) {
+inline void position_norms(const Runtime& runtime, float* grad, const Entries& shape,
+                           float* norms) {
   const int64_t channels = shape.channels, pixels = shape.pixels;
   const PerThread<double> squares(runtime, pixels);
   for_each_example(runtime, shape, [&](int64_t n, int64_t thread) {

@@ -104,12 +104,14 @@ void solve(Budget& budget, int64_t size, float cut, Measure measure) {
   }
 }
 
-inline void find_threshold(const Runtime& runtime, const float* data, int64_t size, Budget& budget) {
+inline void find_threshold(const Runtime& runtime, const float* data, int64_t size,
+                           Budget& budget) {
   constexpr int64_t kSamples = 4096;
   const int64_t samples = std::min(size, kSamples);
   float sample[kSamples];
   for (int64_t i = 0; i < samples; ++i) sample[i] = data[size > kSamples ? scattered(i, size) : i];
-  solve(budget, samples, FLT_MAX, [&](float cut) { return moments_of(sample, samples, cut, budget); });
+  solve(budget, samples, FLT_MAX,
+        [&](float cut) { return moments_of(sample, samples, cut, budget); });
   if (size == samples) return;
 
   // The parts are the same for any number of threads, and so are the sums.
@@ -129,7 +131,8 @@ inline void find_threshold(const Runtime& runtime, const float* data, int64_t si
       all[part] = far[part] = moments_of(data + first, end - first, cut, budget, &n);
       far[part].add(of_near(), -1);
     });
-    complete = std::all_of(near.begin(), near.end(), [&](const Near& n) { return n.count <= room; });
+    complete =
+        std::all_of(near.begin(), near.end(), [&](const Near& n) { return n.count <= room; });
     Moments total;
     for (const Moments& part : all) total.add(part);
     return total;

@@ -40,8 +40,8 @@ struct Tiling {
   int64_t cell;                    // vectors for each of those in a tile: x, dL/dx, or both
   int64_t pitch, image_pitch;      // pixels from row to row and from image to image in a tile
   int64_t tile_pixels;
-  int64_t images, band_rows;  // examples and output rows in a tile
-  int64_t groups, bands;      // tiles along the examples and along the rows
+  int64_t images, band_rows;            // examples and output rows in a tile
+  int64_t groups, bands;                // tiles along the examples and along the rows
   int64_t task_blocks, ranges, chunks;  // a task is a range of blocks over a chunk of the groups
 
   Tiling(const Convolution& conv, const Entries& entries, int64_t kept) {
@@ -56,7 +56,8 @@ struct Tiling {
 
     const int64_t budget = kTileBytes / pixel_bytes();
     // Threads sort the entries group by group, so there are several groups even if one would fit.
-    const int64_t most_images = std::max(ceil_div(entries.examples, 4), ceil_div(128, entries.pixels));
+    const int64_t most_images =
+        std::max(ceil_div(entries.examples, 4), ceil_div(128, entries.pixels));
     images = std::clamp<int64_t>(budget / image_pitch, 1, most_images);
     groups = ceil_div(entries.examples, images);
     images = ceil_div(entries.examples, groups);

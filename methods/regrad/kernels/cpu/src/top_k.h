@@ -28,8 +28,10 @@ inline int32_t find_cut(const int32_t* bits, int64_t size, int64_t k, int32_t lo
     for (int64_t i = 0; i < size; i += kLanes)
       reached += __builtin_popcount(reaching(load<Ints>(bits + i), middle));
     if (reached == k) return middle;
-    if (reached > k) low = middle;
-    else high = middle - 1;
+    if (reached > k)
+      low = middle;
+    else
+      high = middle - 1;
   }
   return low;
 }
@@ -110,7 +112,8 @@ inline void top_k_of_maps(const Runtime& runtime, float* grad, int64_t k, const 
         Candidates found{index[thread], bits[thread]};
         largest(maps.from(c, 0).data, pixels, k, found, spare[thread], [](int32_t i) { return i; });
         const int32_t start = (first + c) * example.channel_stride, step = example.position_stride;
-        for (int64_t i = 0; i < found.count; ++i) out.index[next + i] = start + found.index[i] * step;
+        for (int64_t i = 0; i < found.count; ++i)
+          out.index[next + i] = start + found.index[i] * step;
         std::memcpy(out.value + next, found.bits, 4 * found.count);
         next += found.count;
       }
@@ -135,7 +138,8 @@ inline double* channel_sizes(const Runtime& runtime, const float* grad, const En
         continue;
       }
       for (int64_t c = 0; c < channels; ++c)
-        sum[c] += sum_in_double(example + c * pixels, pixels, [](double v) { return std::fabs(v); });
+        sum[c] +=
+            sum_in_double(example + c * pixels, pixels, [](double v) { return std::fabs(v); });
     }
   });
   for (int64_t c = 0; c < channels; ++c) {

@@ -1,0 +1,120 @@
+"""Accuracy against the time that training takes: steps × the measured time of a step."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from statistics import fmean, median
+
+from matplotlib.axes import Axes
+from matplotlib.figure import Figure
+
+from regrad_bench.records import Recipe, Record, Scores
+from regrad_bench.report import style
+from regrad_bench.report.labels import RECIPE, grouped, rule_words
+from regrad_bench.report.panels import legend, panel_rows
+
+VARYING = ("rule", "method", "layers", *RECIPE)
+MARGIN = 0.005  # the target lies this far below the best dense accuracy
+
+
+@dataclass(frozen=True)
+class Point:
+    name: str  # "dense", or the rule with whatever else sets the cell apart
+    recipe: Recipe
+    seconds: float
+    scores: Scores
+
+    @property
+    def validation(self) -> float:
+        """At the end of training, the mean over the seeds."""
+        trainings = self.scores.trainings
+        return fmean(0 if t.diverged else t.curve[-1].validation_accuracy for t in trainings)
+
+
+def frontiers(records: Sequence[Record]) -> list[tuple[list[Record], list[Point]]]:
+    """Each group of cells that differ in rule and recipe alone, with its points, quickest first.
+
+    A group with one recipe has no frontier. The recipe does not change the time of a step, so a
+    rule that was timed once is timed for all its recipes.
+    """
+    found = []
+    for group in grouped([record for record in records if record.status == "ok"], *VARYING):
+        points = _points(group)
+        if len({(point.recipe.epochs, point.recipe.lr) for point in points}) > 1:
+            found.append((group, sorted(points, key=lambda point: point.seconds)))
+    return found
+
+
+def target(points: Sequence[Point]) -> float:
+    """The validation accuracy to reach, from the dense settings with the most seeds."""
+    dense = [point for point in points if point.name == "dense"]
+    return max(dense, key=lambda p: (len(p.recipe.seeds), p.validation)).validation - MARGIN
+
+
+def _points(group: Sequence[Record]) -> list[Point]:
+    steps = [record.speed.dense for record in group if record.speed]
+    if not steps:
+        return []
+    dense_step = median(step.forward + step.backward + step.optimizer for step in steps)
+    points: dict[tuple[str, int, float], Point] = {}
+    for cells in grouped(group, *RECIPE):
+        speedups = [record.speed.step.median for record in cells if record.speed]
+        for record in cells:
+            if (accuracy := record.accuracy) is None:
+                continue
+            recipe, seconds = record.cell.recipe, accuracy.steps * dense_step
+            found = [Point("dense", recipe, seconds, accuracy.dense)]
+            if speedups and rule_words(record) != "dense":
+                name = _name(record, group)
+                found.append(Point(name, recipe, seconds / median(speedups), accuracy.rule))
+            for point in found:  # of one setting, the one with the most seeds
+                key = point.name, recipe.epochs, recipe.lr
+                points[key] = max(point, points.get(key, point), key=lambda p: len(p.recipe.seeds))
+    return list(points.values())
+
+
+def _name(record: Record, group: Sequence[Record]) -> str:
+    alike = [other for other in group if rule_words(other) == rule_words(record)]
+    if len(grouped(alike, *RECIPE)) == 1:
+        return rule_words(record)
+    return " ".join([f"{rule_words(record)}, {record.cell.method}", *record.cell.layers])
+
+
+def time_to_accuracy(records: Sequence[Record]) -> Figure | None:
+    if not (found := frontiers(records)):
+        return None
+    note = (
+        "Up and to the left is better. Time is steps × the measured time of a step. Labels give "
+        "epochs and learning rate. A hollow point has one seed, a filled one several."
+    )
+    groups = [group for group, _ in found]
+    figure, rows = panel_rows(
+        "Time to accuracy", note, groups, VARYING, trained=True, columns=1, height=4.6
+    )
+    colours = style.rule_colours(records) | {"dense": style.DENSE}
+    for (_, points), (axes,) in zip(found, rows, strict=True):
+        for index, name in enumerate(dict.fromkeys(point.name for point in points)):
+            own = [point for point in points if point.name == name]
+            _plot(axes, own, colours.get(name, f"C{index}"))
+        label = f"target: best dense − {100 * MARGIN:g}"
+        axes.axhline(100 * target(points), color=style.DENSE, linestyle=":", label=label)
+        axes.set(xlabel="training time (s)", ylabel="validation accuracy (%)")
+        axes.margins(0.1)
+        legend(axes)
+    return figure
+
+
+def _plot(axes: Axes, points: Sequence[Point], colour: str) -> None:
+    """Every point, and a line through those that no quicker one beats."""
+    front = [
+        point
+        for point in points
+        if not any(p.seconds <= point.seconds and p.validation > point.validation for p in points)
+    ]
+    line = [point.seconds for point in front], [100 * point.validation for point in front]
+    axes.plot(*line, color=colour, linewidth=2, label=points[0].name)
+    for point in points:
+        place, recipe = (point.seconds, 100 * point.validation), point.recipe
+        face = colour if len(recipe.seeds) > 1 else "white"
+        axes.plot(*place, "o", color=colour, markerfacecolor=face, markersize=7)
+        text = f"{recipe.epochs} ep, {recipe.lr:g}"
+        axes.annotate(text, place, (6, -9), textcoords="offset points", color=colour, size=8)

@@ -1,0 +1,32 @@
+import pytest
+
+from regrad_bench.records import Recipe
+from regrad_bench.report.frontier import frontiers, target, time_to_accuracy
+from regrad_bench.report.markdown import render_markdown
+
+
+@pytest.fixture
+def sweep(make_record):
+    """A dense step takes 0.1 s and an epoch has 100 steps. Only the first cell is timed."""
+    return [
+        make_record(0.2, recipe=Recipe(3, 0.05, (0, 1))),
+        make_record(0.2, recipe=Recipe(6, 0.05, (0, 1)), measures=["accuracy"]),
+        make_record(0.4, recipe=Recipe(6, 0.05, (0, 1)), measures=["accuracy"]),
+    ]
+
+
+def test_time_is_steps_times_the_step_and_an_untimed_rule_has_no_point(sweep):
+    ((_, points),) = frontiers(sweep)
+    assert [point.name for point in points] == ["topk, keep=0.2", "dense"] * 2
+    assert [point.seconds for point in points] == pytest.approx([20, 30, 40, 60])
+    assert target(points) == pytest.approx(0.9 - 0.2 / 3 - 0.005)
+
+
+def test_one_recipe_has_no_frontier(sweep):
+    assert time_to_accuracy(sweep[:1]) is None
+
+
+def test_the_report_says_which_settings_reach_the_target(sweep):
+    section = render_markdown(sweep, {}).partition("## Time to accuracy")[2]
+    rows = [line.split("|") for line in section.splitlines() if line.startswith("| ")][1:]
+    assert [row[-2].strip() for row in rows] == ["no", "yes", "no", "yes"]

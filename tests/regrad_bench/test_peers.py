@@ -1,0 +1,20 @@
+import torch
+from torch import nn
+
+from regrad_bench.peers import Dense
+from regrad_bench.runner import run_jobs
+
+
+def test_autocast_computes_in_bfloat16_and_returns_float32():
+    model, x = nn.Linear(8, 8), torch.randn(4, 8)
+    wanted = nn.functional.linear(x.bfloat16(), model.weight.bfloat16(), model.bias.bfloat16())
+    Dense(autocast=True).attach(model)
+    torch.testing.assert_close(model(x), wanted.float(), rtol=0, atol=0)
+
+
+def test_a_plain_dense_cell_is_its_own_twin(make_jobs, environment, in_process):
+    (record,) = run_jobs(make_jobs(rule="dense", measure=["memory", "accuracy"]), environment)
+    assert (record.status, record.check) == ("ok", None)
+    assert record.memory.rule == record.memory.dense
+    assert record.accuracy.rule == record.accuracy.dense
+    assert record.accuracy.steps == 144 // 16
