@@ -1,6 +1,5 @@
 """The rules on one layer, and the wrapper around its `forward` that applies them."""
 
-import warnings
 from collections.abc import Callable
 from dataclasses import dataclass
 from functools import partial
@@ -19,6 +18,7 @@ from regrad.methods.auto import Choice, choose
 from regrad.methods.base import Call, Job, Observer, masked
 from regrad.methods.hooks import hook_output
 from regrad.ops import as_op
+from regrad.reach import block_fast_path, refuse_tracing, warn_if_bypassed
 from regrad.rules.base import GradientRule, Rule, WeightRule
 
 
@@ -48,7 +48,9 @@ class Attachment:
         self._inner = vars(layer).get("forward")
         if self._inner == MethodType(type(layer).forward, layer):  # as left in a copy
             self._inner = None
-        self._tripwires: list[RemovableHandle] = []
+        self.called = False
+        self._tripwire: RemovableHandle | None = None
+        self._slow_path: RemovableHandle | None = None
         self._chosen_for: tuple[object, ...] = ()
 
     @staticmethod
@@ -68,17 +70,17 @@ class Attachment:
     def set(self, owner: object, request: Request, choice: Choice | None = None) -> None:
         if not self.requests:
             vars(self.layer)["forward"] = self
-            self._set_tripwires(request.name)
+            self._tripwire = warn_if_bypassed(request.name, self.layer)
         self.requests[owner] = request
         self.choice, self._chosen_for = choice or self.choice, ()
+        self._fit_hooks()
 
     def drop(self, owner: object) -> None:
         del self.requests[owner]
         self._chosen_for = ()
-        if self.requests:
-            return
-        self._clear_tripwires()
-        if vars(self.layer).get("forward") is self:  # else a later wrapper still calls us
+        self._fit_hooks()
+        # Under a later wrapper, which still calls this one, it stays and does nothing.
+        if not self.requests and vars(self.layer).get("forward") is self:
             del vars(self.layer)["forward"]
             if self._inner is not None:
                 vars(self.layer)["forward"] = self._inner
@@ -90,12 +92,17 @@ class Attachment:
         return partial, (self._inner,)
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
+        for request in self.requests.values():
+            if not request.paused:
+                refuse_tracing(request.name)
         if torch.compiler.is_compiling():
             return torch.compiler.disable(self._run)(*args, **kwargs)
         return self._run(*args, **kwargs)
 
     def _run(self, *args: Any, **kwargs: Any) -> Any:
-        self._clear_tripwires()
+        if self._tripwire and not self.called:
+            self._tripwire.remove()
+        self.called = True
         forward = self._inner or MethodType(type(self.layer).forward, self.layer)
         # Weight rules run under no_grad too: they may change the output, and checkpointing needs
         # its two forward passes to draw the same random numbers.
@@ -139,7 +146,8 @@ class Attachment:
             self.choice, self._chosen_for = choose(name, *self._job(active, weight, shape)), seen
         assert self.choice
         rule = _only(active, GradientRule) if self._stock else None
-        call = Call(label(name), op, batch, weight, bias, rule, mask, self.observer)
+        by_name = any(request.method != "auto" for request in active)
+        call = Call(label(name), op, batch, weight, bias, rule, mask, self.observer, by_name)
         return restore(METHODS[self.choice.method].run(call))
 
     @property
@@ -173,30 +181,14 @@ class Attachment:
         )
         return job, named[0] if named else "auto"
 
-    def _set_tripwires(self, name: str) -> None:
-        """Warn if the weight gets a gradient before the layer was ever called."""
-
-        def tripped(_: Tensor) -> None:
-            self._clear_tripwires()
-            warnings.warn(
-                f"the rule does not reach layer {label(name)!r}: its weight was used without "
-                "calling the layer, as attention does with out_proj. Its gradients stay dense; "
-                "leave it out of layers= to say so",
-                RuntimeWarning,
-                stacklevel=2,
-            )
-
-        parameter = next(self.layer.parameters(), None)
-        if (
-            parameter is not None
-            and parameter.requires_grad
-            and not nn.parameter.is_lazy(parameter)
-        ):
-            self._tripwires = [parameter.register_hook(tripped)]
-
-    def _clear_tripwires(self) -> None:
-        while self._tripwires:
-            self._tripwires.pop().remove()
+    def _fit_hooks(self) -> None:
+        weight_rule = _only(list(self.requests.values()), WeightRule)
+        if self._slow_path:
+            self._slow_path.remove()
+        changes_forward = weight_rule and weight_rule.changes_forward
+        self._slow_path = block_fast_path(self.layer) if changes_forward else None
+        if self._tripwire and not self.requests:
+            self._tripwire.remove()
 
 
 def _only(requests: list[Request], kind: Any) -> Any:

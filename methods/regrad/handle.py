@@ -1,5 +1,6 @@
 """`apply`, and the handle that it returns."""
 
+import warnings
 from collections.abc import Mapping
 from dataclasses import replace
 from functools import partial
@@ -36,7 +37,8 @@ def apply(
 class Handle:
     """A rule on some layers. Print it to see each layer's method; `with` removes it at the end.
 
-    A forward pass takes the rule as it stands then, so swap, pause and remove between steps.
+    Swap, pause and remove between steps: a forward pass takes the rule as it stands then, and so
+    does one that checkpointing repeats during backward.
     """
 
     def __init__(self, layers: dict[str, nn.Module], rule: Rule, asked: dict[str, str]) -> None:
@@ -60,6 +62,8 @@ class Handle:
         }
         choices = {name: self._attachments[name].check(self, requests[name]) for name in requests}
         masks = rule.bind(self._layers) if isinstance(rule, WeightRule) else None
+        for caveat in {rule.caveat(layer) for layer in self._layers.values()} - {None}:
+            warnings.warn(f"{rule}: {caveat}", RuntimeWarning, stacklevel=4)
         for name, request in requests.items():
             request = replace(request, weight_mask=masks and partial(masks, name))
             self._attachments[name].set(self, request, choices[name])
@@ -95,9 +99,19 @@ class Handle:
     def __exit__(self, *_: object) -> None:
         self.remove()
 
+    def __getstate__(self) -> dict[str, object]:
+        # A copy of a model has no rule, so a handle that is copied with it has nothing to hold.
+        return vars(self) | {"_removed": True, "_layers": {}, "_attachments": {}}
+
     def __repr__(self) -> str:
         state = " (removed)" if self._removed else " (paused)" if self._paused else ""
-        rows = [(label(name), *a.choice) for name, a in self._attachments.items() if a.choice]
+        # Once the model has run, a layer that was never called is one that the rule has missed.
+        ran = any(attachment.called for attachment in self._attachments.values())
+        rows = [
+            (label(name), *a.choice) if a.called or not ran else (label(name), "-", "never called")
+            for name, a in self._attachments.items()
+            if a.choice
+        ]
         return f"{self._rule}{state}\n{table(('layer', 'method', 'why'), rows)}"
 
     def _set_paused(self, paused: bool) -> None:

@@ -115,9 +115,28 @@ def test_a_weight_that_never_reaches_a_linear_map_is_refused():
 
 
 def test_a_layer_that_its_parent_bypasses_warns():
-    attention, x = nn.MultiheadAttention(4, 1), torch.randn(3, 4)
-    with regrad.apply(attention, RULE), pytest.warns(RuntimeWarning, match="layer 'out_proj'"):
-        attention(x, x, x)[0].sum().backward()
+    with pytest.warns(RuntimeWarning, match="layer 'out_proj'"):
+        regrad.apply(nn.MultiheadAttention(4, 1).requires_grad_(False), RULE)
+    model = nn.Sequential(nn.Linear(4, 4), nn.Linear(4, 4))
+    with regrad.apply(model, RULE) as handle, pytest.warns(RuntimeWarning, match="layer '1'"):
+        F.linear(model[0](torch.randn(3, 4)), model[1].weight).sum().backward()
+    assert str(handle).endswith("never called")
+
+
+@pytest.mark.filterwarnings("ignore::DeprecationWarning", "ignore::FutureWarning")
+@pytest.mark.parametrize("capture", [torch.export.export, torch.jit.trace])
+def test_a_graph_that_would_lose_the_rule_is_refused(capture):
+    model = nn.Sequential(nn.Linear(4, 4))
+    with regrad.apply(model, RULE), pytest.raises(regrad.Unsupported, match="Remove or pause"):
+        capture(model, (torch.randn(3, 4),))
+
+
+@every_method
+def test_a_gradient_of_lazy_zeros(method):
+    layer = nn.Conv2d(4, 4, 3)
+    with regrad.apply(layer, RULE, method=method):
+        layer(torch.randn(2, 4, 5, 5)).sgn().sum().backward()
+    assert not layer.weight.grad.any()
 
 
 def test_a_rule_on_identity_leaves_the_other_branch_alone():

@@ -1,3 +1,4 @@
+import copy
 import subprocess
 import sys
 
@@ -81,6 +82,19 @@ def test_the_handle_prints_each_method_and_can_repeat_the_choices():
 def test_bad_arguments(rule, method, message):
     with pytest.raises((ValueError, TypeError), match=message):
         regrad.apply(nn.Linear(1, 1), rule, method=method)
+
+
+def test_a_handle_copied_with_its_model_holds_nothing():
+    layer = nn.Linear(4, 6)
+    layer.handle = regrad.apply(layer, TopK(k=1))
+    twin = copy.deepcopy(layer)
+    twin.handle.remove()
+    assert (rows_touched(layer), rows_touched(twin)) == (1, 6)
+
+
+def test_a_rule_that_changes_nothing_warns():
+    with pytest.warns(RuntimeWarning, match="keeps everything on a Linear"):
+        regrad.apply(nn.Linear(4, 6), TopK(k=1, scope="map"))
 
 
 def test_the_library_imports_nothing_but_torch():

@@ -74,11 +74,11 @@ def test_torch_compile_keeps_the_rule(compiled_first):
     torch.testing.assert_close(gradients(model, x, compiled), dense)
 
 
-@every_pair
+@pytest.mark.parametrize(("rule", "method"), [*PAIRS, (TopK(keep=0.2), "auto")], ids=str)
 def test_second_derivatives_are_right_or_refused(rule, method):
     layer, x, grad = nn.Linear(4, 10), torch.randn(3, 4, requires_grad=True), torch.randn(3, 10)
     with regrad.apply(layer, rule, method=method):
-        if method != "function" and (method, type(rule)) != ("hooks", TopK):
+        if method not in ("function", "auto") and (method, type(rule)) != ("hooks", TopK):
             with pytest.raises(regrad.Unsupported, match="create_graph"):
                 torch.autograd.grad(layer(x), x, grad, create_graph=True)
             return

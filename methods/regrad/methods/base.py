@@ -42,6 +42,7 @@ class Call:
     rule: GradientRule | None
     weight_mask: Tensor | None  # the weights that dL/dx sees
     observer: Observer | None
+    by_name: bool  # the user named the method, so no other may stand in for it
 
 
 class Method(ABC):

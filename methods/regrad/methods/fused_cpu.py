@@ -9,6 +9,7 @@ from torch import Tensor, nn
 
 from regrad.kernels import cpu
 from regrad.methods.base import OWN_CODE, Call, Job, refuse_second_order
+from regrad.methods.function import Function
 from regrad.methods.own_backward import OwnBackward, gradients_by_pick
 from regrad.ops import ConvOp, Gradients, Needs
 from regrad.rules import Sample, TopK
@@ -57,6 +58,8 @@ class FusedSelect(OwnBackward):
         return None
 
     def backward(self, call: Call, grad: Tensor, needs: Needs) -> Gradients:
+        if torch.is_grad_enabled() and not call.by_name:  # create_graph shows only now
+            return Function().backward(call, grad, needs)
         refuse_second_order(call.name, "the CPU kernel")
         entries = _SELECTIONS[type(call.rule)](call.rule, grad.float())
         if call.observer:

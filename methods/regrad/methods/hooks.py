@@ -16,7 +16,7 @@ class Hooks(Method):
         rule = job.gradient_rule
         if rule is None or job.stock:
             return None
-        has_bias = isinstance(getattr(job.layer, "bias", None), Tensor)
+        has_bias = any("bias" in name for name, _ in job.layer.named_parameters())
         if rule.treats_weight_apart or (rule.treats_bias_apart and has_bias):
             return "only a stock Linear layer or convolution lets each gradient have its own dL/dy"
         return None

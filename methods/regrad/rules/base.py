@@ -14,6 +14,10 @@ from regrad.errors import near
 class Rule:
     """What changes in a layer's backward pass."""
 
+    def caveat(self, layer: nn.Module) -> str | None:
+        """What a user would want to be warned of, on this layer."""
+        return None
+
 
 class Pick(NamedTuple):
     """What is kept of dL/dy. A size of 1 along a dimension covers all of it."""

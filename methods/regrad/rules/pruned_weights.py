@@ -9,11 +9,11 @@ import torch
 from torch import Tensor, nn
 from torch.nn.utils import parametrize
 
-from regrad.errors import near
+from regrad.errors import Unsupported, near
 from regrad.rules.base import WeightMasks, WeightRule, check_choice, check_share
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, eq=False)  # masks have no single truth value to compare by
 class PrunedWeights(WeightRule):
     """Compute dL/dx, and with `passes="both"` the output too, from pruned weights.
 
@@ -111,15 +111,24 @@ class _GlobalRanking:
     """Ranks all the layers' weights together, again whenever they have changed."""
 
     def __init__(self, layers: Mapping[str, nn.Module], ratio: float) -> None:
+        for name, layer in layers.items():
+            if "weight" in vars(layer):  # not a parameter: a hook sets it when the layer is called
+                raise Unsupported(
+                    f"layer {name!r}: a hook computes its weight, as in torch.nn.utils.prune, too "
+                    "late to rank it with the other layers'. Use scope='layer'"
+                )
         self._layers, self._ratio = layers, ratio
+        self._versions: list[tuple[int, int]] = []
         self._masks: dict[str, Tensor] = {}
         self._ranked: dict[str, Tensor] = {}
         self._served: set[str] = set()
 
     def __call__(self, name: str, weight: Tensor) -> Tensor:
-        # A layer that comes round again starts a new pass. Values are compared because version
-        # counters miss a write through `.data`.
-        if name in self._served or not self._unchanged(name):
+        # Version counters miss a write through `.data`, so values are compared too: this layer's
+        # always, and all of them when a layer comes round again and so starts a new pass.
+        parameters = (p for layer in self._layers.values() for p in layer.parameters())
+        before, self._versions = self._versions, [(id(p), p._version) for p in parameters]
+        if name in self._served or before != self._versions or not self._unchanged(name):
             self._served.clear()
             if not all(map(self._unchanged, self._layers)):
                 self._rank()

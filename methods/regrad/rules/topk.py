@@ -6,7 +6,7 @@ from numbers import Integral
 from typing import Literal
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
 from regrad.rules.base import GradientRule, Pick, Selection, check_choice, check_share
 
@@ -37,6 +37,11 @@ class TopK(GradientRule):
         check_choice("scope", self.scope, ("example", "map", "channel"))
         if not isinstance(self.dense_bias, bool):
             raise TypeError(f"dense_bias must be True or False, not {self.dense_bias!r}")
+
+    def caveat(self, layer: nn.Module) -> str | None:
+        if self.scope == "map" and isinstance(layer, nn.Linear):
+            return "scope='map' keeps everything on a Linear layer, whose maps are single entries"
+        return None
 
     def candidates(self, shape: torch.Size) -> int:
         """How many entries, or channels, compete with each other in a dL/dy of this shape."""

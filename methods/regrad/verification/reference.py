@@ -13,12 +13,15 @@ from regrad.methods.hooks import as_batch
 from regrad.rules.base import GradientRule, Pick, Rule, Selection, WeightRule
 from regrad.verification.recording import call_on_copies, detached, independent_copy, tensors_in
 
+OUTPUT = "the output"
+
 
 def wanted_tensors(layer: nn.Module, inputs: Any) -> dict[str, Tensor]:
     """The inputs and parameters that need a gradient, under the names that reports use."""
     arguments = [tensor for tensor in tensors_in(inputs) if tensor.requires_grad]
     named = {f"input {i}" if i else "input": tensor for i, tensor in enumerate(arguments)}
-    return named | {name: p for name, p in layer.named_parameters() if p.requires_grad}
+    named |= {name: p for name, p in layer.named_parameters() if p.requires_grad}
+    return {f"the gradient of {name}": tensor for name, tensor in named.items()}
 
 
 @dataclass(frozen=True)
@@ -32,8 +35,8 @@ class Reference:
     selection: Selection | None
     weight_masks: list[Tensor | None]
 
-    def gradients(self, of: Callable[[Tensor], Tensor] = torch.clone) -> dict[str, Tensor | None]:
-        """With `of=torch.abs`, the same sums over the magnitudes of their terms."""
+    def results(self, of: Callable[[Tensor], Tensor] = torch.clone) -> dict[str, Tensor | None]:
+        """The output and the gradients; with `of=torch.abs`, the same sums over magnitudes."""
         layer = independent_copy(self.layer).double()
         for parameter in layer.parameters():
             parameter.data = of(parameter.data)
@@ -45,9 +48,9 @@ class Reference:
 
         grad = as_batch(layer, of(self.grad.double()))
         for_input, for_weight, for_bias = self._incoming(grad)
-        found: dict[str, Tensor | None] = {}
+        found: dict[str, Tensor | None] = {OUTPUT: output.detach().view_as(self.grad)}
         for name, tensor in wanted_tensors(layer, inputs).items():
-            is_bias = name == "bias" or name.startswith(("parametrizations.bias.", "bias_orig"))
+            is_bias = "bias" in name
             is_parameter = isinstance(tensor, nn.Parameter)
             dy = for_bias if is_bias else for_weight if is_parameter else for_input
             (found[name],) = torch.autograd.grad(

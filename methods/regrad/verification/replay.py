@@ -12,7 +12,7 @@ from regrad.attachment import Attachment
 from regrad.handle import Handle
 from regrad.layers import is_stock
 from regrad.methods.hooks import as_batch
-from regrad.rules.base import GradientRule, Selection
+from regrad.rules.base import GradientRule, Selection, WeightRule
 from regrad.verification import bias
 from regrad.verification.recording import (
     LayerCall,
@@ -20,15 +20,16 @@ from regrad.verification.recording import (
     detached,
     independent_copy,
     same_randomness,
+    tensors_in,
 )
-from regrad.verification.reference import Reference, wanted_tensors
+from regrad.verification.reference import OUTPUT, Reference, wanted_tensors
 from regrad.verification.tolerance import relative_error, tolerance
 
 _BIAS_TEST_ENTRIES = 2**17  # of dL/dy; each draw of the test runs the layer on this many
 
 
 class _Outcome(NamedTuple):
-    gradients: dict[str, Tensor | None]
+    results: dict[str, Tensor | None]
     selections: list[Selection]
     weight_masks: list[Tensor | None]
 
@@ -38,6 +39,9 @@ def check_call(handle: Handle, layer: nn.Module, call: LayerCall) -> tuple[float
     assert call.grad is not None and call.dtype is not None
     rule, grad = handle.rule, call.grad
     layer._forward_hooks.clear()  # the recorded dL/dy belongs to the output before them
+    if isinstance(rule, WeightRule):  # it shows in dL/dx alone, which a first layer never computes
+        for tensor in tensors_in(call.inputs):
+            tensor.requires_grad_(tensor.is_floating_point())
     before = independent_copy(layer)
     with same_randomness():
         found, selections, weight_masks = _run_method(handle, layer, call)
@@ -51,18 +55,27 @@ def check_call(handle: Handle, layer: nn.Module, call: LayerCall) -> tuple[float
             return math.inf, "the selection is not one that the rule makes"
 
     reference = Reference(before, call.inputs, grad, rule, selection, weight_masks)
-    gradients = cache(same_randomness()(reference.gradients))
+    results = same_randomness()(reference.results)
+    wanted, magnitudes = results(), cache(partial(results, torch.abs))
+
+    def terms(name: str) -> Tensor | None:
+        if is_stock(layer):
+            return magnitudes()[name]
+        # Other modules are not linear, so their largest gradient stands in for the sum of terms.
+        gradients = [g for key, g in wanted.items() if key != OUTPUT and g is not None]
+        return max(gradients, key=lambda gradient: float(gradient.norm()), default=None)
+
     limit = tolerance(call.dtype, grad.device)
     error, worst = max(
-        (relative_error(found[n], wanted, limit, partial(lambda n: gradients(torch.abs)[n], n)), n)
-        for n, wanted in gradients().items()
+        (relative_error(found[name], wanted[name], limit, partial(terms, name)), name)
+        for name in wanted
     )
     if error > limit:
         if (gradient := found[worst]) is None:
-            return error, f"the gradient of {worst} is missing"
+            return error, f"{worst} is missing"
         if not gradient.isfinite().all():
-            return error, f"the gradient of {worst} is not finite"
-        return error, f"the gradient of {worst} is off by {error:.1e} (the limit is {limit:.0e})"
+            return error, f"{worst} is not finite"
+        return error, f"{worst} is off by {error:.1e} (the limit is {limit:.0e})"
     if selections and (score := _bias_score(handle, layer, call)) > bias.LIMIT:
         return error, f"the sample is biased, by {score:.0f} standard errors"
     return error, ""
@@ -98,7 +111,9 @@ def _run_method(handle: Handle, layer: nn.Module, call: LayerCall) -> _Outcome:
         return weight_masks[-1]
 
     # The method that the layer had in the model, whatever `auto` would make of these inputs.
-    watched = replace(request, weight_mask=request.weight_mask and watched_mask, method=call.method)
+    watched = replace(
+        request, weight_mask=request.weight_mask and watched_mask, method=call.method, paused=False
+    )
     attachment.set(handle, watched)
     attachment.observer = selections.append
     inputs = detached(call.inputs)
@@ -107,4 +122,5 @@ def _run_method(handle: Handle, layer: nn.Module, call: LayerCall) -> _Outcome:
     found = torch.autograd.grad(output, list(wanted.values()), call.grad, allow_unused=True)
     attachment.observer = None
     attachment.set(handle, request)
-    return _Outcome(dict(zip(wanted, found, strict=True)), selections, weight_masks)
+    gradients = dict(zip(wanted, found, strict=True))
+    return _Outcome({OUTPUT: output.detach(), **gradients}, selections, weight_masks)

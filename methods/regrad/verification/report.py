@@ -25,11 +25,14 @@ class LayerCheck:
 @dataclass(frozen=True, repr=False)
 class Report:
     layers: list[LayerCheck]
-    bypassed: list[str]  # their weights are used without calling them, so no rule applies
+    bypassed: list[str]  # chosen, but never called by the model, so neither changed nor checked
 
     @property
     def ok(self) -> bool:
         return not self.reason
+
+    def __bool__(self) -> bool:
+        return self.ok
 
     @property
     def reason(self) -> str:
@@ -54,7 +57,7 @@ class Report:
             "verdict",
         )
         rows = [_row(layer) for layer in self.layers]
-        rows += [(label(name), *"-----", "never called, so dense") for name in self.bypassed]
+        rows += [(label(name), *"-----", "never called, so not checked") for name in self.bypassed]
         verdict = f"ok, largest error {self.max_error:.1e}" if self.ok else f"WRONG: {self.reason}"
         return f"{table(header, rows)}\n{verdict}"
 

@@ -11,6 +11,8 @@ _BY_DTYPE = {torch.float64: 1e-12, torch.float32: 1e-5, torch.float16: 2e-3, tor
 _TF32 = 2e-3
 # Terms count as cancelling when their sum is below this share of the sum of their magnitudes.
 _CANCELLING = 0.1
+# Every dtype sums in at least float32, so none may be off by more than this share of the latter.
+_OF_MAGNITUDES = 1e-5
 
 
 def tolerance(dtype: torch.dtype, device: torch.device) -> float:
@@ -38,5 +40,6 @@ def relative_error(
         return math.inf
     if distance > limit * size and (terms := magnitudes()) is not None:
         total = float(terms.norm())
-        size = total if size < _CANCELLING * total else size
+        if size < _CANCELLING * total:
+            size = max(size, total * min(1, _OF_MAGNITUDES / limit))
     return distance / size if size else math.inf if distance else 0.0

@@ -56,21 +56,24 @@ def verify(
     ruled = independent_copy(model)
     chosen = {name: ruled.get_submodule(name) for name in names}
     checks, bypassed = [], []
-    with apply(ruled, rule, names, method) as handle:
+    with warnings.catch_warnings():
+        warnings.filterwarnings("ignore", "the rule does not reach")  # the report says so
+        handle = apply(ruled, rule, names, method)
+        with record_calls(chosen, handle) as calls:
+            ours = step(ruled)
+    with handle:
         dense = step(independent_copy(model))
         alternating = step(independent_copy(model), alternate_signs)
-        with warnings.catch_warnings(), record_calls(chosen, handle) as calls:
-            warnings.filterwarnings("ignore", "the rule does not reach")  # the report says so
-            ours = step(ruled)
+        handle.pause()  # each layer is replayed on its own, also one that lies inside another
         for name, layer in chosen.items():
+            if not calls[name]:
+                bypassed.append(name)
             if reached := [call for call in calls.pop(name) if call.grad is not None]:
                 results = [check_call(handle, layer, call) for call in reached]
                 error = max(error for error, _ in results)
                 problem = next((problem for _, problem in results if problem), "")
                 far = distance(ours[name], dense[name], alternating[name])
                 checks.append(LayerCheck(name, reached[-1].method, error, problem, *far))
-            elif any(parameter.grad is not None for parameter in layer.parameters()):
-                bypassed.append(name)
     return Report(checks, bypassed)
 
 

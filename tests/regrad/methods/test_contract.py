@@ -8,7 +8,7 @@ import oracle
 import regrad
 from regrad import PrunedWeights, Sample, TopK
 
-pytestmark = pytest.mark.filterwarnings("ignore:Using padding='same'")
+pytestmark = pytest.mark.filterwarnings("ignore:Using padding='same'", "ignore:.*scope='map'")
 
 IMAGES = (3, 6, 9, 8)
 # The layers that the sparse kernel takes, and the rest.

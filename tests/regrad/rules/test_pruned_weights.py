@@ -3,6 +3,7 @@ import copy
 import pytest
 import torch
 from torch import nn
+from torch.nn.utils import prune
 
 import regrad
 from regrad import PrunedWeights
@@ -48,6 +49,29 @@ def test_the_ranking_follows_the_weights_even_through_data():
         model[1].weight.data.mul_(0.01)
         assert weight_seen(model[0]).all()
         assert not weight_seen(model[1]).any()
+
+
+def test_the_ranking_follows_the_weights_behind_a_frozen_layer():
+    frozen, shared = two_layers()
+    with regrad.apply(nn.Sequential(frozen, shared), PrunedWeights(0.5)):
+        assert [weight_seen(layer).any() for layer in (frozen, shared, shared)] == [0, 1, 1]
+        with torch.no_grad():
+            shared.weight.mul_(0.01)
+        assert weight_seen(frozen).all()
+
+
+def test_a_weight_that_a_hook_computes_cannot_be_ranked_globally():
+    with pytest.raises(regrad.Unsupported, match="scope='layer'"):
+        regrad.apply(prune.identity(nn.Linear(2, 2), "weight"), PrunedWeights(0.5))
+
+
+def test_both_passes_prunes_a_transformer_in_inference_too():
+    block, x = nn.TransformerEncoderLayer(8, 2, 16, batch_first=True).eval(), torch.randn(2, 3, 8)
+    with regrad.apply(block, PrunedWeights(0.9, passes="both"), "linear*"):
+        wanted = block(x)
+        with torch.no_grad():
+            torch.testing.assert_close(block(x), wanted)
+    assert not block.linear1._forward_pre_hooks
 
 
 def test_each_pass_drops_prunable_weights_anew_with_probability_p():

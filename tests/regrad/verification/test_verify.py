@@ -51,7 +51,7 @@ def test_a_planted_fault_fails(fault, scope, monkeypatch):
 @pytest.mark.parametrize("fault", ["flipped_filter", "rule_ignored"])
 def test_a_planted_fault_fails_with_pruned_weights(fault, monkeypatch):
     monkeypatch.setitem(METHODS, fault, FAULTS[fault])
-    assert not regrad.verify(network(), PrunedWeights(0.1), X, method=fault).ok
+    assert not regrad.verify(network(), PrunedWeights(0.1), X, "0", method=fault).ok
 
 
 def test_an_error_just_past_the_tolerance_fails(monkeypatch):
@@ -63,6 +63,31 @@ def test_an_error_just_past_the_tolerance_fails(monkeypatch):
     report = regrad.verify(network(), TopK(keep=0.5), X, "6", method="off")
     assert not report.ok
     assert report.max_error == pytest.approx(2**-15, rel=0.05)
+
+
+def test_a_lost_weight_gradient_fails_in_half_precision(monkeypatch):
+    class NoWeightGradient(Function):
+        def backward(self, call, grad, needs):
+            found = super().backward(call, grad, needs)
+            return found._replace(weight=0 * found.weight)
+
+    monkeypatch.setitem(METHODS, "lost", NoWeightGradient())
+    layer, x = nn.Conv2d(4, 4, 3).bfloat16(), torch.randn(64, 4, 32, 32).bfloat16()
+    assert regrad.verify(layer, TopK(keep=0.25), x, method="function")
+    assert not regrad.verify(layer, TopK(keep=0.25), x, method="lost")
+
+
+def test_a_changed_output_fails(monkeypatch):
+    class Shifted(Function):
+        def run(self, call):
+            return super().run(call) + 0.01
+
+    monkeypatch.setitem(METHODS, "shifted", Shifted())
+    assert "the output is off" in regrad.verify(network(), TopK(k=9), X, method="shifted").reason
+
+
+def test_a_layer_inside_another_chosen_layer():
+    assert regrad.verify(nn.Sequential(network()), TopK(keep=0.2), X, ["0", "0.4"]).ok
 
 
 def test_keeping_everything_is_dense():

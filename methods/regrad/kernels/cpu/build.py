@@ -73,7 +73,7 @@ def _is_whole(path: Path) -> bool:
 
 
 def _cache_folder() -> Path:
-    shared = os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache"
+    shared = os.environ.get("XDG_CACHE_HOME") or os.path.expanduser("~/.cache")  # noqa: PTH111 (never raises)
     return Path(os.environ.get("REGRAD_CACHE") or Path(shared) / "regrad").absolute()
 
 
