@@ -60,14 +60,14 @@ class PerThread {
   T* data_;
 };
 
-// Call before filling a new tensor. glibc maps each block of 32 MiB or more afresh, and faulting
-// it in by small pages takes longer than computing its contents.
+// Call before filling a new tensor. malloc often takes a large block fresh from the system, and
+// faulting that in by small pages can take longer than computing its contents.
 inline void prefer_huge_pages(float* data, int64_t count) {
 #ifdef MADV_HUGEPAGE
-  constexpr uintptr_t kPage = 2 << 20, kMappedAfresh = 32 << 20;
+  constexpr uintptr_t kPage = 2 << 20, kLarge = 4 << 20;
   const uintptr_t start = reinterpret_cast<uintptr_t>(data), end = start + count * sizeof(float);
   const uintptr_t first = (start + kPage - 1) / kPage * kPage;
-  if (data && end - start >= kMappedAfresh)
+  if (data && end - start >= kLarge)
     madvise(reinterpret_cast<void*>(first), end / kPage * kPage - first, MADV_HUGEPAGE);
 #endif
 }

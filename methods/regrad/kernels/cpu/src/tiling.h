@@ -33,7 +33,7 @@ constexpr int kMostSlots = 9;
 constexpr int64_t kTileBytes = 160 << 10, kFilterBytes = 400 << 10;
 // Each chunk packs the filters and sums a dL/dW of its own, which pays only with enough entries.
 constexpr int64_t kEntriesPerFilter = 200;
-constexpr int64_t kFewestTasks = 8, kMostChunks = 64;
+constexpr int64_t kFewestTasks = 16, kMostChunks = 64;
 
 struct Tiling {
   int64_t vectors, slots, blocks;  // vectors and slots in a block; blocks in all
