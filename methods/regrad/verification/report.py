@@ -66,6 +66,6 @@ def _row(layer: LayerCheck) -> tuple[str, ...]:
     added, batch = layer.added_variance, layer.batch_variance
     ratio = added / batch if added is not None and batch else None
     figures = [
-        "-" if x is None else f"{x:.3f}" for x in (layer.cosine, layer.relative_error, ratio)
+        "-" if x is None else f"{x:.3g}" for x in (layer.cosine, layer.relative_error, ratio)
     ]
     return label(layer.name), layer.method, f"{layer.error:.1e}", *figures, layer.problem or "ok"

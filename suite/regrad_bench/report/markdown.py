@@ -121,7 +121,7 @@ def _time_to_accuracy(group: Sequence[Record], points: Sequence[Point]) -> list[
 def _variance(check: Check | None) -> str:
     layers = check.layers if check else ()
     batch = sum(layer.batch_variance or 0 for layer in layers)
-    return f"{sum(layer.added_variance or 0 for layer in layers) / batch:.2f}" if batch else ""
+    return f"{sum(layer.added_variance or 0 for layer in layers) / batch:.3g}" if batch else ""
 
 
 def _failure(record: Record) -> dict[str, str]:
