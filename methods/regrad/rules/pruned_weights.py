@@ -13,7 +13,7 @@ from regrad.errors import Unsupported, near
 from regrad.rules.base import WeightMasks, WeightRule, check_choice, check_share
 
 
-@dataclass(frozen=True, eq=False)  # masks have no single truth value to compare by
+@dataclass(frozen=True, eq=False)
 class PrunedWeights(WeightRule):
     """Compute dL/dx, and with `passes="both"` the output too, from pruned weights.
 
@@ -42,6 +42,17 @@ class PrunedWeights(WeightRule):
         check_share("p", self.p, zero=True)
         check_choice("scope", self.scope, ("global", "layer"))
         check_choice("passes", self.passes, ("backward", "both"))
+
+    def __eq__(self, other: object) -> bool:
+        # Masks compare by identity, since tensors have no single truth value.
+        return isinstance(other, PrunedWeights) and self._key == other._key
+
+    def __hash__(self) -> int:
+        return hash(self._key)
+
+    @property
+    def _key(self) -> tuple[object, ...]:
+        return self.ratio, self.p, self.scope, self.passes, id(self.mask)
 
     def __repr__(self) -> str:
         what = "mask=..." if self.ratio is None else f"ratio={self.ratio}, scope={self.scope!r}"

@@ -42,6 +42,11 @@ def test_worked_example(rule, first, second):
     assert all(map(torch.equal, model.parameters(), two_layers().parameters()))
 
 
+def test_rules_compare_by_their_settings():
+    assert len({PrunedWeights(1), PrunedWeights(1.0), PrunedWeights(1, p=0.5)}) == 2
+    assert PrunedWeights(mask=torch.ones(2)) != PrunedWeights(mask=torch.zeros(2))
+
+
 def test_the_ranking_follows_the_weights_even_through_data():
     model = two_layers()
     with regrad.apply(model, PrunedWeights(0.5)):
