@@ -14,6 +14,7 @@ from regrad_bench.report.panels import legend, panel_rows
 
 VARYING = ("rule", "method", "layers", *RECIPE)
 MARGIN = 0.005  # the target lies this far below the best dense accuracy
+ZOOM = 0.02  # the second panel leaves out what is further below the target
 
 
 @dataclass(frozen=True)
@@ -83,27 +84,51 @@ def time_to_accuracy(records: Sequence[Record]) -> Figure | None:
     if not (found := frontiers(records)):
         return None
     note = (
-        "Up and to the left is better. Time is steps × the measured time of a step. Labels give "
-        "epochs and learning rate. A hollow point has one seed, a filled one several."
+        "Up and to the left is better. Time is steps × the measured time of a step. "
+        "A hollow point has one seed, a filled one several."
     )
     groups = [group for group, _ in found]
-    figure, rows = panel_rows(
-        "Time to accuracy", note, groups, VARYING, trained=True, columns=1, height=4.6
-    )
-    colours = style.rule_colours(records) | {"dense": style.DENSE}
-    for (_, points), (axes,) in zip(found, rows, strict=True):
+    figure, rows = panel_rows("Time to accuracy", note, groups, VARYING, trained=True, height=4.2)
+    colours = style.rule_colours(records)
+    for (_, points), (whole, zoomed) in zip(found, rows, strict=True):
+        goal = target(points)
+        close = [point for point in points if point.validation > goal - ZOOM]
         for index, name in enumerate(dict.fromkeys(point.name for point in points)):
-            own = [point for point in points if point.name == name]
-            _plot(axes, own, colours.get(name, f"C{index}"))
-        label = f"target: best dense − {100 * MARGIN:g}"
-        axes.axhline(100 * target(points), color=style.DENSE, linestyle=":", label=label)
-        axes.set(xlabel="training time (s)", ylabel="validation accuracy (%)")
-        axes.margins(0.1)
-        legend(axes)
+            colour = colours.get(name, f"C{index}")
+            _plot(whole, [point for point in points if point.name == name], name, colour)
+            _plot(zoomed, near := [point for point in close if point.name == name], name, colour)
+            _label(zoomed, near, colour)
+        for axes in whole, zoomed:
+            label = f"target: best dense − {100 * MARGIN:g}"
+            axes.axhline(100 * goal, color=style.DENSE, linestyle=":", label=label)
+            axes.set(xlabel="training time (s)", ylabel="validation accuracy (%)")
+            axes.margins(0.15)
+        zoomed.set_title("Near the target, with epochs and learning rate")
+        legend(zoomed)
     return figure
 
 
-def _plot(axes: Axes, points: Sequence[Point], colour: str) -> None:
+def _label(axes: Axes, points: Sequence[Point], colour: str) -> None:
+    """Dense goes above its points and a rule below; points that coincide share a label."""
+    together: dict[tuple[int, int], list[Point]] = {}
+    for point in points:
+        together.setdefault((point.recipe.epochs, round(point.validation / 0.002)), []).append(
+            point
+        )
+    for first, *others in together.values():
+        rates = " or ".join(f"{point.recipe.lr:g}" for point in (first, *others))
+        axes.annotate(
+            f"{first.recipe.epochs} ep, {rates}",
+            (first.seconds, 100 * first.validation),
+            (0, 8 if first.name == "dense" else -14),
+            textcoords="offset points",
+            ha="center",
+            color=colour,
+            size=8,
+        )
+
+
+def _plot(axes: Axes, points: Sequence[Point], name: str, colour: str) -> None:
     """Every point, and a line through those that no quicker one beats."""
     front = [
         point
@@ -111,10 +136,8 @@ def _plot(axes: Axes, points: Sequence[Point], colour: str) -> None:
         if not any(p.seconds <= point.seconds and p.validation > point.validation for p in points)
     ]
     line = [point.seconds for point in front], [100 * point.validation for point in front]
-    axes.plot(*line, color=colour, linewidth=2, label=points[0].name)
+    axes.plot(*line, color=colour, linewidth=2, label=name)
     for point in points:
         place, recipe = (point.seconds, 100 * point.validation), point.recipe
         face = colour if len(recipe.seeds) > 1 else "white"
         axes.plot(*place, "o", color=colour, markerfacecolor=face, markersize=7)
-        text = f"{recipe.epochs} ep, {recipe.lr:g}"
-        axes.annotate(text, place, (6, -9), textcoords="offset points", color=colour, size=8)

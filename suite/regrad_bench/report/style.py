@@ -53,7 +53,8 @@ def method_style(record: Record) -> dict[str, Any]:
 def rule_colours(records: Sequence[Record]) -> dict[str, str]:
     """A colour for each rule of a run, by its words. Trained rules are the last to share one."""
     trained_first = sorted(records, key=lambda record: record.accuracy is None)
-    return dict(zip(dict.fromkeys(map(rule_words, trained_first)), cycle(RULE_COLOURS)))
+    colours = dict(zip(dict.fromkeys(map(rule_words, trained_first)), cycle(RULE_COLOURS)))
+    return colours | {"dense": DENSE}
 
 
 def wrap(text: str, width: int, max_lines: int = 4) -> str:
