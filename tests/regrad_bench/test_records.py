@@ -1,6 +1,7 @@
 import json
 import math
-from dataclasses import replace
+from dataclasses import asdict, replace
+from pathlib import Path
 
 import pytest
 
@@ -57,3 +58,10 @@ def test_a_bad_line_is_named(tmp_path, record, line, message):
 def test_a_folder_without_records_is_not_a_run(tmp_path):
     with pytest.raises(UserError, match="not a run"):
         read_records(tmp_path)
+
+
+def test_a_stored_record_of_format_1_opens_whole(tmp_path):
+    stored = Path(__file__).with_name("format_1.jsonl").read_bytes()
+    (tmp_path / "records.jsonl").write_bytes(stored)
+    (record,) = read_records(tmp_path)
+    assert json.loads(json.dumps(asdict(record))) == json.loads(stored)

@@ -123,6 +123,7 @@ def _label(axes: Axes, points: Sequence[Point], colour: str) -> None:
             (0, 8 if first.name == "dense" else -14),
             textcoords="offset points",
             ha="center",
+            bbox={"facecolor": "white", "edgecolor": "none", "pad": 0.5},
             color=colour,
             size=8,
         )
