@@ -1,10 +1,10 @@
-"""Which modules of a model a rule goes on."""
+"""Which modules of a model a rule goes on, and how rules see them."""
 
 from collections.abc import Callable, Sequence
 from fnmatch import fnmatchcase
 from typing import TypeAlias
 
-from torch import nn
+from torch import Tensor, nn
 
 from regrad.errors import near
 
@@ -81,6 +81,15 @@ def is_stock(layer: nn.Module) -> bool:
         )
         for stock in LINEAR_LAYERS
     )
+
+
+def as_batch(layer: nn.Module, output: Tensor) -> Tensor:
+    """A module's output as rules see it: (examples, channels, *positions)."""
+    if isinstance(layer, nn.Linear) or output.dim() == 1:
+        return output.reshape(output.shape[:-1].numel(), output.shape[-1])
+    if isinstance(layer, nn.modules.conv._ConvNd) and output.dim() == len(layer.kernel_size) + 1:
+        return output.unsqueeze(0)
+    return output
 
 
 def label(name: str) -> str:

@@ -96,6 +96,10 @@ class StepTimes:
     backward: float
     optimizer: float
 
+    @property
+    def total(self) -> float:
+        return self.forward + self.backward + self.optimizer
+
 
 @dataclass(frozen=True)
 class Speed:

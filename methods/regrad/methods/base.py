@@ -62,6 +62,11 @@ def masked(weight: Tensor, mask: Tensor | None) -> Tensor:
     return weight if mask is None else weight.clone().masked_fill_(~mask, 0)
 
 
+def blank(like: Tensor, shape: torch.Size) -> Tensor:
+    """Takes no memory, and stands in for a tensor of which only the shape is read."""
+    return like.new_zeros(()).expand(shape)
+
+
 def select(rule: GradientRule, grad: Tensor, observer: Observer | None) -> Selection:
     selection = rule.select(grad)
     if observer:

@@ -6,7 +6,17 @@ from typing import Any
 from torch import Tensor, nn
 
 from regrad.errors import Unsupported
-from regrad.methods.base import Call, Job, Method, Observer, masked, refuse_second_order, select
+from regrad.layers import as_batch
+from regrad.methods.base import (
+    Call,
+    Job,
+    Method,
+    Observer,
+    blank,
+    masked,
+    refuse_second_order,
+    select,
+)
 from regrad.ops import Needs, sum_by_channel
 from regrad.rules.base import GradientRule
 
@@ -52,8 +62,8 @@ class Hooks(Method):
                 for_input = selection.input.of(grad) if two_picks else for_weight
             if pruned is not None:
                 refuse_second_order(name, "a second backward pass in a hook")
-                blank = grad.new_empty(()).expand(input_shape)
-                redone["input"] = op.backward(for_input, blank, pruned, Needs(input=True)).input
+                unread = blank(grad, input_shape)
+                redone["input"] = op.backward(for_input, unread, pruned, Needs(input=True)).input
             return for_weight
 
         output = op.forward(x, weight, bias)
@@ -78,15 +88,6 @@ def hook_output(
     # The output may be a view, whose hooks an in-place op bypasses, or have other users.
     output = output.clone()
     _before_backward(output, change)
-    return output
-
-
-def as_batch(layer: nn.Module, output: Tensor) -> Tensor:
-    """A module's output as rules see it: (examples, channels, *positions)."""
-    if isinstance(layer, nn.Linear) or output.dim() == 1:
-        return output.reshape(output.shape[:-1].numel(), output.shape[-1])
-    if isinstance(layer, nn.modules.conv._ConvNd) and output.dim() == len(layer.kernel_size) + 1:
-        return output.unsqueeze(0)
     return output
 
 

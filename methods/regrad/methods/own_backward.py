@@ -8,7 +8,7 @@ from typing import Any, TypeVar
 import torch
 from torch import Tensor
 
-from regrad.methods.base import Call, Method, masked
+from regrad.methods.base import Call, Method, blank, masked
 from regrad.ops import Gradients, LinearOp, Needs, sum_by_channel
 
 T = TypeVar("T")
@@ -50,8 +50,8 @@ class _Replaced(torch.autograd.Function):
         needs = Needs(*ctx.needs_input_grad[:3])
         lean = isinstance(call.op, LinearOp)  # like stock Linear, save only what will be read
         ctx.save_for_backward(
-            _blank(x) if lean and not needs.weight else x,
-            _blank(weight) if lean and not needs.input else weight,
+            blank(x, x.shape) if lean and not needs.weight else x,
+            blank(weight, weight.shape) if lean and not needs.input else weight,
             call.weight_mask if needs.input else None,
         )
         # Autograd forbids in-place ops on a view that a Function made; some back ends return one.
@@ -71,7 +71,3 @@ class _Replaced(torch.autograd.Function):
 
 
 _NOTHING = torch.empty(0)
-
-
-def _blank(tensor: Tensor) -> Tensor:
-    return tensor.new_zeros(()).expand(tensor.shape)

@@ -9,7 +9,7 @@ import torch
 from torch import Tensor, nn
 
 from regrad.intercept import Caught, intercept
-from regrad.methods.hooks import as_batch
+from regrad.layers import as_batch
 from regrad.rules.base import GradientRule, Pick, Rule, Selection, WeightRule
 from regrad.verification.recording import call_on_copies, detached, independent_copy, tensors_in
 

@@ -10,8 +10,7 @@ from torch import Tensor, nn
 
 from regrad.attachment import Attachment
 from regrad.handle import Handle
-from regrad.layers import is_stock
-from regrad.methods.hooks import as_batch
+from regrad.layers import as_batch, is_stock
 from regrad.rules.base import GradientRule, Selection, WeightRule
 from regrad.verification import bias
 from regrad.verification.recording import (

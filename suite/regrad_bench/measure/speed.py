@@ -40,7 +40,7 @@ def faster_layout(workload: Workload) -> Layout:
         LAYOUT_PAIRS,
         LAYOUT_SECONDS,
     )
-    return second.layout if median(_total(a) / _total(b) for a, b in pairs) > 1 else first.layout
+    return second.layout if median(a.total / b.total for a, b in pairs) > 1 else first.layout
 
 
 def timed_step(model: nn.Module, batch: Batch) -> TimedStep:
@@ -84,7 +84,7 @@ def summarise(pairs: Sequence[tuple[StepTimes, StepTimes]]) -> Speed:
     """Speed-ups and median times from pairs of (dense, rule)."""
     return Speed(
         backward=_speedup([dense.backward / rule.backward for dense, rule in pairs]),
-        step=_speedup([_total(dense) / _total(rule) for dense, rule in pairs]),
+        step=_speedup([dense.total / rule.total for dense, rule in pairs]),
         dense=_medians([dense for dense, _ in pairs]),
         rule=_medians([rule for _, rule in pairs]),
         pairs=len(pairs),
@@ -103,10 +103,6 @@ def _medians(steps: Sequence[StepTimes]) -> StepTimes:
         median(step.backward for step in steps),
         median(step.optimizer for step in steps),
     )
-
-
-def _total(step: StepTimes) -> float:
-    return step.forward + step.backward + step.optimizer
 
 
 def _clock(device: torch.device) -> float:

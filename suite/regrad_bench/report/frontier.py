@@ -55,7 +55,7 @@ def _points(group: Sequence[Record]) -> list[Point]:
     steps = [record.speed.dense for record in group if record.speed]
     if not steps:
         return []
-    dense_step = median(step.forward + step.backward + step.optimizer for step in steps)
+    dense_step = median(step.total for step in steps)
     points: dict[tuple[str, int, float], Point] = {}
     for cells in grouped(group, *RECIPE):
         speedups = [record.speed.step.median for record in cells if record.speed]
