@@ -171,6 +171,7 @@ class Environment:
     cpu: str
     isa: str | None  # of the fused CPU kernel; None if it cannot be built
     threads: int
+    gpu: str | None = None  # its name, if the cell ran on one
 
 
 @dataclass(frozen=True)
