@@ -3,6 +3,7 @@
 import ctypes
 from ctypes import c_double, c_int64, c_void_p
 from functools import cache
+from pathlib import Path
 from typing import Any
 
 import torch
@@ -54,8 +55,11 @@ class Convolution(ctypes.Structure):
     )
 
 
-def call(function: str, *arguments: ctypes.Structure | torch.Tensor | int) -> None:
-    kernel = library()
+_Argument = ctypes.Structure | torch.Tensor | int | float
+
+
+def call(function: str, *arguments: _Argument, main: Path | None = None) -> None:
+    kernel = library(main) if main else library()
     if isinstance(kernel, BuildError):
         raise BuildError(*kernel.args)
     scratch: list[torch.Tensor] = []
@@ -79,9 +83,11 @@ def call(function: str, *arguments: ctypes.Structure | torch.Tensor | int) -> No
         raise ValueError("the rows of this image are too long for the CPU kernel; use 'function'")
 
 
-def _to_c(argument: ctypes.Structure | torch.Tensor | int) -> object:
+def _to_c(argument: _Argument) -> object:
     if isinstance(argument, ctypes.Structure):
         return ctypes.byref(argument)
+    if isinstance(argument, float):
+        return c_double(argument)
     return c_int64(argument) if isinstance(argument, int) else c_void_p(argument.data_ptr())
 
 

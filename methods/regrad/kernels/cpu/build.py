@@ -26,10 +26,13 @@ class BuildError(RuntimeError):
 
 
 @cache
-def library() -> ctypes.CDLL | BuildError:
-    """The loaded kernel, or why there is none. Either is found once in a process."""
+def library(main: Path | None = None) -> ctypes.CDLL | BuildError:
+    """The loaded kernel, or why there is none. Either is found once in a process.
+
+    `main` is the source file of another library, which may include the headers in SOURCES.
+    """
     try:
-        return _load(_command())
+        return _load(_command(), main or SOURCES / "kernel.cpp")
     except BuildError as error:
         return error
     except OSError as error:
@@ -48,18 +51,19 @@ def _command() -> list[str]:
     return [*compiler, *_FLAGS, *shlex.split(os.environ.get("REGRAD_CXXFLAGS", native))]
 
 
-def _load(command: list[str]) -> ctypes.CDLL:
+def _load(command: list[str], main: Path) -> ctypes.CDLL:
     # The predefined macros name the compiler's version and every CPU feature that it will use.
     macros = sorted(_run([*command, "-x", "c++", "-E", "-dM", os.devnull]).splitlines())
-    sources = [source.read_bytes() for source in sorted(SOURCES.glob("*.[ch]*"))]
+    files = {*SOURCES.glob("*.h"), *main.parent.glob("*.[ch]*")}
+    sources = [source.read_bytes() for source in sorted(files)]
     key = hashlib.sha256(repr((command, macros, sources, torch.__version__)).encode())
-    path = _cache_folder() / f"kernel-{key.hexdigest()[:24]}.so"
+    path = _cache_folder() / f"{main.stem}-{key.hexdigest()[:24]}.so"
     if not _is_whole(path):
         path.parent.mkdir(parents=True, exist_ok=True)
         # The file appears by one rename, so a rival or killed build never shows half of it.
         with tempfile.TemporaryDirectory(prefix="build-", dir=path.parent) as scratch:
             built = Path(scratch) / path.name
-            _run([*command, "-shared", str(SOURCES / "kernel.cpp"), "-o", str(built)])
+            _run([*command, "-shared", f"-I{SOURCES}", str(main), "-o", str(built)])
             code = built.read_bytes()
             built.write_bytes(code + hashlib.sha256(code).digest())
             built.replace(path)

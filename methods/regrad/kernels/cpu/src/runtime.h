@@ -45,6 +45,17 @@ struct Runtime {
   }
 };
 
+// Runs the work of an exported function, and returns what abi.py expects: 1 if memory ran out.
+template <class Work>
+int status_of(Work work) {
+  try {
+    work();
+    return 0;
+  } catch (const std::bad_alloc&) {
+    return 1;
+  }
+}
+
 inline int64_t ceil_div(int64_t a, int64_t b) { return (a + b - 1) / b; }
 
 // An array for each thread, on cache lines of its own.

@@ -1,0 +1,1 @@
+"""Store what backward saves in less memory."""

@@ -1,0 +1,141 @@
+"""Backward passes that read a packed tensor slice by slice, and never hold all of it.
+
+The graph stays torch's own. Unpacking gives a node an `Unread` tensor, which has no values, and
+the node's one call of its backward op lands here.
+"""
+
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.utils._pytree import tree_map_only
+
+from regrad.compression.codecs import Bitmap, Blank, Standardized
+from regrad.compression.layout import filling, flat, working_dtype
+from regrad.compression.packed import Packed
+
+aten = torch.ops.aten
+_SLICES_WORTH_IT = 4
+
+
+class Unread(Tensor):
+    packed: Packed
+    __torch_function__ = torch._C._disabled_torch_function_impl  # type: ignore[assignment]
+
+    def __new__(cls, packed: Packed) -> "Unread":
+        strides = torch.empty_permuted(packed.shape, packed.order, device="meta").stride()
+        unread = Tensor._make_wrapper_subclass(
+            cls, packed.shape, strides, dtype=packed.dtype, device=packed.device
+        )
+        unread.packed = packed
+        return unread
+
+    @classmethod
+    def __torch_dispatch__(cls, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:  # type: ignore[override]
+        if op is aten.detach.default:
+            return Unread(args[0].packed)
+        if op in _IN_SLICES and isinstance(args[1], Unread) and len(args[0]) == len(args[1]):
+            with torch.autocast(args[1].device.type, enabled=False):
+                if (found := _IN_SLICES[op](op, args[0], args[1].packed, *args[2:])) is not None:
+                    return found
+        args, kwargs = tree_map_only(Unread, lambda x: x.packed.decode(), (args, kwargs or {}))
+        return op(*args, **kwargs)
+
+
+def _masked(op: Any, grad: Tensor, mask: Packed, *bounds: float) -> Tensor | None:
+    if not isinstance(mask.codec, Bitmap) or grad.shape != mask.shape:
+        return None
+    result = mask.empty(dtype=grad.dtype)
+    same_order = grad.permute(mask.order).is_contiguous()
+    for (bitmap,), (incoming, out) in mask.slices(grad, result):
+        values = flat(incoming if same_order else out.copy_(incoming))
+        with filling(out) as selected:
+            mask.kernels.select(bitmap, values, selected)
+    return result
+
+
+def _batch_norm(
+    op: Any, grad: Tensor, x: Packed, weight: Tensor | None, *rest: Any
+) -> tuple[Tensor | None, ...] | None:
+    """With z = (x - mean) invstd: dL/dx = weight invstd (g - mean(g) - z mean(g z))."""
+    *_, training, eps, needs = rest
+    codec, dtype = x.codec, working_dtype(x.dtype)
+    if not isinstance(codec, Standardized) or grad.shape != x.shape:
+        return None
+    ones = torch.ones_like(codec.invstd).flatten()
+    zeros, weight_grad, bias_grad = (torch.zeros_like(ones) for _ in range(3))
+    buffer, same_order = x.empty(x.rows, dtype), grad.permute(x.order).is_contiguous()
+
+    for parts, (incoming,) in x.slices(grad):
+        codec.inner.decode(parts, x.kernels, z := buffer[: len(incoming)])
+        g = incoming.to(dtype) if same_order else torch.empty_like(z).copy_(incoming)
+        sums = op(g, z, ones, None, None, zeros, ones, True, eps, [False, True, True])
+        weight_grad += sums[1]
+        bias_grad += sums[2]
+
+    input_grad = None
+    if needs[0]:
+        input_grad = x.empty()
+        scale = codec.invstd if weight is None else codec.invstd * weight.view_as(codec.invstd)
+        per_sum = scale / -(grad.numel() // len(ones))
+        slope, shift = (per_sum * total.view_as(scale) for total in (weight_grad, bias_grad))
+        for parts, (incoming, out) in x.slices(grad, input_grad):
+            if training:
+                codec.inner.decode(parts, x.kernels, z := buffer[: len(out)])
+                torch.addcmul(z.mul_(slope).add_(shift), incoming, scale, out=out)
+            else:
+                torch.mul(incoming, scale, out=out)
+    # Autograd casts each gradient to its tensor's dtype.
+    return input_grad, weight_grad if needs[1] else None, bias_grad if needs[2] else None
+
+
+def _convolution(op: Any, grad: Tensor, x: Packed, weight: Tensor, *rest: Any) -> Any:
+    """The stock op on a few examples at a time, where the weight is too small to mind that."""
+    if (
+        len(x.parts) < _SLICES_WORTH_IT
+        or _SLICES_WORTH_IT * weight.numel() > x.rows * x.shape[1:].numel()
+    ):
+        return None
+    input_grad = x.empty() if rest[-1][0] else None
+    buffer, totals = x.empty(x.rows), [None, None]
+    for parts, (incoming, out) in x.slices(grad, grad if input_grad is None else input_grad):
+        x.codec.decode(parts, x.kernels, values := buffer[: len(incoming)])
+        found = op(incoming, values, weight, *rest)
+        if input_grad is not None:
+            out.copy_(found[0])
+        for i, part in enumerate(found[1:]):
+            if rest[-1][i + 1]:
+                totals[i] = (
+                    part.to(working_dtype(x.dtype)) if totals[i] is None else totals[i].add_(part)
+                )
+    return input_grad, *totals
+
+
+def _pool(op: Any, grad: Tensor, x: Packed, *rest: Any) -> Tensor | None:
+    """The stock op on a few examples at a time. Max pooling's last argument is its indices."""
+    indices = rest[-1].packed if rest and isinstance(rest[-1], Unread) else None
+    if not isinstance(x.codec, Blank) or (indices is None and rest and torch.is_tensor(rest[-1])):
+        return None
+    result, slicing = x.empty(), indices or x
+    shape_only = x.empty(slicing.rows)
+    for parts, (incoming, out) in slicing.slices(grad, result):
+        if indices:
+            indices.codec.decode(parts, indices.kernels, some := indices.empty(len(out)))
+            rest = (*rest[:-1], some)
+        out.copy_(op(incoming, shape_only[: len(out)], *rest))
+    return result
+
+
+_IN_SLICES: dict[Any, Callable[..., Any]] = {
+    aten.threshold_backward.default: _masked,
+    aten.hardtanh_backward.default: _masked,
+    aten.convolution_backward.default: _convolution,
+    aten.native_batch_norm_backward.default: _batch_norm,
+    aten.max_pool2d_with_indices_backward.default: _pool,
+    aten.max_pool3d_with_indices_backward.default: _pool,
+    aten.avg_pool2d_backward.default: _pool,
+    aten.avg_pool3d_backward.default: _pool,
+    aten._adaptive_avg_pool2d_backward.default: _pool,
+    aten._adaptive_avg_pool3d_backward.default: _pool,
+}

@@ -1,0 +1,121 @@
+"""The forms in which one slice of a saved tensor is stored."""
+
+import math
+from abc import ABC, abstractmethod
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor
+
+from regrad.compression.layout import filling, flat
+from regrad.kernels.packing import Kernels
+
+Parts = tuple[Tensor, ...]
+
+
+class Codec(ABC):
+    @abstractmethod
+    def encode(self, values: Tensor, kernels: Kernels, seed: int) -> Parts: ...
+
+    @abstractmethod
+    def decode(self, parts: Parts, kernels: Kernels, out: Tensor) -> None:
+        """Fill `out`, which has the shape and memory order of the values, and no gaps."""
+
+
+@dataclass(frozen=True)
+class Quantized(Codec):
+    bits: int
+
+    def encode(self, values: Tensor, kernels: Kernels, seed: int) -> Parts:
+        return kernels.quantize(flat(values), self.bits, seed)
+
+    def decode(self, parts: Parts, kernels: Kernels, out: Tensor) -> None:
+        with filling(out) as values:
+            kernels.dequantize(parts[0], parts[1], self.bits, values)
+
+
+@dataclass(frozen=True)
+class Pruned(Codec):
+    keep: float
+
+    def count(self, values: Tensor) -> int:
+        return max(1, round(self.keep * values.numel()))
+
+    def encode(self, values: Tensor, kernels: Kernels, seed: int) -> Parts:
+        return kernels.prune(flat(values), self.count(values))
+
+    def decode(self, parts: Parts, kernels: Kernels, out: Tensor) -> None:
+        with filling(out) as values:
+            kernels.restore(parts[0], parts[1], values)
+
+
+@dataclass(frozen=True, eq=False)
+class Standardized(Codec):
+    """Batch norm's input, stored as (x - mean) * invstd.
+
+    A group spans channels, and backward multiplies each channel's error by its invstd. Stored as
+    it is, a nearly constant channel would take on its neighbours' error a hundred times over.
+    """
+
+    inner: Codec
+    mean: Tensor  # both in the working dtype, and shaped to broadcast
+    invstd: Tensor
+
+    def standardize(self, values: Tensor) -> Tensor:
+        return (values - self.mean).mul_(self.invstd)
+
+    def encode(self, values: Tensor, kernels: Kernels, seed: int) -> Parts:
+        return self.inner.encode(self.standardize(values), kernels, seed)
+
+    def decode(self, parts: Parts, kernels: Kernels, out: Tensor) -> None:
+        self.inner.decode(parts, kernels, out)
+        torch.addcdiv(self.mean, out, self.invstd, out=out)
+
+
+@dataclass(frozen=True)
+class Bitmap(Codec):
+    """One bit for whether a value lies between the bounds. It decodes to `inside` or `outside`."""
+
+    low: float = 0.0
+    high: float = math.nan  # no bound, not even for inf
+    inside: float = 1.0
+    outside: float = 0.0
+
+    def encode(self, values: Tensor, kernels: Kernels, seed: int) -> Parts:
+        return (kernels.mark(flat(values), self.low, self.high),)
+
+    def decode(self, parts: Parts, kernels: Kernels, out: Tensor) -> None:
+        with filling(out) as values:
+            kernels.select(parts[0], values.fill_(self.inside), values)
+            if self.outside:
+                values.masked_fill_(values == 0, self.outside)
+
+
+@dataclass(frozen=True, eq=False)
+class Offsets(Codec):
+    """Pooling indices, each as its distance from the index at which its window starts."""
+
+    starts: Tensor  # for each position of the output
+    reach: int  # the longest distance
+
+    def encode(self, values: Tensor, kernels: Kernels, seed: int) -> Parts:
+        dtype = next(each for each in _INTEGERS if self.reach <= torch.iinfo(each).max)
+        # Narrowing and subtracting both wrap around, so the cheaper order is as good.
+        return (values.to(dtype, copy=True).sub_(self.starts.to(dtype)),)
+
+    def decode(self, parts: Parts, kernels: Kernels, out: Tensor) -> None:
+        out.copy_(parts[0]).add_(self.starts)
+
+
+@dataclass(frozen=True)
+class Blank(Codec):
+    """For a tensor of which backward reads only the shape."""
+
+    def encode(self, values: Tensor, kernels: Kernels, seed: int) -> Parts:
+        return ()
+
+    def decode(self, parts: Parts, kernels: Kernels, out: Tensor) -> None:
+        out.zero_()
+
+
+_INTEGERS = (torch.uint8, torch.int16, torch.int32, torch.int64)

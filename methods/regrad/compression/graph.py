@@ -1,0 +1,80 @@
+"""Reading autograd's graph: its new nodes, what they saved, and where their inputs come from."""
+
+from typing import Any
+
+import torch
+from torch import nn
+
+from regrad.compression.saved import Saved
+
+Node = Any  # torch.autograd.graph.Node, whose saved attributes differ by op
+
+# Older versions of torch, 2.9 among them, show what a hook packed only by unpacking it.
+SHOWS_PACKED = hasattr(torch._C._autograd.SavedTensor, "data")
+
+_LOOKUPS = ("EmbeddingBackward0", "EmbeddingBagBackward0")
+_MAPS = (
+    "ConvolutionBackward0",
+    "AddmmBackward0",
+    "MmBackward0",
+    "BmmBackward0",
+    "_ReplacedBackward",
+)
+_LONGEST_PARAMETRISATION = 32  # nodes
+
+
+class Found(Exception):
+    """Raised by an unpack hook, to show what it was given and unpack nothing."""
+
+
+def unwrapped(node: Node) -> Node:
+    """The node of an in-place op on a view lies inside another one."""
+    return getattr(node, "_wrapped_node", None) or node
+
+
+def saved_by(node: Node, slot: str) -> Saved | None:
+    """What our hook made of one of the node's tensors. Of a Function's "tensors", the first."""
+    try:
+        if SHOWS_PACKED:
+            raw = getattr(node, f"_raw_saved_{slot}")
+            packed = next((each.data for each in (raw if slot == "tensors" else [raw])), None)
+            return packed if isinstance(packed, Saved) else None
+        getattr(node, "saved_tensors" if slot == "tensors" else f"_saved_{slot}")
+    except Found as found:
+        return found.args[0]
+    except RuntimeError:  # a backward pass inside the forward pass has freed it
+        pass
+    return None
+
+
+def new_nodes(ends: list[Node], first: int, seen: set[int]) -> list[Node]:
+    """The nodes behind `ends` from number `first` on, oldest first. Adds them to `seen`."""
+    found, stack = [], list(ends)
+    while stack:
+        node = stack.pop()
+        if node is None or not node.next_functions:
+            continue
+        if (number := node._sequence_nr()) >= first and number not in seen:
+            seen.add(number)
+            found.append(node)
+            stack.extend(before for before, _ in node.next_functions)
+    return sorted(found, key=lambda node: node._sequence_nr())
+
+
+def makes_weight(node: Node) -> bool:
+    """Whether its output is made of parameters alone: a cast, a view, a parametrisation."""
+    stack = [node]
+    for _ in range(_LONGEST_PARAMETRISATION):
+        if not stack:
+            return True
+        node = stack.pop()
+        if node is None:
+            return False
+        inputs = [before for before, _ in node.next_functions]
+        if not inputs and not isinstance(getattr(node, "variable", None), nn.Parameter):
+            return False
+        # Data needs no gradient, so the graph shows it only as a missing input.
+        if node.name() in _LOOKUPS or (node.name() in _MAPS and None in inputs):
+            return False
+        stack.extend(filter(None, inputs))
+    return False

@@ -1,0 +1,39 @@
+"""A tensor's values in the order in which they lie in memory."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+
+import torch
+from torch import Tensor
+
+
+def memory_order(tensor: Tensor) -> tuple[int, ...]:
+    """The dimensions, from the outermost to the innermost."""
+    strides = tensor.stride()
+    return tuple(sorted(range(len(strides)), key=lambda dim: -strides[dim]))
+
+
+def has_no_gaps(tensor: Tensor) -> bool:
+    return tensor.permute(memory_order(tensor)).is_contiguous()
+
+
+def working_dtype(dtype: torch.dtype) -> torch.dtype:
+    """What the kernels compute in: float32 holds every smaller float exactly."""
+    return torch.float64 if dtype == torch.float64 else torch.float32
+
+
+def flat(tensor: Tensor) -> Tensor:
+    """The values in memory order and in the working dtype: a view, where that is possible."""
+    ordered = tensor.permute(memory_order(tensor))
+    return ordered.to(working_dtype(tensor.dtype)).contiguous().view(-1)
+
+
+@contextmanager
+def filling(out: Tensor) -> Iterator[Tensor]:
+    """A flat tensor of the working dtype, whose values end up in `out`, which has no gaps."""
+    values = out.permute(memory_order(out)).view(-1)
+    if out.dtype == working_dtype(out.dtype):
+        yield values
+    else:
+        yield (wide := torch.empty_like(values, dtype=working_dtype(out.dtype)))
+        values.copy_(wide)

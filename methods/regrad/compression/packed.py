@@ -1,0 +1,61 @@
+"""A tensor that is stored in slices, so that no step needs a second copy of all of it."""
+
+from collections.abc import Iterator
+from dataclasses import dataclass
+from random import Random
+
+import torch
+from torch import Tensor
+
+from regrad.compression.codecs import Codec, Parts
+from regrad.compression.layout import memory_order
+from regrad.kernels.packing import Kernels
+
+# On a CPU a slice stays in the cache between two ops. Elsewhere it must outweigh their launches.
+CPU_SLICE, DEVICE_SLICE = 2**20, 2**23
+
+
+@dataclass(frozen=True, eq=False)
+class Packed:
+    """The slices are along the dimension that is outermost in memory, usually the examples."""
+
+    codec: Codec
+    kernels: Kernels
+    shape: torch.Size
+    order: tuple[int, ...]
+    dtype: torch.dtype
+    device: torch.device
+    rows: int  # of a slice
+    parts: list[Parts]
+
+    @staticmethod
+    def of(tensor: Tensor, codec: Codec, kernels: Kernels, seeds: Random) -> "Packed":
+        order = memory_order(tensor)
+        size = CPU_SLICE if tensor.is_cpu else DEVICE_SLICE
+        rows = max(1, size * tensor.shape[order[0]] // tensor.numel())
+        parts = [
+            codec.encode(values, kernels, seeds.getrandbits(31))
+            for values in tensor.split(rows, order[0])
+        ]
+        return Packed(codec, kernels, tensor.shape, order, tensor.dtype, tensor.device, rows, parts)
+
+    def empty(self, rows: int | None = None, dtype: torch.dtype | None = None) -> Tensor:
+        """A new tensor in this one's memory order: whole, or of at most so many rows."""
+        shape = list(self.shape)
+        shape[self.order[0]] = min(shape[self.order[0]], rows or shape[self.order[0]])
+        fresh = torch.empty_permuted(
+            shape, self.order, dtype=dtype or self.dtype, device=self.device
+        )
+        self.kernels.prepare(fresh)
+        return fresh
+
+    def slices(self, *tensors: Tensor) -> Iterator[tuple[Parts, tuple[Tensor, ...]]]:
+        """Each slice's parts, with the same slice of other tensors."""
+        pieces = zip(*(tensor.split(self.rows, self.order[0]) for tensor in tensors), strict=True)
+        return zip(self.parts, pieces, strict=True)
+
+    def decode(self) -> Tensor:
+        whole = self.empty()
+        for parts, (out,) in self.slices(whole):
+            self.codec.decode(parts, self.kernels, out)
+        return whole

@@ -1,0 +1,169 @@
+"""For each op, the form in which its backward pass gets each saved tensor.
+
+An op that is not listed keeps its tensors whole. That covers the losses, and every op whose
+gradient a small error would ruin: one that divides by what it saved, or tests it for equality.
+"""
+
+import math
+from collections.abc import Callable, Iterator
+from functools import partial
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from regrad.compression.codecs import Bitmap, Blank, Codec, Offsets, Standardized
+from regrad.compression.graph import Node, makes_weight, saved_by
+from regrad.compression.layout import memory_order, working_dtype
+from regrad.compression.saved import Saved
+
+
+class Form(NamedTuple):
+    saved: Saved | None
+    lossless: Codec | None = None  # None: the rule's codec, if it has one
+    of_layer: bool = False  # saved by a layer, and so by no loss
+    in_slices: bool = False
+    around: Callable[[Codec], Codec] | None = None  # wraps the rule's codec
+
+
+Plan = Callable[[Node], Iterator[Form]]
+
+
+def _input(node: Node, slot: str = "input", edge: int = 0) -> Saved | None:
+    """The saved input, unless it is a weight."""
+    return None if makes_weight(node.next_functions[edge][0]) else saved_by(node, slot)
+
+
+def _layer(node: Node, slot: str = "input") -> Iterator[Form]:
+    yield Form(_input(node, slot), of_layer=True)
+
+
+def _convolution(node: Node) -> Iterator[Form]:
+    frozen = node.next_functions[1][0] is None  # dL/dx needs no input
+    yield Form(_input(node), Blank() if frozen else None, of_layer=True, in_slices=True)
+
+
+def _product(node: Node, slots: tuple[str, str]) -> Iterator[Form]:
+    """An operand that needs no gradient may be a frozen weight's copy, unless it meets a weight."""
+    weights = [makes_weight(before) for before, _ in node.next_functions[-2:]]
+    for slot, is_weight, meets_weight in zip(slots, weights, reversed(weights), strict=True):
+        saved = saved_by(node, slot)
+        if saved and not is_weight and (saved.needs_grad or meets_weight):
+            yield Form(saved, of_layer=meets_weight)
+
+
+def _multiplication(node: Node) -> Iterator[Form]:
+    for edge, slot in enumerate(("self", "other")):
+        saved = _input(node, slot, edge)
+        if saved and saved.needs_grad:
+            yield Form(saved)
+        elif saved and saved.can_shrink and (scale := _dropout_scale(saved.whole)):
+            yield Form(saved, Bitmap(inside=scale))
+
+
+def _dropout_scale(noise: Tensor | None) -> float | None:
+    """On a CPU, dropout multiplies by a tensor of zeros and one other value."""
+    if noise is None or not (noise.is_cpu and noise.is_floating_point()):
+        return None
+    scale = float(noise.max())
+    return scale if scale > 0 and (noise == scale).logical_or_(noise == 0).all() else None
+
+
+def _activation(node: Node, slot: str) -> Iterator[Form]:
+    if not makes_weight(node):
+        yield Form(saved_by(node, slot))
+
+
+def _bitmap(node: Node, slot: str, in_slices: bool = False) -> Iterator[Form]:
+    yield Form(saved_by(node, slot), Bitmap(), in_slices=in_slices)
+
+
+def _hardtanh(node: Node) -> Iterator[Form]:
+    low, high = node._saved_min_val, node._saved_max_val
+    inside = (low + high) / 2 or high / 2  # Bitmap needs a value other than 0
+    if math.isfinite(inside) and low < inside:
+        yield Form(saved_by(node, "self"), Bitmap(low, high, inside, -math.inf), in_slices=True)
+
+
+def _batch_norm(node: Node) -> Iterator[Form]:
+    x, training = _input(node), node._saved_training
+    slots = ("result1", "result2") if training else ("running_mean", "running_var")
+    mean, spread = (saved and saved.whole for saved in (saved_by(node, slot) for slot in slots))
+    if x is None or x.whole is None or mean is None or spread is None:
+        return
+    if x.place is None or memory_order(x.whole)[0] != 0:
+        yield Form(x, of_layer=True)
+        return
+    shape, dtype = (-1, *[1] * (x.whole.dim() - 2)), working_dtype(x.whole.dtype)
+    mean, spread = mean.to(dtype, copy=not training).view(shape), spread.to(dtype).view(shape)
+    if not training:
+        native = node.name() == "NativeBatchNormBackward0"
+        spread = (spread + (node._saved_eps if native else node._saved_epsilon)).rsqrt()
+    around = partial(Standardized, mean=mean, invstd=spread)
+    yield Form(x, of_layer=True, in_slices=True, around=around)
+
+
+def _pool(node: Node) -> Iterator[Form]:
+    yield Form(saved_by(node, "self"), Blank(), in_slices=True)
+
+
+def _max_pool(node: Node, dims: int) -> Iterator[Form]:
+    x, indices = saved_by(node, "self"), saved_by(node, "result1")
+    if x is None or x.whole is None or indices is None or indices.whole is None:
+        return
+    if indices.can_shrink and memory_order(indices.whole)[0] < indices.whole.dim() - dims:
+        size, stride, padding, dilation = (
+            values * (dims // len(values))
+            for values in (
+                node._saved_kernel_size,
+                node._saved_stride or node._saved_kernel_size,
+                node._saved_padding,
+                node._saved_dilation,
+            )
+        )
+        starts, reach = indices.whole.new_zeros(()), 0
+        for dim in range(-dims, 0):
+            along = torch.arange(indices.whole.shape[dim], device=starts.device)
+            width = x.whole.shape[dim]
+            starts = starts[..., None] * width + along * stride[dim] - padding[dim]
+            reach = reach * width + (size[dim] - 1) * dilation[dim]
+        yield Form(indices, Offsets(starts, reach), in_slices=True)
+    yield from _pool(node)
+
+
+def _each(names: str, plan: Plan) -> dict[str, Plan]:
+    return {f"{name}Backward0": plan for name in names.split()}
+
+
+_ATTENTIONS = (
+    "ScaledDotProductFlashAttentionForCpu ScaledDotProductFlashAttention "
+    "ScaledDotProductEfficientAttention ScaledDotProductCudnnAttention"
+)
+
+# By the name of autograd's node. The plans in SAVE_OUTPUT read what is saved after the op has run.
+SAVE_OUTPUT: dict[str, tuple[str, Callable[..., Iterator[Form]]]] = {
+    "ReluBackward0": ("result", partial(_bitmap, in_slices=True)),
+    "LeakyReluBackward1": ("result", _bitmap),
+    "EluBackward1": ("result", _activation),
+    **{f"{op}Backward0": ("result", _activation) for op in ("Sigmoid", "Tanh")},
+    **{f"{op}Backward0": ("result", _activation) for op in ("Softmax", "SafeSoftmax")},
+    **{f"{op}Backward0": ("output", _activation) for op in _ATTENTIONS.split()},
+}
+PLANS: dict[str, Plan] = {
+    **{name: partial(plan, slot=slot) for name, (slot, plan) in SAVE_OUTPUT.items()},
+    **_each("Convolution", _convolution),
+    "_ReplacedBackward": partial(_layer, slot="tensors"),  # a layer that has another rule
+    **_each("Addmm", partial(_product, slots=("mat1", "mat2"))),
+    **_each("Mm Bmm", partial(_product, slots=("self", "mat2"))),
+    **_each("Baddbmm", partial(_product, slots=("batch1", "batch2"))),
+    **_each("Mul", _multiplication),
+    **_each("NativeBatchNorm CudnnBatchNorm MiopenBatchNorm", _batch_norm),
+    **_each("NativeLayerNorm NativeGroupNorm FusedRmsNorm", _layer),
+    **_each("Gelu Silu Mish Hardswish Hardsigmoid Softplus Elu", partial(_activation, slot="self")),
+    **_each("LeakyRelu", partial(_bitmap, slot="self")),
+    **_each("Hardtanh", _hardtanh),
+    **_each("NativeDropout", partial(_bitmap, slot="result1")),
+    **_each("MaxPool2DWithIndices", partial(_max_pool, dims=2)),
+    **_each("MaxPool3DWithIndices", partial(_max_pool, dims=3)),
+    **_each("AvgPool2D AvgPool3D AdaptiveAvgPool2D AdaptiveAvgPool3D", _pool),
+}

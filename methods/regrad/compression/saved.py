@@ -1,0 +1,113 @@
+"""What autograd holds in place of one saved tensor."""
+
+from collections.abc import Callable
+from dataclasses import replace
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor, nn
+from torch.multiprocessing.reductions import StorageWeakRef
+
+from regrad.compression.backward import Unread
+from regrad.compression.layout import has_no_gaps
+from regrad.compression.packed import Packed
+from regrad.compression.version import check_version
+
+
+class Place(NamedTuple):
+    """Where a tensor's values lie. Views that only reshape or transpose it have the same place."""
+
+    storage: StorageWeakRef  # keeps no values alive, but no other storage can take its identity
+    version: int
+    dtype: torch.dtype
+    offset: int
+    extent: object
+
+    @staticmethod
+    def of(tensor: Tensor) -> "Place | None":
+        """None for anything but a plain tensor with values."""
+        if (
+            type(tensor) not in (Tensor, nn.Parameter)
+            or tensor.layout != torch.strided
+            or tensor.is_nested
+            or tensor.is_meta
+            or tensor.is_neg()
+            or tensor.is_inference()
+            or not (tensor.dim() and tensor.numel() and torch._C._has_storage(tensor))
+        ):
+            return None
+        extent = tensor.numel() if has_no_gaps(tensor) else (tensor.shape, tensor.stride())
+        storage = StorageWeakRef(tensor.untyped_storage())
+        return Place(storage, tensor._version, tensor.dtype, int(tensor.storage_offset()), extent)
+
+
+class Saved:
+    """Holds the tensor whole, until it is known which op saved it and for what."""
+
+    def __init__(self, layer: str, tensor: Tensor) -> None:
+        self.layer = layer
+        self.place = Place.of(tensor)
+        self.parameter = isinstance(tensor, nn.Parameter) or isinstance(tensor._base, nn.Parameter)
+        self.needs_grad = tensor.requires_grad
+        self.whole: Tensor | None = tensor.detach()
+        self.packed: Packed | None = None
+        self._in_slices = False
+        self._view = (tensor.shape, tensor.stride()) if self.place else None
+        self._version, self._watch = tensor._version, self.whole
+        self._fetch: Callable[[], Tensor | Packed] | None = None
+
+    @property
+    def can_shrink(self) -> bool:
+        """Whether it is unchanged, no parameter, and no expanded view of something smaller."""
+        tensor = self.whole
+        if tensor is None or self.place is None or self.parameter:
+            return False
+        repeats = any(s == 0 and n > 1 for n, s in zip(tensor.shape, tensor.stride(), strict=True))
+        fits = tensor.nbytes <= tensor.untyped_storage().nbytes()
+        return tensor._version == self._version and fits and not repeats
+
+    def store(self, packed: Packed, in_slices: bool) -> None:
+        """`in_slices`: the op's backward pass may be one that reads the slices in turn."""
+        self.packed, self._in_slices = packed, in_slices
+        self._let_go()
+
+    def share(self, other: Tensor) -> None:
+        """Read the values from a tensor on the same storage, which is kept whole anyway."""
+        assert self.place and self._view
+        self.whole, self.packed = other.as_strided(*self._view, self.place.offset), None
+
+    def hand_to(self, pack: Callable[[Tensor], Any], unpack: Callable[[Any], Tensor]) -> None:
+        """Let the hooks around ours, such as checkpointing's, keep what there is to keep."""
+        if self.packed is None:
+            assert self.whole is not None
+            held = pack(self.whole)
+            self._fetch = lambda: unpack(held)
+        else:
+            parts = [[pack(part) for part in each] for each in self.packed.parts]
+            rest = replace(self.packed, parts=[])
+            self._fetch = lambda: replace(rest, parts=[tuple(map(unpack, each)) for each in parts])
+        self.packed = None
+        self._let_go()
+
+    def unpack(self) -> Tensor:
+        check_version(self.layer, self._watch, self._version)
+        found = self._fetch() if self._fetch else self.packed or self.whole
+        if not isinstance(found, Packed):
+            assert found is not None
+            return found
+        # A backward pass that is recorded for create_graph must be made of stock ops.
+        if self._in_slices and found.order[0] == 0 and not torch.is_grad_enabled():
+            return Unread(found)
+        return self.as_saved(found.decode())
+
+    def as_saved(self, decoded: Tensor) -> Tensor:
+        """Another op may have packed these values first, in another shape."""
+        assert self.place and self._view
+        return decoded.as_strided(*self._view) if isinstance(self.place.extent, int) else decoded
+
+    def _let_go(self) -> None:
+        if self.whole is not None and self.place:
+            # An alias shares the count of in-place changes, and goes on doing so without values.
+            self._watch = self.whole.detach()
+            self._watch.data = self.whole.new_empty(0)
+        self.whole = None

@@ -1,0 +1,179 @@
+"""Compress what is saved during one call of a layer.
+
+The forward pass is torch's own, under saved-tensor hooks. A hook is not told which op saves a
+tensor, so it keeps the tensor whole at first. Each later save reads the part of the graph that is
+new behind it, and packs what those nodes hold by their plans.
+"""
+
+import warnings
+from collections.abc import Callable
+from itertools import count
+from random import Random
+from typing import Any
+from weakref import WeakValueDictionary
+
+import torch
+from torch import Tensor
+from torch.autograd.graph import saved_tensors_hooks
+from torch.utils._pytree import tree_leaves
+
+from regrad.compression import graph
+from regrad.compression.codecs import Codec, Quantized
+from regrad.compression.graph import Found, Node, new_nodes, saved_by, unwrapped
+from regrad.compression.layout import memory_order
+from regrad.compression.packed import Packed
+from regrad.compression.plans import PLANS, SAVE_OUTPUT, Form
+from regrad.compression.saved import Place, Saved
+from regrad.compression.seeds import next_seeds
+from regrad.kernels.packing import Kernels
+
+# Is shown each tensor as it is packed, with the node that saved it, so that `verify` can check it.
+Witness = Callable[[Node, Saved, Tensor], None]
+
+
+class Compressor:
+    """One rule on some layers. They share a tensor that several of them save in one pass."""
+
+    def __init__(self, codec: Codec | None, kernels: Callable[[str, Tensor], Kernels]) -> None:
+        self.codec, self.kernels = codec, kernels
+        self.witness: Witness | None = None
+        self._packed: WeakValueDictionary[Place, Packed] = WeakValueDictionary()
+        self._called: set[str] = set()
+
+    def run(self, layer: str, forward: Callable[[], Any]) -> Any:
+        # Seeds are taken under no_grad too, as in reentrant checkpointing's first pass.
+        seeds = next_seeds() if isinstance(self.codec, Quantized) else Random(0)
+        if not torch.is_grad_enabled():
+            return forward()
+        around = outer_hooks()
+        if around or layer in self._called:  # another pass, or one that may be run again alone
+            self._packed, self._called = WeakValueDictionary(), set()
+        self._called.add(layer)
+        scope = _Scope(self, layer, seeds, self._packed)
+        try:
+            with saved_tensors_hooks(scope.pack, scope.unpack):
+                output = forward()
+            with torch.no_grad():
+                scope.finish([leaf for leaf in tree_leaves(output) if torch.is_tensor(leaf)])
+                for saved in list(scope.saved.values()) if around else ():
+                    saved.hand_to(*around)
+            return output
+        finally:
+            scope.close()
+
+
+def outer_hooks() -> Any:
+    """The (pack, unpack) hooks in force, or None. Autograd calls only the innermost pair."""
+    return torch._C._autograd._top_saved_tensors_default_hooks(False)
+
+
+class _Scope:
+    def __init__(
+        self,
+        owner: Compressor,
+        layer: str,
+        seeds: Random,
+        packed: WeakValueDictionary[Place, Packed],
+    ) -> None:
+        self.saved: WeakValueDictionary[int, Saved] = WeakValueDictionary()
+        self._owner, self._layer, self._seeds, self._packed = owner, layer, seeds, packed
+        self._numbers, self._first = count(), torch.autograd._get_sequence_nr()
+        self._seen: set[int] = set()
+        self._savers: set[int] = set()
+        self._unfinished: list[Node] = []
+        # What may belong to a loss written by hand. It does not, once a layer follows it.
+        self._waiting: list[tuple[Node, Form]] = []
+        self._reading = False
+
+    def pack(self, tensor: Tensor) -> Saved:
+        self._savers.add(torch.autograd._get_sequence_nr() - 1)
+        self.saved[next(self._numbers)] = saved = Saved(self._layer, tensor)
+        self._read([tensor.grad_fn])
+        return saved
+
+    def unpack(self, saved: Saved) -> Tensor:
+        if self._reading:
+            raise Found(saved)
+        return saved.unpack()
+
+    def finish(self, outputs: list[Tensor]) -> None:
+        self._read([output.grad_fn for output in outputs])
+        if not any(output.dim() == 0 and output.requires_grad for output in outputs):
+            # The loss reads the outputs, and may divide by what a last softmax saved.
+            returned = {place.storage for place in map(Place.of, outputs) if place}
+            for node, form in self._waiting:
+                if form.saved and form.saved.place and form.saved.place.storage not in returned:
+                    self._store(node, form)
+
+        saved = [(each, each.place[:3]) for each in self.saved.values() if each.place]
+        whole = {memory: each.whole for each, memory in saved if each.whole is not None}
+        for each, memory in saved:
+            if each.whole is None and (other := whole.get(memory)) is not None:
+                each.share(other)
+
+    def close(self) -> None:
+        """The graph holds the hooks, and so this scope, which must not hold the graph."""
+        self._unfinished, self._waiting, self._seen, self._savers = [], [], set(), set()
+
+    def _read(self, ends: list[Node]) -> None:
+        nodes = [*self._unfinished, *map(unwrapped, new_nodes(ends, self._first, self._seen))]
+        if not nodes:
+            return
+        self._unfinished, self._reading = [], True
+        try:
+            for node in nodes:
+                self._follow_plan(node)
+        finally:
+            self._reading = False
+
+    def _follow_plan(self, node: Node) -> None:
+        name = node.name()
+        if name == "CompiledFunctionBackward":
+            warnings.warn(
+                f"CompressSaved does not reach the compiled code inside layer {self._layer!r}. "
+                "Apply it to the model first, then compile the whole model or nothing",
+                RuntimeWarning,
+                stacklevel=2,
+            )
+        if name not in PLANS or not (graph.SHOWS_PACKED or node._sequence_nr() in self._savers):
+            return
+        if name in SAVE_OUTPUT and saved_by(node, SAVE_OUTPUT[name][0]) is None:
+            if node._sequence_nr() >= torch.autograd._get_sequence_nr() - _NODES_OF_ONE_OP:
+                self._unfinished.append(node)  # this very save may be its output
+            return
+        for form in list(PLANS[name](node)):
+            if form.of_layer:
+                waiting, self._waiting = self._waiting, []
+                for earlier in waiting:
+                    self._store(*earlier)
+            if form.of_layer or form.lossless:
+                self._store(node, form)
+            elif self._owner.codec:
+                self._waiting.append((node, form))
+
+    def _store(self, node: Node, form: Form) -> None:
+        saved, codec = form.saved, form.lossless or self._owner.codec
+        if codec is None or saved is None or not saved.can_shrink:
+            return
+        tensor, place = saved.whole, saved.place
+        assert tensor is not None and place
+        if tensor.is_complex() or not (form.lossless or tensor.is_floating_point()):
+            return
+        packed = None if form.lossless else self._packed.get(place)
+        # Another op may have packed it in another shape, or by another batch norm's statistics.
+        fits = packed is None or (
+            not form.around and (packed.shape, packed.order) == (tensor.shape, memory_order(tensor))
+        )
+        if packed is None:
+            kernels = self._owner.kernels(self._layer, tensor)
+            packed = Packed.of(
+                tensor, form.around(codec) if form.around else codec, kernels, self._seeds
+            )
+            if not form.lossless:
+                self._packed[place] = packed
+        saved.store(packed, form.in_slices and fits)
+        if self._owner.witness:
+            self._owner.witness(node, saved, tensor)
+
+
+_NODES_OF_ONE_OP = 3  # in place on a view: its own, one that copies it in, and the new view's

@@ -1,0 +1,56 @@
+"""Kernels that pack and unpack a flat tensor: `stock`, `cpu` and `cuda`, which share one format.
+
+Codes: each GROUP values fill W = GROUP * bits / 32 words of 32 bits. Word j holds values j, j + W,
+j + 2W and so on from its lowest bits up, so that vectors of any width pack with shifts alone.
+
+Ranges: one word a group, with `low` in its upper half and `step` in its lower, both as bfloat16
+and rounded outwards. A value decodes to low + code * step.
+
+Bitmaps: bit j of word i stands for value 32 * i + j.
+"""
+
+from typing import Protocol
+
+from torch import Tensor
+
+GROUP = 256
+
+# Value i is rounded up or down by a hash of (i, seed), which no split into threads can change:
+# h = i * GOLDEN + seed, then h = (h ^ h >> shift) * factor for each round, and its top 16 bits.
+GOLDEN = 0x9E3779B1
+ROUNDS = ((16, 0x7FEB352D), (15, 0x846CA68B))
+
+
+class Kernels(Protocol):
+    """Every tensor is flat and contiguous, and not empty."""
+
+    def quantize(self, values: Tensor, bits: int, seed: int) -> tuple[Tensor, Tensor]:
+        """The codes, and each group's range. A group with NaN or inf decodes to NaN."""
+
+    def dequantize(self, codes: Tensor, ranges: Tensor, bits: int, out: Tensor) -> None: ...
+
+    def mark(self, values: Tensor, low: float, high: float) -> Tensor:
+        """The bitmap of `not (value <= low or value >= high)`, so NaN is no bound."""
+
+    def select(self, bitmap: Tensor, values: Tensor, out: Tensor) -> None:
+        """The marked values, and zero elsewhere. `out` may be `values`."""
+
+    def prune(self, values: Tensor, k: int) -> tuple[Tensor, Tensor]:
+        """The bitmap and the list of the values that are as large as the k-th largest, and not 0.
+
+        NaN counts as inf.
+        """
+
+    def restore(self, bitmap: Tensor, kept: Tensor, out: Tensor) -> None: ...
+
+    def prepare(self, fresh: Tensor) -> None:
+        """Called on a new tensor, of any shape and dtype, that is about to be filled."""
+
+
+def groups(count: int) -> int:
+    return -(-count // GROUP)
+
+
+def words(count: int) -> int:
+    """The length of a bitmap."""
+    return -(-count // 32)

@@ -1,0 +1,134 @@
+"""Every set of packing kernels against the format's promises, and against the stock ops."""
+
+import math
+import os
+
+import pytest
+import torch
+
+from regrad.kernels.packing import cpu, stock
+
+KERNELS = {"stock": stock, "cpu": cpu}
+DEVICE = "cpu"
+if os.environ.get("PACKING_IN_TRITON"):  # set by test_packing_builds.py
+    from regrad.kernels.packing import cuda
+
+    KERNELS, DEVICE = {"triton": cuda}, os.environ["PACKING_IN_TRITON"]
+
+# The longest spans several of the C++ tasks, which the interpreter would take seconds for.
+every_size = pytest.mark.parametrize("size", [1, 255, 1300, *[70_001] * ("cpu" in KERNELS)])
+every_width = pytest.mark.parametrize("bits", [2, 4, 8])
+
+
+@pytest.fixture(params=KERNELS)
+def kernels(request):
+    with torch.device(DEVICE):
+        yield KERNELS[request.param]
+
+
+def rounded(kernels, values, bits, seed=1):
+    out = torch.empty_like(values)
+    kernels.dequantize(*kernels.quantize(values, bits, seed), bits, out)
+    return out
+
+
+def pruned(kernels, values, k):
+    out = torch.full_like(values, 7.0)
+    kernels.restore(*kernels.prune(values, k), out)
+    return out
+
+
+@every_size
+@every_width
+def test_a_value_moves_less_than_a_step_of_its_group(kernels, size, bits):
+    values = torch.randn(size) * (torch.arange(size) // 256 % 5 * 3.0).exp()
+    found = rounded(kernels, values, bits)
+    for group, decoded in zip(values.split(256), found.split(256), strict=True):
+        span = group.max() - group.min() + group.min().abs() / 128
+        assert (decoded - group).abs().max() <= 1.01 * span / (2**bits - 1)
+        assert len(decoded.unique()) <= 2**bits
+
+
+@every_size
+@every_width
+def test_the_same_seed_gives_the_codes_of_the_stock_ops(kernels, size, bits):
+    values, out = torch.randn(size), torch.empty(size)
+    codes, ranges = kernels.quantize(values, bits, 2**31 - 1)
+    assert codes.nbytes + ranges.nbytes == math.ceil(size / 256) * (32 * bits + 4)
+    stock.dequantize(codes, ranges, bits, out)
+    differs = (out - rounded(stock, values, bits, 2**31 - 1)).abs() > 1e-5
+    assert differs.sum() <= size // 5000  # a fused multiply-add can tip a value that is on the edge
+
+
+def test_rounding_has_no_bias(kernels):
+    group = torch.randn(256)
+    found = rounded(kernels, group.repeat(100), 2).view(100, 256)
+    step = (group.max() - group.min()) / 3
+    assert (found.mean(0) - group).abs().max() < 5 * (step / 2) / math.sqrt(100)
+    assert (found - group).mean().abs() < 5 * (step / 2) / math.sqrt(100 * 256)
+
+
+def test_another_seed_rounds_independently(kernels):
+    values = torch.randn(4096)
+    errors = torch.stack([rounded(kernels, values, 4, seed) - values for seed in (1, 2)])
+    assert errors.corrcoef()[0, 1].abs() < 0.08
+
+
+@pytest.mark.parametrize("scale", [0, 1e-42, 1, 1e37])
+def test_zeros_stay_zero_beside_positive_values_of_any_size(kernels, scale):
+    values = torch.randn(300).relu() * scale
+    found = rounded(kernels, values, 4)
+    assert found.isfinite().all()
+    assert not found[values == 0].any()
+
+
+@pytest.mark.parametrize("bad", [math.nan, math.inf, -math.inf])
+def test_nan_and_inf_spoil_their_group_and_no_other(kernels, bad):
+    values = torch.randn(800)
+    values[300] = bad
+    assert rounded(kernels, values, 4).isnan().tolist() == [256 <= i < 512 for i in range(800)]
+    torch.testing.assert_close(pruned(kernels, values, 1)[300], values[300], equal_nan=True)
+
+
+@every_size
+@pytest.mark.parametrize("high", [math.nan, 1.0])
+def test_a_bitmap_selects_what_lies_between_the_bounds(kernels, size, high):
+    values, grad, out = torch.randn(size), torch.randn(size), torch.empty(size)
+    values[::7], values[1::11], values[2::13], values[3::17] = 0, math.nan, math.inf, 1
+    grad[::7] = math.inf  # unmarked, so it must become 0 and not NaN
+    kernels.select(kernels.mark(values, 0.0, high), grad, out)
+    wanted = torch.ops.aten.threshold_backward(grad, values, 0).masked_fill(values >= high, 0)
+    assert torch.equal(out, wanted)
+
+
+@every_size
+@pytest.mark.parametrize("share", [0.001, 0.3, 1])
+def test_pruning_keeps_the_largest_magnitudes(kernels, size, share):
+    values = (torch.randperm(size) + 1.0) * torch.randn(size).sign()
+    k = max(1, round(share * size))
+    assert torch.equal(pruned(kernels, values, k), values * (values.abs() > size - k))
+
+
+def test_pruning_keeps_ties_and_stores_no_zero(kernels):
+    values = torch.tensor([0.0, 2, -1, 1, 0.5, 0])
+    assert pruned(kernels, values, 2).tolist() == [0, 2, -1, 1, 0, 0]
+    assert kernels.prune(values, 6)[1].tolist() == [2, -1, 1, 0.5]
+    assert not pruned(kernels, torch.zeros(40), 3).any()
+
+
+@pytest.mark.skipif("cpu" not in KERNELS, reason="about the C++")
+class TestCpu:
+    def test_the_number_of_threads_changes_nothing(self):
+        values, before, found = torch.randn(200_000), torch.get_num_threads(), []
+        try:
+            for threads in (1, 3):
+                torch.set_num_threads(threads)
+                found.append([*cpu.quantize(values, 4, 5), *cpu.prune(values, 999)])
+        finally:
+            torch.set_num_threads(before)
+        assert all(map(torch.equal, *found))
+
+    @pytest.mark.parametrize("values", [torch.ones(8).double(), torch.ones(16)[::2]])
+    def test_a_tensor_that_it_would_misread_is_refused(self, values):
+        with pytest.raises(ValueError, match=r"contiguous values of torch\.float32"):
+            cpu.quantize(values, 4, 0)
