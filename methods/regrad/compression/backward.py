@@ -16,7 +16,7 @@ from regrad.compression.layout import filling, flat, working_dtype
 from regrad.compression.packed import Packed
 
 aten = torch.ops.aten
-_SLICES_WORTH_IT = 4
+_MANY = 4
 
 
 class Unread(Tensor):
@@ -48,7 +48,7 @@ def _masked(op: Any, grad: Tensor, mask: Packed, *bounds: float) -> Tensor | Non
         return None
     result = mask.empty(dtype=grad.dtype)
     same_order = grad.permute(mask.order).is_contiguous()
-    for (bitmap,), (incoming, out) in mask.slices(grad, result):
+    for _, (bitmap,), (incoming, out) in mask.slices(grad, result):
         values = flat(incoming if same_order else out.copy_(incoming))
         with filling(out) as selected:
             mask.kernels.select(bitmap, values, selected)
@@ -67,7 +67,7 @@ def _batch_norm(
     zeros, weight_grad, bias_grad = (torch.zeros_like(ones) for _ in range(3))
     buffer, same_order = x.empty(x.rows, dtype), grad.permute(x.order).is_contiguous()
 
-    for parts, (incoming,) in x.slices(grad):
+    for _, parts, (incoming,) in x.slices(grad):
         codec.inner.decode(parts, x.kernels, z := buffer[: len(incoming)])
         g = incoming.to(dtype) if same_order else torch.empty_like(z).copy_(incoming)
         sums = op(g, z, ones, None, None, zeros, ones, True, eps, [False, True, True])
@@ -80,7 +80,7 @@ def _batch_norm(
         scale = codec.invstd if weight is None else codec.invstd * weight.view_as(codec.invstd)
         per_sum = scale / -(grad.numel() // len(ones))
         slope, shift = (per_sum * total.view_as(scale) for total in (weight_grad, bias_grad))
-        for parts, (incoming, out) in x.slices(grad, input_grad):
+        for _, parts, (incoming, out) in x.slices(grad, input_grad):
             if training:
                 codec.inner.decode(parts, x.kernels, z := buffer[: len(out)])
                 torch.addcmul(z.mul_(slope).add_(shift), incoming, scale, out=out)
@@ -92,23 +92,22 @@ def _batch_norm(
 
 def _convolution(op: Any, grad: Tensor, x: Packed, weight: Tensor, *rest: Any) -> Any:
     """The stock op on a few examples at a time, where the weight is too small to mind that."""
-    if (
-        len(x.parts) < _SLICES_WORTH_IT
-        or _SLICES_WORTH_IT * weight.numel() > x.rows * x.shape[1:].numel()
-    ):
+    large = len(x.parts) >= _MANY and x.rows * x.shape[1:].numel() >= _MANY * weight.numel()
+    if not large or x.dtype != working_dtype(
+        x.dtype
+    ):  # half precision would round each slice's sum
         return None
-    input_grad = x.empty() if rest[-1][0] else None
-    buffer, totals = x.empty(x.rows), [None, None]
-    for parts, (incoming, out) in x.slices(grad, grad if input_grad is None else input_grad):
-        x.codec.decode(parts, x.kernels, values := buffer[: len(incoming)])
+    needs = rest[-1]
+    input_grad, buffer = x.empty() if needs[0] else None, x.empty(x.rows)
+    totals: list[Any] = [None, None]
+    for codec, parts, (incoming, out) in x.slices(grad, grad if input_grad is None else input_grad):
+        codec.decode(parts, x.kernels, values := buffer[: len(incoming)])
         found = op(incoming, values, weight, *rest)
-        if input_grad is not None:
+        if needs[0]:
             out.copy_(found[0])
-        for i, part in enumerate(found[1:]):
-            if rest[-1][i + 1]:
-                totals[i] = (
-                    part.to(working_dtype(x.dtype)) if totals[i] is None else totals[i].add_(part)
-                )
+        for i, (part, needed) in enumerate(zip(found[1:], needs[1:], strict=True)):
+            if needed:
+                totals[i] = part if totals[i] is None else totals[i].add_(part)
     return input_grad, *totals
 
 
@@ -119,9 +118,9 @@ def _pool(op: Any, grad: Tensor, x: Packed, *rest: Any) -> Tensor | None:
         return None
     result, slicing = x.empty(), indices or x
     shape_only = x.empty(slicing.rows)
-    for parts, (incoming, out) in slicing.slices(grad, result):
+    for codec, parts, (incoming, out) in slicing.slices(grad, result):
         if indices:
-            indices.codec.decode(parts, indices.kernels, some := indices.empty(len(out)))
+            codec.decode(parts, indices.kernels, some := indices.empty(len(out)))
             rest = (*rest[:-1], some)
         out.copy_(op(incoming, shape_only[: len(out)], *rest))
     return result

@@ -7,7 +7,7 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
-from regrad.compression.layout import filling, flat
+from regrad.compression.layout import filling, flat, working_dtype
 from regrad.kernels.packing import Kernels
 
 Parts = tuple[Tensor, ...]
@@ -20,6 +20,9 @@ class Codec(ABC):
     @abstractmethod
     def decode(self, parts: Parts, kernels: Kernels, out: Tensor) -> None:
         """Fill `out`, which has the shape and memory order of the values, and no gaps."""
+
+    def of_slice(self, dim: int, start: int, rows: int) -> "Codec":
+        return self
 
 
 @dataclass(frozen=True)
@@ -51,15 +54,22 @@ class Pruned(Codec):
 
 @dataclass(frozen=True, eq=False)
 class Standardized(Codec):
-    """Batch norm's input, stored as (x - mean) * invstd.
+    """A norm's input, stored as (x - mean) * invstd.
 
-    A group spans channels, and backward multiplies each channel's error by its invstd. Stored as
-    it is, a nearly constant channel would take on its neighbours' error a hundred times over.
+    A group spans channels or rows, and backward multiplies the error of each by its invstd. Stored
+    as it is, a nearly constant one would take on its neighbours' error a hundred times over.
     """
 
     inner: Codec
-    mean: Tensor  # both in the working dtype, and shaped to broadcast
+    mean: Tensor  # both in the working dtype, with as many dimensions as x
     invstd: Tensor
+
+    def of_slice(self, dim: int, start: int, rows: int) -> Codec:
+        if self.mean.shape[dim] == 1:
+            return self
+        rows = min(rows, self.mean.shape[dim] - start)
+        mean, invstd = (each.narrow(dim, start, rows) for each in (self.mean, self.invstd))
+        return Standardized(self.inner, mean, invstd)
 
     def standardize(self, values: Tensor) -> Tensor:
         return (values - self.mean).mul_(self.invstd)
@@ -68,8 +78,10 @@ class Standardized(Codec):
         return self.inner.encode(self.standardize(values), kernels, seed)
 
     def decode(self, parts: Parts, kernels: Kernels, out: Tensor) -> None:
-        self.inner.decode(parts, kernels, out)
-        torch.addcdiv(self.mean, out, self.invstd, out=out)
+        same = out.dtype == working_dtype(out.dtype)
+        z = out if same else torch.empty_like(out, dtype=torch.float32)
+        self.inner.decode(parts, kernels, z)
+        torch.addcdiv(self.mean, z, self.invstd, out=out)
 
 
 @dataclass(frozen=True)

@@ -3,7 +3,7 @@
 from typing import Any
 
 import torch
-from torch import nn
+from torch import Tensor, nn
 
 from regrad.compression.saved import Saved
 
@@ -30,6 +30,12 @@ class Found(Exception):
 def unwrapped(node: Node) -> Node:
     """The node of an in-place op on a view lies inside another one."""
     return getattr(node, "_wrapped_node", None) or node
+
+
+def saver_of(tensor: Tensor) -> int:
+    """The number of the node that is saving `tensor`: the newest, but for a clone that it made."""
+    newest, maker = torch.autograd._get_sequence_nr() - 1, tensor.grad_fn
+    return newest - bool(maker and (maker.name(), maker._sequence_nr()) == ("CloneBackward0", newest))
 
 
 def saved_by(node: Node, slot: str) -> Saved | None:

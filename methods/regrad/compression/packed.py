@@ -34,8 +34,8 @@ class Packed:
         size = CPU_SLICE if tensor.is_cpu else DEVICE_SLICE
         rows = max(1, size * tensor.shape[order[0]] // tensor.numel())
         parts = [
-            codec.encode(values, kernels, seeds.getrandbits(31))
-            for values in tensor.split(rows, order[0])
+            codec.of_slice(order[0], i * rows, rows).encode(values, kernels, seeds.getrandbits(31))
+            for i, values in enumerate(tensor.split(rows, order[0]))
         ]
         return Packed(codec, kernels, tensor.shape, order, tensor.dtype, tensor.device, rows, parts)
 
@@ -49,13 +49,15 @@ class Packed:
         self.kernels.prepare(fresh)
         return fresh
 
-    def slices(self, *tensors: Tensor) -> Iterator[tuple[Parts, tuple[Tensor, ...]]]:
-        """Each slice's parts, with the same slice of other tensors."""
-        pieces = zip(*(tensor.split(self.rows, self.order[0]) for tensor in tensors), strict=True)
-        return zip(self.parts, pieces, strict=True)
+    def slices(self, *tensors: Tensor) -> Iterator[tuple[Codec, Parts, tuple[Tensor, ...]]]:
+        """Each slice's codec and parts, with the same slice of other tensors."""
+        dim = self.order[0]
+        pieces = zip(*(tensor.split(self.rows, dim) for tensor in tensors), strict=True)
+        for i, (parts, piece) in enumerate(zip(self.parts, pieces, strict=True)):
+            yield self.codec.of_slice(dim, i * self.rows, self.rows), parts, piece
 
     def decode(self) -> Tensor:
         whole = self.empty()
-        for parts, (out,) in self.slices(whole):
-            self.codec.decode(parts, self.kernels, out)
+        for codec, parts, (out,) in self.slices(whole):
+            codec.decode(parts, self.kernels, out)
         return whole

@@ -5,7 +5,7 @@ gradient a small error would ruin: one that divides by what it saved, or tests i
 """
 
 import math
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from functools import partial
 from typing import NamedTuple
 
@@ -27,6 +27,12 @@ class Form(NamedTuple):
 
 
 Plan = Callable[[Node], Iterator[Form]]
+_STATISTICS = ("result1", "result2")  # a norm's mean and invstd
+
+
+class Entry(NamedTuple):
+    plan: Plan
+    last: str | None  # the last output that it reads, which is saved only after the op has run
 
 
 def _input(node: Node, slot: str = "input", edge: int = 0) -> Saved | None:
@@ -34,8 +40,9 @@ def _input(node: Node, slot: str = "input", edge: int = 0) -> Saved | None:
     return None if makes_weight(node.next_functions[edge][0]) else saved_by(node, slot)
 
 
-def _layer(node: Node, slot: str = "input") -> Iterator[Form]:
-    yield Form(_input(node, slot), of_layer=True)
+def _layer_with_rule(node: Node) -> Iterator[Form]:
+    """The Function through which other rules run a linear map. It saves the input first."""
+    yield Form(_input(node, "tensors"), of_layer=True)
 
 
 def _convolution(node: Node) -> Iterator[Form]:
@@ -85,22 +92,45 @@ def _hardtanh(node: Node) -> Iterator[Form]:
         yield Form(saved_by(node, "self"), Bitmap(low, high, inside, -math.inf), in_slices=True)
 
 
+def _norm(
+    node: Node, slots: tuple[str, str], fit: Callable[[Tensor, Tensor, Tensor], Sequence[Tensor]]
+) -> Iterator[Form]:
+    """`fit(x, *statistics)` gives the mean and invstd, shaped to broadcast."""
+    found = [_input(node), *(saved_by(node, slot) for slot in slots)]
+    x, mean, spread = (None if saved is None else saved.whole for saved in found)
+    if x is not None and mean is not None and spread is not None and x.numel():
+        dtype = working_dtype(x.dtype)
+        mean, invstd = fit(x, mean.to(dtype), spread.to(dtype))
+        around = partial(Standardized, mean=mean, invstd=invstd)
+        yield Form(found[0], of_layer=True, in_slices="Batch" in node.name(), around=around)
+
+
+def _layer_norm(node: Node) -> Iterator[Form]:
+    return _norm(node, _STATISTICS, lambda _, *statistics: statistics)
+
+
+def _group_norm(node: Node) -> Iterator[Form]:
+    def by_channel(x: Tensor, *statistics: Tensor) -> list[Tensor]:
+        shape, width = (*x.shape[:2], *[1] * (x.dim() - 2)), x.shape[1] // node._saved_group
+        return [each.repeat_interleave(width, 1).view(shape) for each in statistics]
+
+    return _norm(node, _STATISTICS, by_channel)
+
+
 def _batch_norm(node: Node) -> Iterator[Form]:
-    x, training = _input(node), node._saved_training
-    slots = ("result1", "result2") if training else ("running_mean", "running_var")
-    mean, spread = (saved and saved.whole for saved in (saved_by(node, slot) for slot in slots))
-    if x is None or x.whole is None or mean is None or spread is None:
-        return
-    if x.place is None or memory_order(x.whole)[0] != 0:
-        yield Form(x, of_layer=True)
-        return
-    shape, dtype = (-1, *[1] * (x.whole.dim() - 2)), working_dtype(x.whole.dtype)
-    mean, spread = mean.to(dtype, copy=not training).view(shape), spread.to(dtype).view(shape)
-    if not training:
-        native = node.name() == "NativeBatchNormBackward0"
-        spread = (spread + (node._saved_eps if native else node._saved_epsilon)).rsqrt()
-    around = partial(Standardized, mean=mean, invstd=spread)
-    yield Form(x, of_layer=True, in_slices=True, around=around)
+    def by_channel(x: Tensor, *statistics: Tensor) -> list[Tensor]:
+        return [each.view(1, -1, *[1] * (x.dim() - 2)) for each in statistics]
+
+    def from_running(x: Tensor, mean: Tensor, variance: Tensor) -> list[Tensor]:
+        eps = node._saved_eps if node.name() == "NativeBatchNormBackward0" else node._saved_epsilon
+        return by_channel(x, mean.clone(), (variance + eps).rsqrt())
+
+    if node._saved_training:
+        yield from _norm(node, _STATISTICS, by_channel)
+    elif node.next_functions[1][0] is None:  # frozen: only dL/dweight would read x
+        yield Form(_input(node), Blank(), of_layer=True)
+    else:
+        yield from _norm(node, ("running_mean", "running_var"), from_running)
 
 
 def _pool(node: Node) -> Iterator[Form]:
@@ -131,8 +161,10 @@ def _max_pool(node: Node, dims: int) -> Iterator[Form]:
     yield from _pool(node)
 
 
-def _each(names: str, plan: Plan) -> dict[str, Plan]:
-    return {f"{name}Backward0": plan for name in names.split()}
+def _each(names: str, plan: Plan, last: str | None = None) -> dict[str, Entry]:
+    """The name of autograd's node is the op's with "Backward0", or another number, after it."""
+    full = (name if "Backward" in name else f"{name}Backward0" for name in names.split())
+    return dict.fromkeys(full, Entry(plan, last))
 
 
 _ATTENTIONS = (
@@ -140,30 +172,26 @@ _ATTENTIONS = (
     "ScaledDotProductEfficientAttention ScaledDotProductCudnnAttention"
 )
 
-# By the name of autograd's node. The plans in SAVE_OUTPUT read what is saved after the op has run.
-SAVE_OUTPUT: dict[str, tuple[str, Callable[..., Iterator[Form]]]] = {
-    "ReluBackward0": ("result", partial(_bitmap, in_slices=True)),
-    "LeakyReluBackward1": ("result", _bitmap),
-    "EluBackward1": ("result", _activation),
-    **{f"{op}Backward0": ("result", _activation) for op in ("Sigmoid", "Tanh")},
-    **{f"{op}Backward0": ("result", _activation) for op in ("Softmax", "SafeSoftmax")},
-    **{f"{op}Backward0": ("output", _activation) for op in _ATTENTIONS.split()},
-}
-PLANS: dict[str, Plan] = {
-    **{name: partial(plan, slot=slot) for name, (slot, plan) in SAVE_OUTPUT.items()},
+PLANS: dict[str, Entry] = {
     **_each("Convolution", _convolution),
-    "_ReplacedBackward": partial(_layer, slot="tensors"),  # a layer that has another rule
+    **_each("_ReplacedBackward", _layer_with_rule),
     **_each("Addmm", partial(_product, slots=("mat1", "mat2"))),
     **_each("Mm Bmm", partial(_product, slots=("self", "mat2"))),
     **_each("Baddbmm", partial(_product, slots=("batch1", "batch2"))),
     **_each("Mul", _multiplication),
-    **_each("NativeBatchNorm CudnnBatchNorm MiopenBatchNorm", _batch_norm),
-    **_each("NativeLayerNorm NativeGroupNorm FusedRmsNorm", _layer),
+    **_each("NativeBatchNorm CudnnBatchNorm MiopenBatchNorm", _batch_norm, "result2"),
+    **_each("NativeLayerNorm", _layer_norm, "result2"),
+    **_each("NativeGroupNorm", _group_norm, "result2"),
     **_each("Gelu Silu Mish Hardswish Hardsigmoid Softplus Elu", partial(_activation, slot="self")),
+    **_each("Sigmoid Tanh EluBackward1", partial(_activation, slot="result"), "result"),
+    **_each("Softmax SafeSoftmax", partial(_activation, slot="result"), "result"),
+    **_each(_ATTENTIONS, partial(_activation, slot="output"), "output"),
+    **_each("Relu", partial(_bitmap, slot="result", in_slices=True), "result"),
     **_each("LeakyRelu", partial(_bitmap, slot="self")),
+    **_each("LeakyReluBackward1", partial(_bitmap, slot="result"), "result"),
     **_each("Hardtanh", _hardtanh),
-    **_each("NativeDropout", partial(_bitmap, slot="result1")),
-    **_each("MaxPool2DWithIndices", partial(_max_pool, dims=2)),
-    **_each("MaxPool3DWithIndices", partial(_max_pool, dims=3)),
+    **_each("NativeDropout", partial(_bitmap, slot="result1"), "result1"),
+    **_each("MaxPool2DWithIndices", partial(_max_pool, dims=2), "result1"),
+    **_each("MaxPool3DWithIndices", partial(_max_pool, dims=3), "result1"),
     **_each("AvgPool2D AvgPool3D AdaptiveAvgPool2D AdaptiveAvgPool3D", _pool),
 }

@@ -9,9 +9,10 @@ from torch import Tensor, nn
 from torch.multiprocessing.reductions import StorageWeakRef
 
 from regrad.compression.backward import Unread
+from regrad.compression.hooks import check_version
 from regrad.compression.layout import has_no_gaps
 from regrad.compression.packed import Packed
-from regrad.compression.version import check_version
+from regrad.layers import label
 
 
 class Place(NamedTuple):
@@ -51,7 +52,7 @@ class Saved:
         self.needs_grad = tensor.requires_grad
         self.whole: Tensor | None = tensor.detach()
         self.packed: Packed | None = None
-        self._in_slices = False
+        self.shrunk = self._in_slices = False
         self._view = (tensor.shape, tensor.stride()) if self.place else None
         self._version, self._watch = tensor._version, self.whole
         self._fetch: Callable[[], Tensor | Packed] | None = None
@@ -68,13 +69,14 @@ class Saved:
 
     def store(self, packed: Packed, in_slices: bool) -> None:
         """`in_slices`: the op's backward pass may be one that reads the slices in turn."""
-        self.packed, self._in_slices = packed, in_slices
+        self.packed, self.shrunk, self._in_slices = packed, True, in_slices
         self._let_go()
 
     def share(self, other: Tensor) -> None:
         """Read the values from a tensor on the same storage, which is kept whole anyway."""
         assert self.place and self._view
-        self.whole, self.packed = other.as_strided(*self._view, self.place.offset), None
+        self.whole = other.as_strided(*self._view, self.place.offset)
+        self.packed, self.shrunk = None, False
 
     def hand_to(self, pack: Callable[[Tensor], Any], unpack: Callable[[Any], Tensor]) -> None:
         """Let the hooks around ours, such as checkpointing's, keep what there is to keep."""
@@ -90,7 +92,7 @@ class Saved:
         self._let_go()
 
     def unpack(self) -> Tensor:
-        check_version(self.layer, self._watch, self._version)
+        check_version(label(self.layer), self._watch, self._version)
         found = self._fetch() if self._fetch else self.packed or self.whole
         if not isinstance(found, Packed):
             assert found is not None

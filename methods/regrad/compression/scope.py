@@ -6,10 +6,10 @@ new behind it, and packs what those nodes hold by their plans.
 """
 
 import warnings
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from itertools import count
 from random import Random
-from typing import Any
+from typing import Any, Protocol
 from weakref import WeakValueDictionary
 
 import torch
@@ -20,21 +20,32 @@ from torch.utils._pytree import tree_leaves
 from regrad.compression import graph
 from regrad.compression.codecs import Codec, Quantized
 from regrad.compression.graph import Found, Node, new_nodes, saved_by, unwrapped
+from regrad.compression.hooks import outer_hooks
 from regrad.compression.layout import memory_order
 from regrad.compression.packed import Packed
-from regrad.compression.plans import PLANS, SAVE_OUTPUT, Form
+from regrad.compression.plans import PLANS, Form
 from regrad.compression.saved import Place, Saved
 from regrad.compression.seeds import next_seeds
 from regrad.kernels.packing import Kernels
+from regrad.layers import label
 
-# Is shown each tensor as it is packed, with the node that saved it, so that `verify` can check it.
-Witness = Callable[[Node, Saved, Tensor], None]
+_NODES_OF_ONE_OP = 3  # in place on a view: its own, one that copies it in, and the new view's
+
+
+class Witness(Protocol):
+    """Sees each tensor as it is packed, and does the unpacking, so that `verify` can check both."""
+
+    def packed(self, node: Node, saved: Saved, original: Tensor, lossless: bool) -> None: ...
+
+    def unpack(self, saved: Saved) -> Tensor: ...
 
 
 class Compressor:
     """One rule on some layers. They share a tensor that several of them save in one pass."""
 
-    def __init__(self, codec: Codec | None, kernels: Callable[[str, Tensor], Kernels]) -> None:
+    def __init__(
+        self, codec: Codec | None, kernels: Mapping[str, Callable[[Tensor], Kernels]]
+    ) -> None:
         self.codec, self.kernels = codec, kernels
         self.witness: Witness | None = None
         self._packed: WeakValueDictionary[Place, Packed] = WeakValueDictionary()
@@ -62,11 +73,6 @@ class Compressor:
             scope.close()
 
 
-def outer_hooks() -> Any:
-    """The (pack, unpack) hooks in force, or None. Autograd calls only the innermost pair."""
-    return torch._C._autograd._top_saved_tensors_default_hooks(False)
-
-
 class _Scope:
     def __init__(
         self,
@@ -79,14 +85,15 @@ class _Scope:
         self._owner, self._layer, self._seeds, self._packed = owner, layer, seeds, packed
         self._numbers, self._first = count(), torch.autograd._get_sequence_nr()
         self._seen: set[int] = set()
-        self._savers: set[int] = set()
+        self._savers: set[int] = set()  # the nodes that are safe to unpack from
         self._unfinished: list[Node] = []
         # What may belong to a loss written by hand. It does not, once a layer follows it.
         self._waiting: list[tuple[Node, Form]] = []
         self._reading = False
 
     def pack(self, tensor: Tensor) -> Saved:
-        self._savers.add(torch.autograd._get_sequence_nr() - 1)
+        if not graph.SHOWS_PACKED:
+            self._savers.add(graph.saver_of(tensor))
         self.saved[next(self._numbers)] = saved = Saved(self._layer, tensor)
         self._read([tensor.grad_fn])
         return saved
@@ -94,7 +101,7 @@ class _Scope:
     def unpack(self, saved: Saved) -> Tensor:
         if self._reading:
             raise Found(saved)
-        return saved.unpack()
+        return self._owner.witness.unpack(saved) if self._owner.witness else saved.unpack()
 
     def finish(self, outputs: list[Tensor]) -> None:
         self._read([output.grad_fn for output in outputs])
@@ -130,26 +137,25 @@ class _Scope:
         name = node.name()
         if name == "CompiledFunctionBackward":
             warnings.warn(
-                f"CompressSaved does not reach the compiled code inside layer {self._layer!r}. "
-                "Apply it to the model first, then compile the whole model or nothing",
+                f"CompressSaved does not reach compiled code in layer {label(self._layer)!r}. "
+                "Compile the whole model, or none of it",
                 RuntimeWarning,
                 stacklevel=2,
             )
         if name not in PLANS or not (graph.SHOWS_PACKED or node._sequence_nr() in self._savers):
             return
-        if name in SAVE_OUTPUT and saved_by(node, SAVE_OUTPUT[name][0]) is None:
+        plan, last = PLANS[name]
+        if last and saved_by(node, last) is None:
             if node._sequence_nr() >= torch.autograd._get_sequence_nr() - _NODES_OF_ONE_OP:
                 self._unfinished.append(node)  # this very save may be its output
             return
-        for form in list(PLANS[name](node)):
-            if form.of_layer:
-                waiting, self._waiting = self._waiting, []
-                for earlier in waiting:
-                    self._store(*earlier)
+        for form in list(plan(node)):
             if form.of_layer or form.lossless:
                 self._store(node, form)
             elif self._owner.codec:
                 self._waiting.append((node, form))
+            while form.of_layer and self._waiting:
+                self._store(*self._waiting.pop())
 
     def _store(self, node: Node, form: Form) -> None:
         saved, codec = form.saved, form.lossless or self._owner.codec
@@ -165,7 +171,7 @@ class _Scope:
             not form.around and (packed.shape, packed.order) == (tensor.shape, memory_order(tensor))
         )
         if packed is None:
-            kernels = self._owner.kernels(self._layer, tensor)
+            kernels = self._owner.kernels[self._layer](tensor)
             packed = Packed.of(
                 tensor, form.around(codec) if form.around else codec, kernels, self._seeds
             )
@@ -173,7 +179,4 @@ class _Scope:
                 self._packed[place] = packed
         saved.store(packed, form.in_slices and fits)
         if self._owner.witness:
-            self._owner.witness(node, saved, tensor)
-
-
-_NODES_OF_ONE_OP = 3  # in place on a view: its own, one that copies it in, and the new view's
+            self._owner.witness.packed(node, saved, tensor, bool(form.lossless))

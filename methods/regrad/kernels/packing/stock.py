@@ -42,7 +42,7 @@ def prune(values: Tensor, k: int) -> tuple[Tensor, Tensor]:
 
 
 def restore(bitmap: Tensor, kept: Tensor, out: Tensor) -> None:
-    out.zero_().masked_scatter_(_flags(bitmap, len(out)), kept)
+    out.zero_().masked_scatter_(_flags(bitmap, len(out)), kept.to(out.dtype))
 
 
 def prepare(fresh: Tensor) -> None:

@@ -6,7 +6,10 @@ import os
 import pytest
 import torch
 
+import regrad
 from regrad.kernels.packing import cpu, stock
+from regrad.verification import rounding
+from saving import small_cnn
 
 KERNELS = {"stock": stock, "cpu": cpu}
 DEVICE = "cpu"
@@ -132,3 +135,13 @@ class TestCpu:
     def test_a_tensor_that_it_would_misread_is_refused(self, values):
         with pytest.raises(ValueError, match=r"contiguous values of torch\.float32"):
             cpu.quantize(values, 4, 0)
+
+
+@pytest.mark.skipif("triton" not in KERNELS, reason="test_packing_builds.py runs it")
+@pytest.mark.parametrize("settings", [{"bits": 4}, {"keep": 0.3}])
+def test_the_triton_method_passes_the_check(settings, monkeypatch):
+    monkeypatch.setattr(rounding, "_SAMPLE", 16)  # the interpreter takes long for each group
+    model, x = small_cnn().to(DEVICE), torch.randn(2, 3, 12, 12, device=DEVICE)
+    report = regrad.verify(model, regrad.CompressSaved(**settings), x, method="fused_cuda")
+    assert report.ok, report
+    assert report.layers[0].method == "fused_cuda"
