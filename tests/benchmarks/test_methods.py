@@ -14,6 +14,7 @@ LAYERS = {
     "3x3, 256 channels": (lambda: nn.Conv2d(256, 256, 3, padding=1), (16, 256, 8, 8)),
     "3x3 stem": (lambda: nn.Conv2d(3, 64, 3, padding=1), (16, 3, 32, 32)),
     "1x1": (lambda: nn.Conv2d(256, 1024, 1), (8, 256, 14, 14)),
+    "depthwise": (lambda: nn.Conv2d(144, 144, 3, padding=1, groups=144), (8, 144, 56, 56)),
     "linear": (lambda: nn.Linear(2048, 2048), (128, 2048)),
     "linear, 10 rows": (lambda: nn.Linear(784, 500), (10, 784)),
 }

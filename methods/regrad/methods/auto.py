@@ -13,10 +13,12 @@ from regrad.methods.base import Job
 from regrad.methods.fused_cpu import NOT_BUILT
 from regrad.rules import Sample, TopK
 
-# The kernel takes a little over twice dense's time for each entry, so it wins up to this share...
-_SPARSE = 0.4
-# ...or half of it, where the input has too few channels to fill a vector.
-_NARROW = 16
+# The kernel takes about twice dense's time for each entry, so it wins up to this share...
+_SPARSE = 0.5
+# ...or up to this one, where the input has too few channels to fill a vector.
+_NARROW, _SPARSE_IF_NARROW = 16, 0.2
+# With groups it is scalar: an entry costs the group's input channels, plus this many to find them.
+_GROUPED_OVERHEAD = 3
 # With fewer rows, a Linear layer's time goes into moving its weight, which the kernel does twice.
 _FEWEST_ROWS = 32
 # Gathering whole channels pays from this many input channels, unless very few are kept.
@@ -73,7 +75,11 @@ def _by_speed(job: Job) -> list[Choice]:
         kernel_wins = isinstance(job.layer, nn.Conv2d) and groups == 1 and share <= _FEW_CHANNELS
         if width >= _WIDE and not kernel_wins:
             return [Choice("function", "runs the stock backward on the kept channels"), *dense]
-    return [sparse, *dense] if share <= (_SPARSE if width >= _NARROW else _SPARSE / 2) else dense
+    if groups > 1:  # a share of 0 is unknown, and a variance budget mostly keeps too much
+        pays = 0 < share <= _SPARSE / (width + _GROUPED_OVERHEAD)
+    else:
+        pays = share <= (_SPARSE if width >= _NARROW else _SPARSE_IF_NARROW)
+    return [sparse, *dense] if pays else dense
 
 
 @cache

@@ -78,13 +78,15 @@ class FusedCpu(FusedSelect):
             return refusal
         if not isinstance(job.layer, nn.Linear | nn.Conv2d):
             return f"the kernel takes Linear and Conv2d, not {type(job.layer).__name__}"
-        if getattr(job.layer, "groups", 1) != 1:
-            return "the kernel takes no grouped or depthwise convolution"
         return None
 
     def _from_entries(self, call: Call, entries: cpu.Entries, needs: Needs) -> Gradients:
         op = call.op
-        window = cpu.Window(op.stride, op.padding, op.dilation) if isinstance(op, ConvOp) else None
+        window = (
+            cpu.Window(op.stride, op.padding, op.dilation, op.groups)
+            if isinstance(op, ConvOp)
+            else None
+        )
         # Autograd casts each gradient back to its tensor's dtype.
         return Gradients(
             *cpu.sparse_backward(entries, call.input.float(), call.weight.float(), window, needs)

@@ -39,9 +39,9 @@ bool one_case(const Runtime& runtime, bool last) {
   std::vector<int32_t> count(examples), index(examples * k);
   std::vector<int64_t> start(examples);
   Array value(examples * k);
-  const Entries entries{examples,     outputs,      pixels,       last,        examples * k,
-                        start.data(), count.data(), index.data(), value.data()};
-  const Convolution conv{inputs,   rows,     columns,   last,      last,
+  const Entries entries{examples,     outputs,      pixels,       last,         true,
+                        examples * k, start.data(), count.data(), index.data(), value.data()};
+  const Convolution conv{inputs,   1,        rows,      columns,   last,     last,
                          x.data(), w.data(), dx.data(), dw.data(), db.data()};
   if (regrad_top_k(&runtime, &entries, grad.data(), k, kExample)) return false;
   if (regrad_backward(&runtime, &entries, &conv)) return false;
@@ -82,8 +82,8 @@ bool sampling_case(const Runtime& runtime) {
   std::vector<int32_t> starts(channels, 1 << 23), index(size);
   int64_t start;
   int32_t count;
-  const Entries entries{1,      channels, pixels,       false,       size,
-                        &start, &count,   index.data(), value.data()};
+  const Entries entries{1,    channels, pixels, false,        false,
+                        size, &start,   &count, index.data(), value.data()};
   Draw sampled{budget.cut, 1, starts.data()};
   if (regrad_sample(&runtime, &entries, grad.data(), &sampled)) return false;
   if (regrad_to_dense(&runtime, &entries, found.data())) return false;

@@ -113,23 +113,55 @@ NEEDS = st.tuples(st.booleans(), st.booleans(), st.booleans()).filter(any)
 
 @settings(max_examples=250)
 @given(
-    st.tuples(st.integers(1, 9), st.integers(1, 40), st.integers(1, 20)),
+    st.tuples(st.integers(1, 9), st.integers(1, 40) | st.integers(60, 150), st.integers(1, 20)),
     st.one_of(pairs(1, 12), pairs(30, 70)),
     st.one_of(pairs(1, 1), pairs(3, 3), pairs(1, 7)),
-    st.builds(cpu.Window, pairs(1, 4), pairs(0, 5), pairs(1, 3)),
+    st.builds(cpu.Window, pairs(1, 4), pairs(0, 5), pairs(1, 3), st.just(1)),
     SCOPES,
     st.floats(0.01, 1),
     st.tuples(LAYOUTS, LAYOUTS, LAYOUTS),
     NEEDS,
 )
 def test_convolution(counts, size, kernel, window, scope, keep, layouts, needs):
-    for side, taps, padding, dilation in zip(size, kernel, *window[1:], strict=True):
+    for side, taps, padding, dilation in zip(size, kernel, *window[1:3], strict=True):
         assume(side + 2 * padding > dilation * (taps - 1))
     torch.manual_seed(sum(counts))
     examples, inputs, outputs = counts
     x = laid_out(torch.randn(examples, inputs, *size), layouts[0])
     weight = laid_out(torch.randn(outputs, inputs, *kernel), layouts[1])
     check_backward(x, weight, window, scope, keep, layouts[2], needs)
+
+
+@settings(max_examples=100)
+@given(
+    st.tuples(st.integers(1, 20), st.integers(1, 3), st.integers(1, 3)),
+    pairs(7, 14),
+    st.one_of(pairs(3, 3), pairs(1, 4)),
+    st.builds(cpu.Window, pairs(1, 3), pairs(0, 3), pairs(1, 2), st.integers(2, 20)),
+    SCOPES,
+    st.floats(0.01, 1),
+    st.tuples(LAYOUTS, LAYOUTS, LAYOUTS),
+    NEEDS,
+)
+def test_grouped_convolution(counts, size, kernel, window, scope, keep, layouts, needs):
+    torch.manual_seed(sum(counts))
+    examples, inputs, outputs = counts  # of one group
+    x = laid_out(torch.randn(examples, inputs * window.groups, *size), layouts[0])
+    weight = laid_out(torch.randn(outputs * window.groups, inputs, *kernel), layouts[1])
+    check_backward(x, weight, window, scope, keep, layouts[2], needs)
+
+
+@pytest.mark.parametrize("layout", ["first", "last"])
+@pytest.mark.parametrize("scope", ["element", "position"])
+def test_sampled_entries_come_in_an_order_that_backward_reads(scope, layout):
+    x, weight = torch.randn(3, 70, 7, 9), torch.randn(200, 70, 3, 3)
+    grad = laid_out(torch.randn(3, 200, 7, 9), layout)
+    draw = Sample(0.5, scope=scope).draw(grad)
+    entries = cpu.sample(grad, *draw, 0.5, positions=scope == "position")
+    window = cpu.Window((1, 1), (1, 1), (1, 1))
+    dx, _, _ = cpu.sparse_backward(entries, x, weight, window, (True, False, False))
+    wanted = F.conv_transpose2d(entries.to_dense().double(), weight.double(), padding=1)
+    oracle.assert_gradients({0: dx}, {0: wanted})
 
 
 @given(st.integers(1, 400), pairs(1, 300), SCOPES, st.floats(0.01, 1), LAYOUTS, NEEDS)
@@ -155,12 +187,13 @@ def test_shapes_that_span_many_tiles(x, weight, window, layout):
 
 
 @pytest.mark.parametrize("scope", ["example", "map", "channel", "element", "position"])
-def test_any_number_of_threads_gives_the_same_bits(scope):
-    x, weight = torch.randn(16, 40, 24, 24), torch.randn(48, 40, 3, 3)
-    grad, window = torch.randn(16, 48, 24, 24), cpu.Window((1, 1), (1, 1), (1, 1))
+@pytest.mark.parametrize("groups", [1, 8])
+def test_any_number_of_threads_gives_the_same_bits(scope, groups):
+    x, weight = torch.randn(9, 16, 24, 24), torch.randn(48, 16 // groups, 3, 3)
+    grad, window = torch.randn(9, 48, 24, 24), cpu.Window((1, 1), (1, 1), (1, 1), groups)
     before, results = torch.get_num_threads(), []
     try:
-        for threads in (1, 2, 5):
+        for threads in (1, 2, 7):
             torch.set_num_threads(threads)
             if scope in ("element", "position"):
                 torch.manual_seed(1)
@@ -180,6 +213,7 @@ def test_any_number_of_threads_gives_the_same_bits(scope):
         ({"x": torch.zeros(2, 3, 6, 5)}, "do not fit"),
         ({"x": torch.zeros(3, 3, 5, 5)}, "do not fit"),
         ({"weight": torch.zeros(4, 2, 3, 3)}, "do not fit"),
+        ({"window": cpu.Window((1, 1), (0, 0), (1, 1), 3)}, "do not fit"),
         ({"window": None}, "do not fit"),
         ({"window": cpu.Window((0, 1), (0, 0), (1, 1))}, "do not fit"),
         ({"x": torch.zeros(2, 3, 5, 5).double()}, "float32"),

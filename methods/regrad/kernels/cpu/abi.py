@@ -23,7 +23,7 @@ class _Runtime(ctypes.Structure):
 
 class Entries(ctypes.Structure):
     _fields_ = (
-        *_fields(c_int64, "examples channels pixels channels_last room"),
+        *_fields(c_int64, "examples channels pixels channels_last in_memory_order room"),
         *_fields(c_void_p, "start count index value"),
     )
 
@@ -47,7 +47,7 @@ class Axis(ctypes.Structure):
 
 class Convolution(ctypes.Structure):
     _fields_ = (
-        ("in_channels", c_int64),
+        *_fields(c_int64, "in_channels groups"),
         *_fields(Axis, "rows columns"),
         *_fields(c_int64, "input_channels_last weight_channels_last"),
         *_fields(c_void_p, "input weight input_grad weight_grad bias_grad"),

@@ -17,6 +17,7 @@ class Window(NamedTuple):
     stride: Sequence[int]
     padding: Sequence[int]
     dilation: Sequence[int]
+    groups: int = 1
 
 
 def sparse_backward(
@@ -36,7 +37,9 @@ def sparse_backward(
         empty(weight.shape[:1], False) if need_bias else None,
     )
     pointers = [None if tensor is None else tensor.data_ptr() for tensor in (x, weight, *grads)]
-    convolution = abi.Convolution(x.shape[1], rows, columns, x_last, weight_last, *pointers)
+    convolution = abi.Convolution(
+        x.shape[1], window.groups if window else 1, rows, columns, x_last, weight_last, *pointers
+    )
     abi.call("regrad_backward", entries.struct, convolution)
     return grads
 
@@ -50,13 +53,14 @@ def _axes(
     )
     if not len(grad) == len(x) == len(weight) == (4 if window else 2):
         raise mismatch
-    if (grad[0], grad[1], x[1]) != (x[0], weight[0], weight[1]):
+    groups = window.groups if window else 1
+    if (grad[0], grad[1], x[1]) != (x[0], weight[0], weight[1] * groups) or grad[1] % groups:
         raise mismatch
     if window is None:
         return abi.Axis(1, 1, 1, 1, 0, 1), abi.Axis(1, 1, 1, 1, 0, 1)
-    if any(len(setting) != 2 for setting in window):
+    if any(len(setting) != 2 for setting in window[:3]):
         raise mismatch
-    axes = list(zip(x[2:], grad[2:], weight[2:], *window, strict=True))
+    axes = list(zip(x[2:], grad[2:], weight[2:], *window[:3], strict=True))
     for size, output, kernel, stride, padding, dilation in axes:
         if min(stride, dilation, padding + 1) < 1 or max(stride, dilation, padding) >= 2**24:
             raise mismatch

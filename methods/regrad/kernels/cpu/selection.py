@@ -14,7 +14,9 @@ _SCOPES = ("example", "map", "channel")
 class Entries:
     """The kept, non-zero entries of a dL/dy. Only this module makes them, so they are valid."""
 
-    def __init__(self, shape: torch.Size, channels_last: bool, room: int) -> None:
+    def __init__(
+        self, shape: torch.Size, channels_last: bool, room: int, in_memory_order: bool = True
+    ) -> None:
         self.shape, self._channels_last = shape, channels_last
         self._arrays = (
             torch.empty(shape[0], dtype=torch.int64, device="cpu"),
@@ -22,7 +24,7 @@ class Entries:
             torch.empty(room, dtype=torch.int32, device="cpu"),
             torch.empty(room, dtype=torch.float32, device="cpu"),
         )
-        sizes = (shape[0], shape[1], shape[2:].numel(), channels_last, room)
+        sizes = (shape[0], shape[1], shape[2:].numel(), channels_last, in_memory_order, room)
         self.struct = abi.Entries(*sizes, *(array.data_ptr() for array in self._arrays))
 
     def to_dense(self) -> Tensor:
@@ -42,7 +44,7 @@ def top_k(grad: Tensor, k: int, scope: str) -> Entries:
     if not 1 <= k <= candidates:
         raise ValueError(f"k must be between 1 and {candidates}, not {k}")
     grad, channels_last = without_gaps(grad)
-    entries = Entries(grad.shape, channels_last, k * (grad.numel() // candidates))
+    entries = Entries(grad.shape, channels_last, k * (grad.numel() // candidates), scope != "map")
     abi.call("regrad_top_k", entries.struct, grad, k, _SCOPES.index(scope))
     return entries
 
@@ -77,7 +79,7 @@ def sample(
     norms = empty(torch.Size((len(grad), 1, *grad.shape[2:])), False)
     abi.call("regrad_norms", Entries(grad.shape, channels_last, 0).struct, grad, norms)
     kept = _sample(norms, True, budget, draw)
-    entries = Entries(grad.shape, channels_last, draw.total * grad.shape[1])
+    entries = Entries(grad.shape, channels_last, draw.total * grad.shape[1], channels_last)
     abi.call("regrad_expand", entries.struct, grad, norms, kept.struct)
     return entries
 
@@ -87,7 +89,7 @@ def _sample(units: Tensor, channels_last: bool, budget: abi.Budget, draw: abi.Dr
     draw.cut = budget.cut
     room = int(1.02 * budget.expected + 8 * math.sqrt(budget.expected))
     while True:  # the count is random; if it overflows, the same draw runs again with room for it
-        entries = Entries(units.shape, channels_last, room)
+        entries = Entries(units.shape, channels_last, room, channels_last)
         abi.call("regrad_sample", entries.struct, units, draw)
         if draw.total <= room:
             return entries

@@ -3,6 +3,8 @@
 
 #include <cstdint>
 #include <cstring>
+#include <numeric>
+#include <utility>
 
 #include "runtime.h"
 
@@ -22,14 +24,16 @@ class Divider {
 
 struct Entries {
   int64_t examples, channels, pixels;
-  int64_t channels_last;  // an example lies in memory as (pixels, channels), else the reverse
-  int64_t room;           // in `index` and `value`
-  int64_t* start;         // [examples]: where each one's entries lie in them
-  int32_t* count;         // [examples]
-  int32_t* index;         // offsets in the example's memory; a channel's pixels are in order
-  float* value;           // never zero
+  int64_t channels_last;    // an example lies in memory as (pixels, channels), else the reverse
+  int64_t in_memory_order;  // else only each channel's pixels, and each pixel's channels, ascend
+  int64_t room;             // in `index` and `value`
+  int64_t* start;           // [examples]: where each one's entries lie in them
+  int32_t* count;           // [examples]
+  int32_t* index;           // offsets in the example's memory
+  float* value;             // never zero
 
   int64_t example_size() const { return channels * pixels; }
+  int64_t kept() const { return std::accumulate(count, count + examples, int64_t{0}); }
 
   void set(int64_t n, int64_t at, const int32_t* indices, const int32_t* bits, int64_t size) const {
     start[n] = at;

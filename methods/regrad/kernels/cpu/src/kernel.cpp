@@ -1,9 +1,11 @@
 // The C interface that abi.py calls, with arguments that its callers have checked.
 
-#include "backward.h"
+#include "entrywise.h"
+#include "input_grad.h"
 #include "sample.h"
 #include "threshold.h"
 #include "top_k.h"
+#include "weight_grad.h"
 
 namespace {
 
@@ -57,12 +59,20 @@ EXPORT int regrad_to_dense(const Runtime* runtime, const Entries* entries, float
 
 EXPORT int regrad_backward(const Runtime* runtime, const Entries* entries,
                            const Convolution* conv) {
-  const int64_t kept =
-      std::accumulate(entries->count, entries->count + entries->examples, int64_t{0});
-  const Tiling tiling(*conv, *entries, kept);
+  const bool grouped = conv->groups > 1;
+  const weight_grad::Plan plan(*conv, *entries);
   // Places in a tile, and in its list of entries, are 32-bit numbers.
-  if (std::max(tiling.tile_pixels * tiling.pixel_bytes(),
-               std::min(kept, tiling.images * entries->example_size())) > INT32_MAX)
+  if (!grouped &&
+      std::max(plan.tile_pixels * plan.pixel_bytes(),
+               std::min(entries->kept(), plan.images * entries->example_size())) > INT32_MAX)
     return kTooLarge;
-  return guarded([&] { Backward(*runtime, *entries, *conv, tiling).run(); });
+  prefer_huge_pages(conv->input_grad, entries->examples * conv->in_channels * conv->input_pixels());
+  prefer_huge_pages(conv->weight_grad, entries->channels * conv->group_width() * conv->taps());
+  return guarded([&] {
+    if (conv->bias_grad) bias_grad(*runtime, *entries, conv->bias_grad);
+    if (conv->weight_grad && grouped) grouped_weight_grad(*runtime, *entries, *conv);
+    if (conv->weight_grad && !grouped) weight_grad::Pass(*runtime, *entries, *conv, plan).run();
+    if (conv->input_grad && grouped) grouped_input_grad(*runtime, *entries, *conv);
+    if (conv->input_grad && !grouped) input_grad::Pass(*runtime, *entries, *conv).run();
+  });
 }

@@ -12,9 +12,11 @@ struct Planes {
   static Planes of(float* data, int64_t channels, int64_t positions, bool channels_last) {
     return channels_last || positions == 1 ? Planes{data, 1, channels} : Planes{data, positions, 1};
   }
+  int64_t offset(int64_t channel, int64_t position) const {
+    return channel * channel_stride + position * position_stride;
+  }
   Planes from(int64_t channel, int64_t position) const {
-    return {data + channel * channel_stride + position * position_stride, channel_stride,
-            position_stride};
+    return {data + offset(channel, position), channel_stride, position_stride};
   }
 
   // Calls take(position, vector) with the first `channels` channels; the other lanes are zero.
@@ -35,14 +37,12 @@ struct Planes {
     }
   }
 
-  // Stores, or with kAdd adds, the first `channels` lanes of give(position).
-  template <bool kAdd, class Give>
+  // Stores the first `channels` lanes of give(position).
+  template <class Give>
   INLINE void write(int channels, int64_t positions, Give give) const {
-    auto put = [](float* to, Floats vector, int count) {
-      store_first(to, kAdd ? vector + load_first(to, count) : vector, count);
-    };
     if (channel_stride == 1) {
-      for (int64_t p = 0; p < positions; ++p) put(data + p * position_stride, give(p), channels);
+      for (int64_t p = 0; p < positions; ++p)
+        store_first(data + p * position_stride, give(p), channels);
       return;
     }
     for (int64_t p = 0; p < positions; p += kLanes) {
@@ -51,7 +51,20 @@ struct Planes {
       UNROLL for (int i = 0; i < kLanes; ++i) rows[i] = i < count ? give(p + i) : Floats{};
       transpose(rows);
       UNROLL for (int c = 0; c < kLanes; ++c) if (c < channels)
-          put(data + c * channel_stride + p, rows[c], count);
+          store_first(data + c * channel_stride + p, rows[c], count);
     }
+  }
+};
+
+// Memory that is needed next, fetched a little at a time while the arithmetic runs: `vectors`
+// vectors at each of `pixels` places.
+struct Upcoming {
+  const float* data = nullptr;
+  int64_t pixels = 0, stride = 0, vectors = 0;
+
+  INLINE void prefetch(int64_t first_pixel, int64_t count) const {
+    for (int64_t p = first_pixel; p < std::min(pixels, first_pixel + count); ++p)
+      for (int64_t at = 0; at < vectors * kLanes; at += 16)
+        __builtin_prefetch(data + p * stride + at, 0, 2);
   }
 };

@@ -33,14 +33,15 @@ inline void sample(const Runtime& runtime, float* grad, Draw& draw, const Entrie
           Planes::of(grad + n * size, out.channels, out.pixels, out.channels_last);
       const int32_t pixel_step = example.position_stride;
       Candidates found{index[thread], bits[thread]};
-      // A few pixels at a time, so that in channels-last order memory is read front to back.
-      for (int64_t pixel = 0; pixel < out.pixels; pixel += 2 * kLanes)
+      // Channels-last memory is read front to back; the other layout, a square at a time.
+      const int64_t stretch = example.channel_stride == 1 ? 1 : kLanes;
+      for (int64_t pixel = 0; pixel < out.pixels; pixel += stretch)
         for (int32_t first = 0; first < out.channels; first += kLanes) {
           Ints sum = load<Ints>(sum_of + first);
           Ints indices = (first + lane_numbers()) * int32_t(example.channel_stride) +
                          int32_t(pixel) * pixel_step;
           const int channels = std::min<int64_t>(kLanes, out.channels - first);
-          const int64_t pixels = std::min<int64_t>(2 * kLanes, out.pixels - pixel);
+          const int64_t pixels = std::min<int64_t>(stretch, out.pixels - pixel);
           example.from(first, pixel)
               .read(channels, pixels, [&](int64_t, Floats value) ALWAYS_INLINE {
                 const Ints key = (Ints)value & 0x7fffffff;
@@ -93,7 +94,7 @@ inline void expand_positions(const Runtime& runtime, float* grad, const float* n
       const float norm = norms[n * out.pixels + pixel];
       const float scale = std::isfinite(norm) ? positions.value[i] / norm : 1;
       for (int64_t c = 0; c < out.channels; ++c) {
-        const int64_t index = c * example.channel_stride + pixel * example.position_stride;
+        const int64_t index = example.offset(c, pixel);
         out.index[next] = index;
         out.value[next] = example.data[index] * scale;
         next += example.data[index] != 0;

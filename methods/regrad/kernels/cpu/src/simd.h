@@ -42,6 +42,14 @@ INLINE void store(void* to, Vector vector) {
   std::memcpy(to, &vector, sizeof vector);
 }
 
+// Hides how a pointer was computed, so that the compiler keeps it whole in a register and does
+// not redo part of the sum inside a loop.
+template <class T>
+INLINE T* opaque(T* pointer) {
+  asm("" : "+r"(pointer));
+  return pointer;
+}
+
 INLINE Ints lane_numbers() {
   Ints numbers;
   UNROLL for (int lane = 0; lane < kLanes; ++lane) numbers[lane] = lane;

@@ -105,8 +105,8 @@ inline void top_k_of_maps(const Runtime& runtime, float* grad, int64_t k, const 
       if (maps.position_stride != 1) {
         const Planes source = maps;
         maps = Planes{transposed[thread], pitch, 1};
-        maps.write<false>(channels, pixels,
-                          [&](int64_t p) { return load_first(source.from(0, p).data, channels); });
+        maps.write(channels, pixels,
+                   [&](int64_t p) { return load_first(source.from(0, p).data, channels); });
       }
       for (int c = 0; c < channels; ++c) {
         Candidates found{index[thread], bits[thread]};
