@@ -16,10 +16,42 @@ struct Draw {
   int64_t total;          // the answer: the entries kept. Nothing is valid if they exceed the room
 };
 
-inline void sample(const Runtime& runtime, float* grad, Draw& draw, const Entries& out) {
+// One example. `sums` holds each channel's running sum, and has room for a vector past the end.
+inline Candidates sample_example(const Planes example, const int32_t channels, const int32_t pixels,
+                                 const float cut, int32_t* const sums, Candidates found) {
   constexpr int32_t kUnit = 1 << 24;
-  const float cut = draw.cut;
   const int32_t cut_key = load<int32_t>(&cut);
+  auto step = [&](Ints& sum, Ints indices, Floats value) ALWAYS_INLINE {
+    const Ints key = (Ints)value & 0x7fffffff;
+    const Floats small = key < cut_key ? value / cut : 0;
+    sum += round_to_even(small * float(kUnit));
+    const unsigned crossed = lanes_at_least(sum & kUnit, 1);  // set below 0, too
+    sum &= kUnit - 1;
+    const Ints scaled = ((Ints)value & INT32_MIN) | (key < cut_key ? cut_key : key);
+    found.append(indices, scaled, crossed | lanes_at_least(key, std::max(cut_key, 1)));
+  };
+  if (example.channel_stride == 1) {  // in memory order, which the pass for dL/dx need not sort
+    for (int32_t row = 0; row < pixels * channels; row += channels)
+      for (int32_t first = 0; first < channels; first += kLanes) {
+        Ints sum = load<Ints>(sums + first);
+        step(sum, row + first + lane_numbers(),
+             load_first(example.data + row + first, std::min(kLanes, channels - first)));
+        store(sums + first, sum);
+      }
+    return found;
+  }
+  for (int32_t first = 0; first < channels; first += kLanes) {
+    Ints sum = load<Ints>(sums + first);
+    const Ints indices = (first + lane_numbers()) * pixels;
+    example.from(first, 0).read(std::min(kLanes, channels - first), pixels,
+                                [&](int32_t pixel, Floats value)
+                                    ALWAYS_INLINE { step(sum, indices + pixel, value); });
+    store(sums + first, sum);
+  }
+  return found;
+}
+
+inline void sample(const Runtime& runtime, float* grad, Draw& draw, const Entries& out) {
   const int64_t size = out.example_size();
   const PerThread<int32_t> index(runtime, size + kLanes), bits(runtime, size + kLanes);
   const PerThread<int32_t> sums(runtime, out.channels + kLanes);
@@ -31,30 +63,8 @@ inline void sample(const Runtime& runtime, float* grad, Draw& draw, const Entrie
     for (int64_t n = run * draw.run_examples; n < end; ++n) {
       const Planes example =
           Planes::of(grad + n * size, out.channels, out.pixels, out.channels_last);
-      const int32_t pixel_step = example.position_stride;
-      Candidates found{index[thread], bits[thread]};
-      // Channels-last memory is read front to back; the other layout, a square at a time.
-      const int64_t stretch = example.channel_stride == 1 ? 1 : kLanes;
-      for (int64_t pixel = 0; pixel < out.pixels; pixel += stretch)
-        for (int32_t first = 0; first < out.channels; first += kLanes) {
-          Ints sum = load<Ints>(sum_of + first);
-          Ints indices = (first + lane_numbers()) * int32_t(example.channel_stride) +
-                         int32_t(pixel) * pixel_step;
-          const int channels = std::min<int64_t>(kLanes, out.channels - first);
-          const int64_t pixels = std::min<int64_t>(stretch, out.pixels - pixel);
-          example.from(first, pixel)
-              .read(channels, pixels, [&](int64_t, Floats value) ALWAYS_INLINE {
-                const Ints key = (Ints)value & 0x7fffffff;
-                const Floats small = key < cut_key ? value / cut : 0;
-                sum += round_to_even(small * float(kUnit));
-                const unsigned crossed = lanes_at_least(sum & kUnit, 1);  // set below 0, too
-                sum &= kUnit - 1;
-                const Ints scaled = ((Ints)value & INT32_MIN) | (key < cut_key ? cut_key : key);
-                found.append(indices, scaled, crossed | lanes_at_least(key, std::max(cut_key, 1)));
-                indices += pixel_step;
-              });
-          store(sum_of + first, sum);
-        }
+      const Candidates found = sample_example(example, out.channels, out.pixels, draw.cut, sum_of,
+                                              {index[thread], bits[thread]});
       const int64_t start = total.fetch_add(found.count);
       if (start + found.count <= out.room) out.set(n, start, found.index, found.bits, found.count);
     }
