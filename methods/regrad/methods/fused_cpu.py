@@ -20,18 +20,18 @@ _DTYPES = (torch.float32, torch.bfloat16, torch.float16)
 NOT_BUILT = "the CPU kernel could not be built"
 
 
-def _top_k(rule: TopK, grad: Tensor) -> list[cpu.Entries]:
-    return [cpu.top_k(grad, rule.count(rule.candidates(grad.shape)), rule.scope)] * 2
+def _top_k(rule: TopK, grad: Tensor) -> list[cpu.Selector]:
+    return [cpu.Selector(rule.scope, rule.count(rule.candidates(grad.shape)))] * 2
 
 
-def _sample(rule: Sample, grad: Tensor) -> list[cpu.Entries]:
-    draw, positions = rule.draw(grad), rule.scope == "position"
-    found = {budget: cpu.sample(grad, *draw, *budget, positions) for budget in set(rule.budgets)}
-    return [found[budget] for budget in rule.budgets]
+def _sample(rule: Sample, grad: Tensor) -> list[cpu.Selector]:
+    draw = rule.draw(grad)
+    for_input, for_weight = (cpu.Selector(rule.scope, 0, *draw, *each) for each in rule.budgets)
+    return [for_input, for_weight if rule.treats_weight_apart else for_input]
 
 
-# The entries for dL/dx and dL/dW. By exact type: a subclass may have changed the mathematics.
-_SELECTIONS: dict[type, Callable[[Any, Tensor], list[cpu.Entries]]] = {
+# How to select for dL/dx and dL/dW. By exact type: a subclass may have changed the mathematics.
+_SELECTORS: dict[type, Callable[[Any, Tensor], list[cpu.Selector]]] = {
     TopK: _top_k,
     Sample: _sample,
 }
@@ -47,7 +47,7 @@ class FusedSelect(OwnBackward):
         return f"{NOT_BUILT}: {kernel}" if isinstance(kernel, cpu.BuildError) else None
 
     def _refusal_of_layer(self, job: Job) -> str | None:
-        if type(job.gradient_rule) not in _SELECTIONS:
+        if type(job.gradient_rule) not in _SELECTORS:
             return "the kernel selects entries of dL/dy, and only by TopK or Sample"
         if not job.stock:
             return OWN_CODE
@@ -61,14 +61,15 @@ class FusedSelect(OwnBackward):
         if torch.is_grad_enabled() and not call.by_name:  # create_graph shows only now
             return Function().backward(call, grad, needs)
         refuse_second_order(call.name, "the CPU kernel")
-        entries = _SELECTIONS[type(call.rule)](call.rule, grad.float())
+        wide = grad.float()
+        selectors = _SELECTORS[type(call.rule)](call.rule, wide)
         if call.observer:
-            picks = {each: Pick(each.to_dense() != 0) for each in set(entries)}
-            call.observer(Selection(*(picks[each] for each in entries)))
-        return gradients_by_pick(call, grad, needs, entries, partial(self._from_entries, call))
+            picks = {id(each): Pick(cpu.select(wide, each) != 0) for each in selectors}
+            call.observer(Selection(*(picks[id(each)] for each in selectors)))
+        return gradients_by_pick(call, grad, needs, selectors, partial(self._selected, call, wide))
 
-    def _from_entries(self, call: Call, entries: cpu.Entries, needs: Needs) -> Gradients:
-        sparse = entries.to_dense().to(call.weight.dtype)
+    def _selected(self, call: Call, grad: Tensor, by: cpu.Selector, needs: Needs) -> Gradients:
+        sparse = cpu.select(grad, by).to(call.weight.dtype)
         return call.op.backward(sparse, call.input, call.weight, needs)
 
 
@@ -80,7 +81,7 @@ class FusedCpu(FusedSelect):
             return f"the kernel takes Linear and Conv2d, not {type(job.layer).__name__}"
         return None
 
-    def _from_entries(self, call: Call, entries: cpu.Entries, needs: Needs) -> Gradients:
+    def _selected(self, call: Call, grad: Tensor, by: cpu.Selector, needs: Needs) -> Gradients:
         op = call.op
         window = (
             cpu.Window(op.stride, op.padding, op.dilation, op.groups)
@@ -88,6 +89,5 @@ class FusedCpu(FusedSelect):
             else None
         )
         # Autograd casts each gradient back to its tensor's dtype.
-        return Gradients(
-            *cpu.sparse_backward(entries, call.input.float(), call.weight.float(), window, needs)
-        )
+        x, weight = call.input.float(), call.weight.float()
+        return Gradients(*cpu.select_and_backward(grad, by, x, weight, window, needs))

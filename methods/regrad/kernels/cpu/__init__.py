@@ -4,15 +4,19 @@ import ctypes
 
 from regrad.kernels.cpu.backward import Window, sparse_backward
 from regrad.kernels.cpu.build import BuildError, library
+from regrad.kernels.cpu.custom_ops import Selector, select, select_and_backward
 from regrad.kernels.cpu.selection import Entries, sample, top_k
 
 __all__ = [
     "BuildError",
     "Entries",
+    "Selector",
     "Window",
     "cpu_kernel_isa",
     "library",
     "sample",
+    "select",
+    "select_and_backward",
     "sparse_backward",
     "top_k",
 ]

@@ -27,21 +27,28 @@ def sparse_backward(
     check("x", x)
     check("weight", weight)
     rows, columns = _axes(entries.shape, x.shape, weight.shape, window)
-    need_input, need_weight, need_bias = needs
+    grads = empty_gradients(x, weight, needs)
+    x_last, weight_last = is_channels_last(x), is_channels_last(weight)
     # Each tensor is read only for the other's gradient; otherwise just its layout matters.
-    x, x_last = without_gaps(x) if need_weight else (x, is_channels_last(x))
-    weight, weight_last = without_gaps(weight) if need_input else (weight, is_channels_last(weight))
-    grads = (
-        empty(x.shape, x_last) if need_input else None,
-        empty(weight.shape, weight_last) if need_weight else None,
-        empty(weight.shape[:1], False) if need_bias else None,
-    )
+    x = without_gaps(x)[0] if needs[1] else x
+    weight = without_gaps(weight)[0] if needs[0] else weight
     pointers = [None if tensor is None else tensor.data_ptr() for tensor in (x, weight, *grads)]
     convolution = abi.Convolution(
         x.shape[1], window.groups if window else 1, rows, columns, x_last, weight_last, *pointers
     )
     abi.call("regrad_backward", entries.struct, convolution)
     return grads
+
+
+def empty_gradients(
+    x: Tensor, weight: Tensor, needs: Sequence[bool]
+) -> tuple[Tensor | None, Tensor | None, Tensor | None]:
+    """Each in its tensor's layout."""
+    return (
+        empty(x.shape, is_channels_last(x)) if needs[0] else None,
+        empty(weight.shape, is_channels_last(weight)) if needs[1] else None,
+        empty(weight.shape[:1], False) if needs[2] else None,
+    )
 
 
 def _axes(

@@ -28,8 +28,9 @@ def is_channels_last(tensor: Tensor) -> bool:
 def without_gaps(tensor: Tensor) -> tuple[Tensor, bool]:
     """The tensor without gaps in one of the two layouts, and whether that is channels-last."""
     # Autograd can hand over lazy negations, and lazy zeros that have no memory at all.
+    channels_last = is_channels_last(tensor)
     tensor = tensor.resolve_neg() if tensor.data_ptr() else tensor.clone()
-    if is_channels_last(tensor):
+    if channels_last:
         return tensor.movedim(1, -1).contiguous().movedim(-1, 1), True
     return tensor.contiguous(), False
 
