@@ -1,0 +1,1 @@
+"""`capture`: every layer's gradients by name and by call."""

@@ -1,0 +1,106 @@
+"""Captures as safetensors files. docs/capture.md describes the format."""
+
+import json
+from os import PathLike
+from pathlib import Path
+from tempfile import TemporaryDirectory
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from regrad.capturing.records import CallRecord, Capture, Gradients
+
+FORMAT = "regrad.capture"
+VERSION = 1
+
+
+def save(capture: Capture, path: str | PathLike[str]) -> None:
+    from safetensors import SafetensorError
+    from safetensors.torch import save_file
+
+    tensors: dict[str, Tensor] = {}
+
+    def store(prefix: str, gradients: Any) -> dict[str, str | None]:
+        keys: dict[str, str | None] = dict.fromkeys(gradients)
+        for name, grad in gradients.items():
+            if grad is None:
+                continue
+            key = keys[name] = f"{prefix}/{name}"
+            if not isinstance(grad, Tensor):
+                raise TypeError(f"cannot save {key!r}: it is a {type(grad).__name__}, not a tensor")
+            # safetensors takes only dense, contiguous tensors that share no memory.
+            dense = grad.detach().to_dense()
+            tensors[key] = dense.to("cpu", copy=True, memory_format=torch.contiguous_format)
+        return keys
+
+    layers = {
+        name: [
+            {
+                "grad_outputs": store(f"layers/{name}/{call}/grad_outputs", record.grad_outputs),
+                "grad_inputs": store(f"layers/{name}/{call}/grad_inputs", record.grad_inputs),
+            }
+            for call, record in enumerate(records)
+        ]
+        for name, records in capture.items()
+    }
+    index = json.dumps({"layers": layers, "params": store("params", capture.params)})
+    path = Path(path).resolve()
+    if not path.parent.is_dir():
+        raise FileNotFoundError(f"cannot save {path}: its folder does not exist")
+    # The file appears whole or not at all.
+    with TemporaryDirectory(dir=path.parent, prefix=".regrad-") as folder:
+        draft = Path(folder, "capture")
+        draft.touch()
+        usual_mode = draft.stat().st_mode  # safetensors would let only the owner read it
+        try:
+            save_file(tensors, draft, {"format": FORMAT, "version": str(VERSION), "index": index})
+        except SafetensorError as error:
+            raise OSError(f"cannot save {path}: {error}") from error
+        draft.chmod(usual_mode)
+        draft.replace(path)
+
+
+def load_capture(path: str | PathLike[str]) -> Capture:
+    """Read a file that `Capture.save` wrote. Its tensors come back on the CPU."""
+    from safetensors import SafetensorError, safe_open
+
+    with Path(path).open("rb") as raw:
+        start = raw.read(9)
+    if start[8:] != b"{":  # a safetensors file starts with eight bytes of length, then JSON
+        pickled = start.startswith((b"PK\x03\x04", b"\x80"))
+        kind = "a pickle or torch.save file, which regrad never opens" if pickled else None
+        kind = kind or ("not a safetensors file" if start else "empty")
+        raise ValueError(f"{path} is not a capture: it is {kind}")
+    try:
+        with safe_open(path, "pt") as file:
+            metadata = file.metadata() or {}
+            _check_format(path, metadata)
+            # Cloned, so that nothing stays mapped to a file that may change.
+            tensors = {key: file.get_tensor(key).clone() for key in file.keys()}  # noqa: SIM118
+    except SafetensorError as error:
+        raise ValueError(f"{path} is cut short or damaged: {error}") from error
+
+    def fetch(keys: dict[str, str | None]) -> Gradients:
+        return {name: None if key is None else tensors[key] for name, key in keys.items()}
+
+    try:
+        index = json.loads(metadata["index"])
+        calls = {
+            name: [CallRecord(fetch(r["grad_outputs"]), fetch(r["grad_inputs"])) for r in records]
+            for name, records in index["layers"].items()
+        }
+        params = {name: grad for name, grad in fetch(index["params"]).items() if grad is not None}
+    except (AttributeError, KeyError, RecursionError, TypeError, ValueError) as error:
+        raise ValueError(f"{path} is damaged: its index cannot be read ({error!r})") from error
+    return Capture(calls, params)
+
+
+def _check_format(path: object, metadata: dict[str, str]) -> None:
+    if metadata.get("format") != FORMAT:
+        raise ValueError(f"{path} is not a capture: it is a safetensors file of something else")
+    if (version := metadata.get("version")) != str(VERSION):
+        raise ValueError(
+            f"{path} is a capture of format version {version}, and this regrad reads version "
+            f"{VERSION}. Upgrade regrad"
+        )

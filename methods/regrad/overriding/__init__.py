@@ -1,0 +1,1 @@
+"""`override`: give torch ops another gradient for a block of code."""

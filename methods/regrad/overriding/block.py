@@ -1,0 +1,166 @@
+"""`override`, and the torch function mode that sees the ops in its block."""
+
+import sys
+from collections.abc import Callable, Mapping
+from contextlib import ContextDecorator
+from dataclasses import dataclass
+from pathlib import Path
+from types import FrameType
+from typing import Any, NamedTuple
+
+import torch
+from torch.overrides import TorchFunctionMode, _get_current_function_mode_stack
+
+from regrad.checkpointing import Region, dropping_hook, position
+from regrad.errors import Unsupported
+from regrad.overriding.gradient import Gradient, run
+from regrad.overriding.spellings import Op, check_op, name_of, names_of_call
+
+Table = dict[str, Gradient]
+
+_HERE = str(Path(__file__).parent / "_")[:-1]
+_REGRAD = str(Path(__file__).parents[1] / "_")[:-1]
+
+
+class override(ContextDecorator):
+    """Inside the block, or the decorated function, the given ops get another gradient.
+
+    Each op maps to "identity", to None for no connection, or to `fn(grad, *inputs)`, which returns
+    a gradient or None for each input. An op covers its method, in-place, operator and alias forms.
+    Blocks nest, and each applies to its own thread.
+    """
+
+    def __init__(self, gradients: Mapping[Op, Gradient]) -> None:
+        self._table = _table(gradients)
+
+    @torch._disable_dynamo
+    def __enter__(self) -> None:
+        _Block(self._table, _innermost()).__enter__()
+
+    @torch._disable_dynamo
+    def __exit__(self, *_: object) -> None:
+        # The state is on torch's stack of modes, so one object can serve several threads at once.
+        _get_current_function_mode_stack()[-1].__exit__(None, None, None)
+
+
+@torch._disable_dynamo
+def _table(gradients: Mapping[Op, Gradient]) -> Table:
+    if not isinstance(gradients, Mapping):
+        raise TypeError(
+            'override takes a dict such as {torch.round: "identity"}, '
+            f"not a {type(gradients).__name__}"
+        )
+    table: Table = {}
+    for op, gradient in gradients.items():
+        check_op(op)
+        name = name_of(op)
+        is_identity = isinstance(gradient, str) and gradient == "identity"
+        if not (is_identity or gradient is None or callable(gradient)):
+            raise ValueError(
+                f'override of {name}: expected "identity", None or fn(grad, *inputs), '
+                f"not {gradient!r}"
+            )
+        if table.setdefault(name, gradient) != gradient:
+            raise ValueError(f"two spellings of {name} are given different gradients")
+    return table
+
+
+class _Entered(NamedTuple):
+    """What held inside one block, and the checkpoints that it was entered in."""
+
+    table: Table
+    regions: list[Region]
+    hook: object
+
+
+class _Block(TorchFunctionMode):
+    """The innermost block acts for all that are around it."""
+
+    def __init__(self, table: Table, outer: "_Block | None") -> None:
+        super().__init__()
+        self._outer = outer
+        self._table: Table = outer._table | table if outer else table
+        around: list[_Entered] = outer._entered if outer else []
+        self._entered = [_Entered(self._table, position().regions, dropping_hook()), *around]
+        self._shadowed = False
+        self.backward_pass = torch._C._current_graph_task_id()
+
+    def __enter__(self) -> "_Block":
+        if self._outer:
+            self._outer._shadowed = True
+        return super().__enter__()
+
+    def __exit__(self, *error: Any) -> None:
+        super().__exit__(*error)
+        if self._outer:
+            self._outer._shadowed = False
+
+    @torch._disable_dynamo
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        kwargs = kwargs or {}
+        # A backward pass that starts in the block is not part of it.
+        if self._shadowed or self.backward_pass != torch._C._current_graph_task_id():
+            return func(*args, **kwargs)
+        names = names_of_call(func, args, kwargs)
+        name = next((name for name in names if name in self._table), None)
+        if name or dropping_hook():  # compiled code saves other tensors outside a block
+            self._follow_checkpoints(name)
+        is_conv = names == ("convolution",) and any(op.startswith("conv") for op in self._table)
+        if (name or is_conv) and _called_by_a_rule():
+            if is_conv or name == "linear":
+                raise Unsupported(
+                    f"override of {names[0]}: a regrad rule already decides the gradient of this "
+                    "call. Leave the layer out of layers=, or call it outside the block"
+                )
+            name = None
+        if name is None:
+            return func(*args, **kwargs)
+        tracing = torch.jit.is_tracing() or torch.compiler.is_exporting()
+        if tracing or torch._C._are_functorch_transforms_active():
+            raise Unsupported(f"override of {name}: torch.func, export and tracing cannot hold it")
+        return run(name, self._table[name], func, args, kwargs)
+
+    def _follow_checkpoints(self, name: str | None) -> None:
+        """Have each checkpoint recompute under the overrides that held when it began."""
+        regions = position().regions
+        hook = dropping_hook()
+        began_in_block = hook and hook is not self._entered[-1].hook
+        if name and began_in_block and all(region.reentrant for region in regions):
+            raise Unsupported(
+                f"override of {name}: this kind of checkpoint would recompute without it. Use "
+                "torch.utils.checkpoint, or enter override inside the checkpointed code"
+            )
+        for region in regions:
+            table = next((e.table for e in self._entered if region not in e.regions), None)
+            if table and not isinstance(recompute := getattr(*region), _Recompute):
+                setattr(region.owner, region.attribute, _Recompute(table, recompute))
+
+
+@dataclass(frozen=True)
+class _Recompute:
+    table: Table
+    function: Callable[..., Any]
+
+    def __call__(self, *args: Any, **kwargs: Any) -> Any:
+        with _Block(self.table, None):
+            return self.function(*args, **kwargs)
+
+
+def _innermost() -> _Block | None:
+    now = torch._C._current_graph_task_id()
+    modes = reversed(_get_current_function_mode_stack())
+    return next((m for m in modes if isinstance(m, _Block) and m.backward_pass == now), None)
+
+
+def _called_by_a_rule() -> bool:
+    """Whether the op is regrad's own arithmetic, which must keep its stock gradient."""
+    frame: FrameType | None = sys._getframe(1)
+    while frame and _hands_on(frame):
+        frame = frame.f_back
+    return frame is not None and frame.f_code.co_filename.startswith(_REGRAD)
+
+
+def _hands_on(frame: FrameType) -> bool:
+    code, module = frame.f_code, frame.f_globals.get("__name__", "")
+    in_torch = module.startswith("torch.") and not module.startswith("torch.nn.modules.")
+    return in_torch or code.co_name == "__torch_function__" or code.co_filename.startswith(_HERE)
