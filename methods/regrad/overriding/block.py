@@ -80,8 +80,8 @@ class _Block(TorchFunctionMode):
         super().__init__()
         self._outer = outer
         self._table: Table = outer._table | table if outer else table
-        around: list[_Entered] = outer._entered if outer else []
-        self._entered = [_Entered(self._table, position().regions, dropping_hook()), *around]
+        here = _Entered(self._table, position().regions, dropping_hook())
+        self._entered: list[_Entered] = [here, *outer._entered] if outer else [here]
         self._shadowed = False
         self.backward_pass = torch._C._current_graph_task_id()
 

@@ -31,7 +31,7 @@ def run(name: str, gradient: Gradient, op: Op, args: Any, kwargs: dict[str, Any]
         raise Unsupported(f"override of {name}: the op writes to several tensors")
     base = _base(target)
     if base.is_leaf and base.requires_grad:
-        return op(*args, **kwargs)  # torch refuses this, before it writes
+        raise RuntimeError(f"{name} cannot write to a leaf that requires grad, or to its view")
     if gradient is not None:
         _check_call(name, gradient, target, inputs)
         inputs = [x.clone() if _shares_memory(x, target) else x for x in inputs]
@@ -166,4 +166,4 @@ def _base(tensor: Tensor) -> Tensor:
 
 def _shares_memory(value: Any, tensor: Tensor) -> bool:
     dense = isinstance(value, Tensor) and value.layout == tensor.layout == torch.strided
-    return dense and torch._C._is_alias_of(value, tensor)
+    return dense and value.untyped_storage() is tensor.untyped_storage()
