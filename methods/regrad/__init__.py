@@ -1,16 +1,22 @@
 """Change what PyTorch's backward pass computes, and check it against dense autograd."""
 
+from regrad.capturing.files import load_capture
+from regrad.capturing.recorder import capture
+from regrad.capturing.records import CallRecord, Capture
 from regrad.errors import Unsupported
 from regrad.handle import Handle, apply
 from regrad.kernels.cpu import cpu_kernel_isa
 from regrad.layers import select_layers
 from regrad.methods import method_names
+from regrad.overriding.block import override
 from regrad.rules import RULES, PrunedWeights, Rule, Sample, TopK
 from regrad.verification.report import LayerCheck, Report
 from regrad.verification.verify import verify
 
 __all__ = [
     "RULES",
+    "CallRecord",
+    "Capture",
     "Handle",
     "LayerCheck",
     "PrunedWeights",
@@ -20,8 +26,11 @@ __all__ = [
     "TopK",
     "Unsupported",
     "apply",
+    "capture",
     "cpu_kernel_isa",
+    "load_capture",
     "method_names",
+    "override",
     "select_layers",
     "verify",
 ]
