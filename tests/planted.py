@@ -41,3 +41,38 @@ FAULTS = {
     "one_nan": OneNan(),
     "rule_ignored": RuleIgnored(),
 }
+
+
+class TapIgnored(Function):
+    def tap(self, tensor, change, kept):
+        return tensor.view_as(tensor)
+
+
+class TapAppliedTwice(Function):
+    def tap(self, tensor, change, kept):
+        return super().tap(super().tap(tensor, change, kept), change, kept)
+
+
+class TapOffBefore(Function):
+    def tap(self, tensor, change, kept):
+        return super().tap(tensor, lambda grad, x: change(1.01 * grad, x), kept)
+
+
+class TapOffAfter(Function):
+    def tap(self, tensor, change, kept):
+        return super().tap(tensor, lambda grad, x: 1.01 * change(grad, x), kept)
+
+
+class TapKeepsAnotherInput(Function):
+    def tap(self, tensor, change, kept):
+        return super().tap(tensor, change, kept if kept is None else kept.flip(0))
+
+
+# For Mask, Transform and a user's own rule.
+TAP_FAULTS = {
+    "tap_ignored": TapIgnored(),
+    "tap_applied_twice": TapAppliedTwice(),
+    "tap_off_before": TapOffBefore(),
+    "tap_off_after": TapOffAfter(),
+    "tap_keeps_another_input": TapKeepsAnotherInput(),
+}

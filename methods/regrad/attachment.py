@@ -1,8 +1,7 @@
-"""The rules on one layer, and the wrapper around its `forward` that applies them."""
+"""The wrapper around one layer's `forward`, which applies the layer's rules."""
 
-from collections.abc import Callable
-from dataclasses import dataclass
 from functools import partial
+from threading import RLock
 from types import MethodType
 from typing import Any
 
@@ -10,31 +9,23 @@ import torch
 from torch import Tensor, nn
 from torch.utils.hooks import RemovableHandle
 
-from regrad.errors import Unsupported
-from regrad.intercept import Caught, intercept
-from regrad.layers import LINEAR_LAYERS, is_stock, label
+from regrad.edited_call import CallCounter
+from regrad.editing import run_edited
+from regrad.intercept import Caught
+from regrad.invocation import Invocation, StockInvocation
+from regrad.layers import is_stock, label
 from regrad.methods import METHODS
-from regrad.methods.auto import Choice, choose
-from regrad.methods.base import Call, Job, Observer, masked
+from regrad.methods.auto import Choice
+from regrad.methods.base import Call, Observer, masked
 from regrad.methods.hooks import hook_output
-from regrad.ops import as_op
+from regrad.ops import as_op, autocast_dtype
+from regrad.plan import Plan, Request
 from regrad.reach import block_fast_path, refuse_tracing, warn_if_bypassed
-from regrad.rules.base import GradientRule, Rule, WeightRule
-
-
-@dataclass(frozen=True)
-class Request:
-    """What one handle asks of one layer."""
-
-    name: str
-    rule: Rule
-    method: str
-    paused: bool
-    weight_mask: Callable[[Tensor], Tensor | None] | None = None
+from regrad.substitution import substitute_operands, substitute_output
 
 
 class Attachment:
-    """Stands in for one layer's `forward`, as an attribute of the instance, and calls it.
+    """Stands in for one layer's `forward`, as an attribute of the instance.
 
     Unlike a pair of module hooks, a wrapper also sees `layer.forward(x)`, cleans up after a
     KeyboardInterrupt, and makes `torch.compile` notice the change.
@@ -51,7 +42,10 @@ class Attachment:
         self.called = False
         self._tripwire: RemovableHandle | None = None
         self._slow_path: RemovableHandle | None = None
-        self._chosen_for: tuple[object, ...] = ()
+        self._plan: Plan | None = None
+        self._no_grad_plan: Plan | None = None
+        self._chosen_for: tuple[object, ...] | None = None
+        self._counter, self._lock = CallCounter(), RLock()
 
     @staticmethod
     def of(layer: nn.Module) -> "Attachment":
@@ -64,21 +58,19 @@ class Attachment:
     def check(self, owner: object, request: Request) -> Choice:
         """The method that the layer would get with this request; raises if there is none."""
         requests = list((self.requests | {owner: request}).values())
-        parameter = next(self.layer.parameters(), torch.empty(0))
-        return choose(request.name, *self._job(requests, parameter, None))
+        return Plan(requests).choose(self.layer, self._stock)
 
     def set(self, owner: object, request: Request, choice: Choice | None = None) -> None:
         if not self.requests:
             vars(self.layer)["forward"] = self
             self._tripwire = warn_if_bypassed(request.name, self.layer)
         self.requests[owner] = request
-        self.choice, self._chosen_for = choice or self.choice, ()
-        self._fit_hooks()
+        self.choice = choice or self.choice
+        self._replan()
 
     def drop(self, owner: object) -> None:
         del self.requests[owner]
-        self._chosen_for = ()
-        self._fit_hooks()
+        self._replan()
         # Under a later wrapper, which still calls this one, it stays and does nothing.
         if not self.requests and vars(self.layer).get("forward") is self:
             del vars(self.layer)["forward"]
@@ -92,9 +84,8 @@ class Attachment:
         return partial, (self._inner,)
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
-        for request in self.requests.values():
-            if not request.paused:
-                refuse_tracing(request.name)
+        if self._plan is not None:
+            refuse_tracing(self._plan.name)
         if torch.compiler.is_compiling():
             return torch.compiler.disable(self._run)(*args, **kwargs)
         return self._run(*args, **kwargs)
@@ -104,101 +95,82 @@ class Attachment:
             self._tripwire.remove()
         self.called = True
         forward = self._inner or MethodType(type(self.layer).forward, self.layer)
-        # Weight rules run under no_grad too: they may change the output, and checkpointing needs
-        # its two forward passes to draw the same random numbers.
-        active = [
-            request
-            for request in self.requests.values()
-            if not request.paused and (request.weight_mask or torch.is_grad_enabled())
-        ]
-        if not active:
+        plan = self._plan if torch.is_grad_enabled() else self._no_grad_plan
+        if plan is None:
             return forward(*args, **kwargs)
-        name = active[0].name
-        on_output = None if self._stock else _only(active, GradientRule)
-        if on_output and len(active) == 1:
-            output = forward(*args, **kwargs)
+
+        stock = self._stock
+        plain_call = stock and len(args) == 1 and not kwargs and isinstance(args[0], Tensor)
+        kind = StockInvocation if plain_call else Invocation
+        call = kind(plan.name, self.layer, forward, args, kwargs, self._lock)
+        mask = None
+        if plan.weight_mask and (weight := call.parameter("weight")) is not None:
+            mask = plan.weight_mask(weight)
+        if self._chosen_for is None and plan is self._plan:
+            self.choice, self._chosen_for = plan.choose(self.layer, stock), ()
+
+        substitute_operands(plan.substitutes, call)
+        if plan.edits:
+            assert self.choice
+            run = partial(self._inside, plan, call, stock, mask)
+            untouched = not (plan.gradient_rule or plan.weight_rule)
+            method = METHODS[self.choice.method]
+            output = run_edited(plan.edits, call, run, method, self._counter, untouched)
         else:
-            with intercept(self.layer, partial(self._linear_map, active)) as interceptor:
-                output = forward(*args, **kwargs)
-            if not interceptor.calls:
-                raise Unsupported(
-                    f"layer {label(name)!r} does not pass its own weight to F.linear or a "
-                    "convolution, so the rule cannot reach it. Leave it out of layers="
-                )
-        if on_output:
-            return hook_output(name, self.layer, output, on_output, self.observer)
+            output = self._inside(plan, call, stock, mask)
+        return substitute_output(plan.substitutes, call, output)
+
+    def _inside(self, plan: Plan, call: Invocation, stock: bool, mask: Tensor | None) -> Any:
+        """The layer's own work, under the rules that a method computes."""
+        rule = plan.gradient_rule
+        by_method = plan.weight_rule or (rule and stock)
+        output = call.run(partial(self._linear_map, plan, stock, mask) if by_method else None)
+        if rule and not stock:
+            return hook_output(plan.name, self.layer, output, rule, self.observer)
         return output
 
-    def _linear_map(self, active: list[Request], caught: Caught) -> Tensor:
-        x, weight, bias = caught.input, caught.weight, caught.bias
-        mask = next((r.weight_mask(weight) for r in active if r.weight_mask), None)
-        weight_rule = _only(active, WeightRule)
-        if weight_rule and weight_rule.changes_forward:
+    def _linear_map(self, plan: Plan, stock: bool, mask: Tensor | None, caught: Caught) -> Tensor:
+        _, x, weight, bias, settings = caught
+        if plan.weight_rule and plan.weight_rule.changes_forward:
             weight, mask = masked(weight, mask), None
         if not torch.is_grad_enabled():
-            return caught.function(x, weight, bias, **caught.settings)
+            return caught._replace(weight=weight).run()
 
-        x, weight, bias = _autocast(x), _autocast(weight), bias if bias is None else _autocast(bias)
-        name = active[0].name
-        op, batch, restore = as_op(caught.settings, x, weight)
-        if self._chosen_for != (seen := (weight.dtype, weight.device, batch.shape)):
+        # The casts that autocast would make inside the op come first, so methods see one dtype.
+        if dtype := autocast_dtype(weight):
+            x, weight = _cast(x, dtype), _cast(weight, dtype)
+            bias = bias if bias is None else _cast(bias, dtype)
+        op, batch, restore = as_op(settings, x, weight)
+        if self._chosen_for != (seen := (weight.dtype, weight.device, weight.shape, batch.shape)):
             shape = op.rough_output_shape(batch, weight)
-            self.choice, self._chosen_for = choose(name, *self._job(active, weight, shape)), seen
+            self.choice, self._chosen_for = plan.choose(self.layer, stock, weight, shape), seen
         assert self.choice
-        rule = _only(active, GradientRule) if self._stock else None
-        by_name = any(request.method != "auto" for request in active)
-        call = Call(label(name), op, batch, weight, bias, rule, mask, self.observer, by_name)
+        rule = plan.gradient_rule if stock else None
+        by_name = plan.method != "auto"
+        call = Call(label(plan.name), op, batch, weight, bias, rule, mask, self.observer, by_name)
         return restore(METHODS[self.choice.method].run(call))
 
     @property
     def _stock(self) -> bool:
         return self._inner is None and is_stock(self.layer)
 
-    def _job(
-        self, requests: list[Request], weight: Tensor, shape: torch.Size | None
-    ) -> tuple[Job, str]:
-        """The requests as one job for one method, and the name of that method."""
-        where = f"layer {label(requests[-1].name)!r}"
-        gradient_rule, weight_rule = _only(requests, GradientRule), _only(requests, WeightRule)
-        if len(requests) > bool(gradient_rule) + bool(weight_rule):
-            raise Unsupported(
-                f"{where} already has a rule of the same kind as {requests[-1].rule}. A layer "
-                "takes one rule on dL/dy and one on its weight; swap a rule with handle.rule = ..."
-            )
-        if weight_rule and not isinstance(self.layer, LINEAR_LAYERS):
-            raise Unsupported(
-                f"{where} is a {type(self.layer).__name__}, and {type(weight_rule).__name__} takes "
-                "Linear layers and convolutions"
-            )
-        named = sorted({request.method for request in requests} - {"auto"})
-        if len(named) > 1:
-            raise Unsupported(
-                f"{where} cannot run both {' and '.join(named)}: the rules on a layer share one "
-                "method. Name the same one, or use 'auto'"
-            )
-        job = Job(
-            self.layer, self._stock, gradient_rule, weight_rule, weight.dtype, weight.device, shape
-        )
-        return job, named[0] if named else "auto"
+    def _replan(self) -> None:
+        active = [request for request in self.requests.values() if not request.paused]
+        # Weight rules run under no_grad whether or not they change the output: checkpointing needs
+        # its two forward passes to draw the same random numbers.
+        always = [r for r in active if r.weight_mask or r.rule.changes_forward]
+        self._plan = Plan(active) if active else None
+        self._no_grad_plan = Plan(always) if always else None
+        self._chosen_for = None
 
-    def _fit_hooks(self) -> None:
-        weight_rule = _only(list(self.requests.values()), WeightRule)
         if self._slow_path:
             self._slow_path.remove()
-        changes_forward = weight_rule and weight_rule.changes_forward
+        changes_forward = any(request.rule.changes_forward for request in active)
         self._slow_path = block_fast_path(self.layer) if changes_forward else None
         if self._tripwire and not self.requests:
             self._tripwire.remove()
 
 
-def _only(requests: list[Request], kind: Any) -> Any:
-    return next((request.rule for request in requests if isinstance(request.rule, kind)), None)
-
-
-def _autocast(tensor: Tensor) -> Tensor:
-    """The cast that autocast would make inside the op, made first so that methods see one dtype."""
-    device = tensor.device.type
-    if not torch.amp.is_autocast_available(device) or not torch.is_autocast_enabled(device):
-        return tensor
+def _cast(tensor: Tensor, dtype: torch.dtype) -> Tensor:
     eligible = tensor.is_floating_point() and tensor.dtype != torch.float64
-    return tensor.to(torch.get_autocast_dtype(device)) if eligible else tensor
+    return tensor.to(dtype) if eligible else tensor

@@ -4,15 +4,18 @@ import warnings
 from collections.abc import Mapping
 from dataclasses import replace
 from functools import partial
-from typing import Self
+from typing import Any, Self
 
 from torch import nn
+from torch.optim import Optimizer
 
-from regrad.attachment import Attachment, Request
+from regrad.attachment import Attachment
 from regrad.errors import near
+from regrad.hold import Hold
 from regrad.layers import Layers, label, select_layers
 from regrad.methods import method_names
-from regrad.rules.base import GradientRule, Rule, WeightRule, check_choice
+from regrad.plan import KINDS, Request
+from regrad.rules.base import Rule, WeightRule, check_choice
 from regrad.table import table
 
 
@@ -45,6 +48,7 @@ class Handle:
         self._layers, self._asked = layers, asked
         self._attachments = {name: Attachment.of(layer) for name, layer in layers.items()}
         self._paused = self._removed = False
+        self._hold = Hold(layers)
         self.rule = rule
 
     @property
@@ -55,8 +59,13 @@ class Handle:
     @rule.setter
     def rule(self, rule: Rule) -> None:
         self._check_attached()
-        if not isinstance(rule, GradientRule | WeightRule):
-            raise TypeError(f"rule must be a rule such as regrad.TopK(keep=0.05), not {rule!r}")
+        if not isinstance(rule, KINDS):
+            raise TypeError(
+                "rule must be a rule such as regrad.TopK(keep=0.05), or an instance of your own "
+                f"subclass of regrad.EditRule, not {rule!r}"
+            )
+        for name, layer in self._layers.items():
+            rule.check_layer(name, layer)
         requests = {
             name: Request(name, rule, asked, self._paused) for name, asked in self._asked.items()
         }
@@ -64,8 +73,9 @@ class Handle:
         masks = rule.bind(self._layers) if isinstance(rule, WeightRule) else None
         for caveat in {rule.caveat(layer) for layer in self._layers.values()} - {None}:
             warnings.warn(f"{rule}: {caveat}", RuntimeWarning, stacklevel=4)
+        watched = self._hold.follow(rule)
         for name, request in requests.items():
-            request = replace(request, weight_mask=masks and partial(masks, name))
+            request = replace(request, rule=watched, weight_mask=masks and partial(masks, name))
             self._attachments[name].set(self, request, choices[name])
         self._rule: Rule = rule
 
@@ -85,10 +95,20 @@ class Handle:
     def resume(self) -> None:
         self._set_paused(False)
 
+    def hold(self, optimizer: Optimizer) -> None:
+        """Keep the entries that this handle's `Mask` zeroes bit-identical through `optimizer.step`.
+
+        Momentum and weight decay would move them. It lasts until `remove`, but for pauses.
+        """
+        self._check_attached()
+        self._hold.add(optimizer, self._rule)
+        self._update(rule=self._hold.follow(self._rule))
+
     def remove(self) -> None:
         """Take the rule off. Doing so twice is harmless."""
         if not self._removed:
             self._removed = True
+            self._hold.release()
             for attachment in self._attachments.values():
                 attachment.drop(self)
 
@@ -101,7 +121,7 @@ class Handle:
 
     def __getstate__(self) -> dict[str, object]:
         # A copy of a model has no rule, so a handle that is copied with it has nothing to hold.
-        return vars(self) | {"_removed": True, "_layers": {}, "_attachments": {}}
+        return vars(self) | {"_removed": True, "_layers": {}, "_attachments": {}, "_hold": None}
 
     def __repr__(self) -> str:
         state = " (removed)" if self._removed else " (paused)" if self._paused else ""
@@ -116,9 +136,12 @@ class Handle:
 
     def _set_paused(self, paused: bool) -> None:
         self._check_attached()
-        self._paused = paused
+        self._paused = self._hold.paused = paused
+        self._update(paused=paused)
+
+    def _update(self, **changes: Any) -> None:
         for attachment in self._attachments.values():
-            attachment.set(self, replace(attachment.requests[self], paused=paused))
+            attachment.set(self, replace(attachment.requests[self], **changes))
 
     def _check_attached(self) -> None:
         if self._removed:

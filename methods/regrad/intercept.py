@@ -2,9 +2,9 @@
 
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
-from dataclasses import dataclass
-from typing import Any
+from typing import Any, NamedTuple
 
+import torch.nn.functional as F
 from torch import Tensor, nn
 from torch.nn.utils import parametrize
 from torch.overrides import TorchFunctionMode
@@ -12,8 +12,7 @@ from torch.overrides import TorchFunctionMode
 from regrad.ops import SETTINGS
 
 
-@dataclass(frozen=True)
-class Caught:
+class Caught(NamedTuple):
     """One call of `F.linear` or a convolution."""
 
     function: Callable[..., Tensor]
@@ -21,6 +20,25 @@ class Caught:
     weight: Tensor
     bias: Tensor | None
     settings: dict[str, Any]
+
+    def run(self) -> Tensor:
+        return self.function(self.input, self.weight, self.bias, **self.settings)
+
+
+_CONVOLUTIONS = F.conv1d, F.conv2d, F.conv3d
+_TRANSPOSED = F.conv_transpose1d, F.conv_transpose2d, F.conv_transpose3d
+
+
+def stock_call(layer: Any, x: Tensor, weight: Tensor, bias: Tensor | None) -> Caught:
+    """The call that a stock layer's `forward` makes, known without running it."""
+    if isinstance(layer, nn.Linear):
+        return Caught(F.linear, x, weight, bias, {})
+    function = (_TRANSPOSED if layer.transposed else _CONVOLUTIONS)[len(layer.kernel_size) - 1]
+    settings = {name: getattr(layer, name) for name in SETTINGS[function]}
+    if layer.padding_mode != "zeros":
+        x = F.pad(x, layer._reversed_padding_repeated_twice, mode=layer.padding_mode)
+        settings["padding"] = 0
+    return Caught(function, x, weight, bias, settings)
 
 
 class Interceptor(TorchFunctionMode):

@@ -20,6 +20,7 @@ LINEAR_LAYERS = (
     nn.ConvTranspose2d,
     nn.ConvTranspose3d,
 )
+_BY_CODE = {(kind.forward, getattr(kind, "_conv_forward", None)): kind for kind in LINEAR_LAYERS}
 
 
 def select_layers(model: nn.Module, layers: Layers = None) -> dict[str, nn.Module]:
@@ -73,14 +74,9 @@ def _matches(selector: object, named: dict[str, nn.Module]) -> list[nn.Module]:
 
 def is_stock(layer: nn.Module) -> bool:
     """Whether the class computes its output by torch's own linear map and nothing more."""
-    return any(
-        isinstance(layer, stock)
-        and all(
-            getattr(type(layer), code, None) is getattr(stock, code, None)
-            for code in ("forward", "_conv_forward")
-        )
-        for stock in LINEAR_LAYERS
-    )
+    kind = type(layer)
+    stock = _BY_CODE.get((kind.forward, getattr(kind, "_conv_forward", None)))
+    return stock is not None and isinstance(layer, stock)
 
 
 def as_batch(layer: nn.Module, output: Tensor) -> Tensor:

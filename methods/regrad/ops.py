@@ -5,7 +5,9 @@ is an example.
 """
 
 from collections.abc import Callable, Sequence
+from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass
+from functools import lru_cache
 from typing import Any, NamedTuple
 
 import torch
@@ -49,6 +51,8 @@ class LinearOp:
 
 @dataclass(frozen=True)
 class ConvOp:
+    """The fields stand in the order in which `torch.convolution` takes them."""
+
     stride: tuple[int, ...]
     padding: tuple[int, ...]
     dilation: tuple[int, ...]
@@ -64,13 +68,13 @@ class ConvOp:
         return torch.Size((len(x), len(weight), *(-(-n // s) for n, s in sides)))
 
     def forward(self, x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
-        return torch.convolution(x, weight, bias, **vars(self))
+        return torch.convolution(x, weight, bias, *vars(self).values())
 
     def backward(self, grad: Tensor, x: Tensor, weight: Tensor, needs: Needs) -> Gradients:
         if not any(needs):
             return Gradients(None, None, None)
-        found = torch.ops.aten.convolution_backward(
-            grad, x, weight, [grad.shape[1]], **vars(self), output_mask=list(needs)
+        found = torch.ops.aten.convolution_backward.default(
+            grad, x, weight, [grad.shape[1]], *vars(self).values(), list(needs)
         )
         # Some back ends return a gradient that was not asked for.
         return Gradients(*(g if needed else None for g, needed in zip(found, needs, strict=True)))
@@ -103,13 +107,28 @@ def as_op(
         )
 
     dims = weight.dim() - 2
+    given = [tuple(value) if isinstance(value, list) else value for value in settings.values()]
+    op, extra = _conv_op(weight.shape[2:], tuple(settings), *given)
+    if extra:
+        x = F.pad(x, extra)
+    if x.dim() == dims + 1:
+        return op, x.unsqueeze(0), lambda y: y.squeeze(0)
+    return op, x, lambda y: y
+
+
+@lru_cache(maxsize=1024)
+def _conv_op(
+    filter_size: torch.Size, names: tuple[str, ...], *values: Any
+) -> tuple[ConvOp, list[int]]:
+    """The op, and the padding that its input needs first."""
+    settings, dims = dict(zip(names, values, strict=True)), len(filter_size)
     dilation = _per_dim(settings["dilation"], dims)
-    padding = settings["padding"]
+    padding, extra = settings["padding"], []
     if padding == "same":
-        totals = [d * (size - 1) for d, size in zip(dilation, weight.shape[2:], strict=True)]
+        totals = [d * (size - 1) for d, size in zip(dilation, filter_size, strict=True)]
         padding = [total // 2 for total in totals]
         if any(total % 2 for total in totals):  # torch puts the odd pixel at the far end
-            x = F.pad(x, [side for total in reversed(totals) for side in (0, total % 2)])
+            extra = [side for total in reversed(totals) for side in (0, total % 2)]
     op = ConvOp(
         stride=_per_dim(settings["stride"], dims),
         padding=_per_dim(0 if padding == "valid" else padding, dims),
@@ -118,11 +137,23 @@ def as_op(
         output_padding=_per_dim(settings.get("output_padding", 0), dims),
         groups=settings["groups"],
     )
-    if x.dim() == dims + 1:
-        return op, x.unsqueeze(0), lambda y: y.squeeze(0)
-    return op, x, lambda y: y
+    return op, extra
 
 
 def _per_dim(value: int | Sequence[int], dims: int) -> tuple[int, ...]:
     values = (value,) if isinstance(value, int) else tuple(value)
     return values * dims if len(values) == 1 else values
+
+
+def autocast_dtype(tensor: Tensor) -> torch.dtype | None:
+    """What autocast computes in on the tensor's device, or None if it is off."""
+    device = "cpu" if tensor.is_cpu else tensor.device.type
+    if torch.amp.is_autocast_available(device) and torch.is_autocast_enabled(device):
+        return torch.get_autocast_dtype(device)
+    return None
+
+
+def without_autocast(tensor: Tensor) -> AbstractContextManager[object]:
+    if autocast_dtype(tensor) is None:  # far cheaper than switching off what is off
+        return nullcontext()
+    return torch.autocast(tensor.device.type, enabled=False)

@@ -8,8 +8,9 @@ import torch
 from torch import Tensor, nn
 
 from regrad.errors import Unsupported
+from regrad.methods.taps import Change, tap_by_function
 from regrad.ops import Op
-from regrad.rules.base import GradientRule, Selection, WeightRule
+from regrad.rules.base import GradientRule, Rule, Selection, WeightRule
 
 # Receives what a method selected, so that `verify` can replay it.
 Observer = Callable[[Selection], None]
@@ -28,6 +29,11 @@ class Job:
     dtype: torch.dtype
     device: torch.device
     grad_shape: torch.Size | None  # of dL/dy, roughly; None before the first call
+    around: tuple[Rule, ...] = ()  # rules that act outside the linear map, through `Method.tap`
+
+    @property
+    def rules(self) -> list[Rule]:
+        return [rule for rule in (self.gradient_rule, self.weight_rule, *self.around) if rule]
 
 
 @dataclass(frozen=True)
@@ -44,6 +50,12 @@ class Call:
     observer: Observer | None
     by_name: bool  # the user named the method, so no other may stand in for it
 
+    def on(self, x: Tensor, weight: Tensor) -> "Call":
+        """As a backward pass sees it: with these two tensors and no other."""
+        return Call(
+            self.name, self.op, x, weight, None, self.rule, None, self.observer, self.by_name
+        )
+
 
 class Method(ABC):
     """One way to make autograd compute a rule."""
@@ -55,6 +67,10 @@ class Method(ABC):
     @abstractmethod
     def run(self, call: Call) -> Tensor:
         """The op's stock output, with the changed backward pass behind it."""
+
+    def tap(self, tensor: Tensor, change: Change, kept: Tensor | None) -> Tensor:
+        """An alias whose gradient goes through `change`. Nothing may modify the alias in place."""
+        return tap_by_function(tensor, change, kept)
 
 
 def masked(weight: Tensor, mask: Tensor | None) -> Tensor:

@@ -1,8 +1,5 @@
 """Hooks around the stock backward pass. They reach any layer and save no work."""
 
-from collections.abc import Callable
-from typing import Any
-
 from torch import Tensor, nn
 
 from regrad.errors import Unsupported
@@ -17,12 +14,15 @@ from regrad.methods.base import (
     refuse_second_order,
     select,
 )
+from regrad.methods.taps import Change, before_backward, tap_by_hook
 from regrad.ops import Needs, sum_by_channel
 from regrad.rules.base import GradientRule
 
 
 class Hooks(Method):
     def refusal(self, job: Job) -> str | None:
+        if job.around and getattr(job.layer, "sparse", False) is True:
+            return "a hook needs a view of the weight, and a view takes no sparse gradient"
         rule = job.gradient_rule
         if rule is None or job.stock:
             return None
@@ -30,6 +30,9 @@ class Hooks(Method):
         if rule.treats_weight_apart or (rule.treats_bias_apart and has_bias):
             return "only a stock Linear layer or convolution lets each gradient have its own dL/dy"
         return None
+
+    def tap(self, tensor: Tensor, change: Change, kept: Tensor | None) -> Tensor:
+        return tap_by_hook(tensor, change, kept)
 
     def run(self, call: Call) -> Tensor:
         # The hooks hold no tensor of the forward pass but the weight, so backward frees the rest.
@@ -42,13 +45,13 @@ class Hooks(Method):
         redo_input = (mask is not None or two_picks) and x.requires_grad
         if redo_input:
             x = x.view_as(x)
-            _before_backward(x, lambda _: redone.pop("input"))
+            before_backward(x, lambda _: redone.pop("input"))
         redo_bias = bool(
             rule and rule.treats_bias_apart and bias is not None and bias.requires_grad
         )
         if bias is not None and redo_bias:
             bias = bias.view_as(bias)
-            _before_backward(bias, lambda _: redone.pop("bias"))
+            before_backward(bias, lambda _: redone.pop("bias"))
         pruned = masked(weight.detach(), mask) if redo_input else None
         input_shape = x.shape
 
@@ -67,7 +70,7 @@ class Hooks(Method):
             return for_weight
 
         output = op.forward(x, weight, bias)
-        _before_backward(output, change)
+        before_backward(output, change)
         return output
 
 
@@ -87,13 +90,5 @@ def hook_output(
 
     # The output may be a view, whose hooks an in-place op bypasses, or have other users.
     output = output.clone()
-    _before_backward(output, change)
+    before_backward(output, change)
     return output
-
-
-def _before_backward(tensor: Tensor, change: Callable[[Tensor], Any]) -> None:
-    # A hook on the node runs after the user's hooks on the tensor, which so see the true dL/dy.
-    if tensor.grad_fn is not None:
-        tensor.grad_fn.register_prehook(
-            lambda grads: None if grads[0] is None else (change(grads[0]),)
-        )

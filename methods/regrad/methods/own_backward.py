@@ -2,14 +2,13 @@
 
 from abc import abstractmethod
 from collections.abc import Callable, Sequence
-from dataclasses import replace
 from typing import Any, TypeVar
 
 import torch
 from torch import Tensor
 
 from regrad.methods.base import Call, Method, blank, masked
-from regrad.ops import Gradients, LinearOp, Needs, sum_by_channel
+from regrad.ops import Gradients, LinearOp, Needs, sum_by_channel, without_autocast
 
 T = TypeVar("T")
 
@@ -29,7 +28,8 @@ def gradients_by_pick(
     """Run once for the picks for dL/dx and dL/dW if they are one, else once for each."""
     assert call.rule
     exact_bias = needs.bias and call.rule.treats_bias_apart
-    needs = needs._replace(bias=needs.bias and not exact_bias)
+    if exact_bias:
+        needs = Needs(needs.input, needs.weight, False)
     if picks[0] is picks[1]:
         found = run(picks[0], needs)
     else:
@@ -44,7 +44,7 @@ class _Replaced(torch.autograd.Function):
         ctx: Any, x: Tensor, weight: Tensor, bias: Tensor | None, call: Call, method: OwnBackward
     ) -> Tensor:
         # Tensors go through save_for_backward alone, which frees them and checks their versions.
-        ctx.call = replace(call, input=_NOTHING, weight=_NOTHING, bias=None, weight_mask=None)
+        ctx.call = call.on(_NOTHING, _NOTHING)
         ctx.method = method
         ctx.set_materialize_grads(False)
         needs = Needs(*ctx.needs_input_grad[:3])
@@ -62,9 +62,9 @@ class _Replaced(torch.autograd.Function):
         if grad is None:
             return None, None, None, None, None
         x, weight, mask = ctx.saved_tensors
-        call = replace(ctx.call, input=x, weight=masked(weight, mask))
+        call = ctx.call.on(x, masked(weight, mask))
         needs = Needs(*ctx.needs_input_grad[:3])
-        with torch.autocast(grad.device.type, enabled=False):
+        with without_autocast(grad):
             if grad.numel() == 0:
                 return *call.op.backward(grad, x, weight, needs), None, None
             return *ctx.method.backward(call, grad, needs), None, None

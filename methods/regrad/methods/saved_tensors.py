@@ -19,6 +19,8 @@ class SavedTensors(Method):
     def refusal(self, job: Job) -> str | None:
         if job.gradient_rule:
             return "it changes what backward reads, and dL/dy is not a saved tensor"
+        if not job.weight_rule:
+            return "it changes only the weight that backward reads"
         return None
 
     def run(self, call: Call) -> Tensor:

@@ -1,4 +1,4 @@
-"""The two kinds of rule: those that change dL/dy, and those that change the weight."""
+"""The kinds of rule. `plan.py` says in which order they act on one layer."""
 
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Mapping, Sequence
@@ -7,8 +7,11 @@ from typing import NamedTuple
 
 import torch
 from torch import Tensor, nn
+from torch.nn.utils import parametrize
 
-from regrad.errors import near
+from regrad.context import Context
+from regrad.errors import Unsupported, near
+from regrad.layers import LINEAR_LAYERS, label
 
 
 class Rule:
@@ -17,6 +20,14 @@ class Rule:
     def caveat(self, layer: nn.Module) -> str | None:
         """What a user would want to be warned of, on this layer."""
         return None
+
+    def check_layer(self, name: str, layer: nn.Module) -> None:
+        """Raise if the rule has no meaning on this layer, whatever the method."""
+
+    @property
+    def changes_forward(self) -> bool:
+        """Whether the layer's output changes, and so under `no_grad` too."""
+        return False
 
 
 class Pick(NamedTuple):
@@ -78,9 +89,88 @@ class WeightRule(Rule, ABC):
     def bind(self, layers: Mapping[str, nn.Module]) -> WeightMasks:
         """The masks for these layers; asked once for each call of a layer."""
 
+    def check_layer(self, name: str, layer: nn.Module) -> None:
+        if not isinstance(layer, LINEAR_LAYERS):
+            raise Unsupported(
+                f"layer {label(name)!r} is a {type(layer).__name__}, and {type(self).__name__} "
+                "takes Linear layers and convolutions"
+            )
+
+
+# Each gradient that a rule can edit, and the tensor that it belongs to.
+GRADIENTS = {
+    "grad_output": "output",
+    "grad_input": "input",
+    "weight_grad": "weight",
+    "bias_grad": "bias",
+}
+
+
+class EditRule(Rule, ABC):
+    """Replaces one gradient of each call of a layer. Subclass it to write a rule of your own.
+
+    `on` is "grad_output", "grad_input", "weight_grad" or "bias_grad".
+    """
+
+    on: str = "grad_output"
+
+    @abstractmethod
+    def change(self, grad: Tensor, ctx: Context) -> Tensor:
+        """A gradient of the same shape, dtype and device. Leave `grad` itself as it is."""
+
     @property
-    def changes_forward(self) -> bool:
-        return False
+    def reads_context(self) -> bool:
+        """If not, the layer's input and gradients need not be kept for `ctx`."""
+        return True
+
+    def check_layer(self, name: str, layer: nn.Module) -> None:
+        check_choice("on", self.on, list(GRADIENTS))
+        _check_has(self, name, layer, GRADIENTS[self.on])
+
+
+class SubstituteRule(Rule, ABC):
+    """Puts another tensor in the place of a layer's "input", "weight" or "output"."""
+
+    on: str
+
+    @abstractmethod
+    def substitute(self, name: str, tensor: Tensor) -> Tensor:
+        """Made by stock autograd ops, so that it is the same under every method."""
+
+    def check_layer(self, name: str, layer: nn.Module) -> None:
+        _check_has(self, name, layer, self.on)
+
+
+def _check_has(rule: Rule, name: str, layer: nn.Module, tensor: str) -> None:
+    # Reading a parametrised tensor would compute it, and so advance a spectral norm.
+    if tensor in ("input", "output") or parametrize.is_parametrized(layer, tensor):
+        return
+    where = f"layer {label(name)!r} is a {type(layer).__name__}"
+    if not isinstance(getattr(layer, tensor, False), Tensor | None):
+        raise Unsupported(
+            f"{where} and has no {tensor} of its own for {type(rule).__name__}. Choose the "
+            "layers that have one, by a glob or a type"
+        )
+    if isinstance(layer, torch.jit.ScriptModule) or hasattr(type(layer), tensor):
+        raise Unsupported(f"{where}, whose {tensor} cannot be replaced from outside")
+
+
+def check_like(what: str, found: object, wanted: Tensor) -> Tensor:
+    """`found`, if it can take the place of `wanted`."""
+    if not isinstance(found, Tensor):
+        raise TypeError(f"{what} is {type(found).__name__}; expected {describe(wanted)}")
+    if (found.shape, found.dtype, found.device) != (wanted.shape, wanted.dtype, wanted.device):
+        raise ValueError(f"{what} is {describe(found)}; expected {describe(wanted)}")
+    return found
+
+
+def describe(tensor: Tensor) -> str:
+    return f"a tensor of shape {tuple(tensor.shape)}, dtype {tensor.dtype}, device {tensor.device}"
+
+
+def check_callable(name: str, value: object, form: str) -> None:
+    if not callable(value):
+        raise TypeError(f"{name} must be a function {form}, not {value!r}")
 
 
 def check_share(name: str, value: object, *, zero: bool) -> None:

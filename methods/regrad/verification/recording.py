@@ -9,9 +9,10 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
-from torch.utils._pytree import tree_leaves, tree_map_only
+from torch.utils._pytree import tree_map_only
 
 from regrad.handle import Handle
+from regrad.invocation import swapped, tensors_in
 
 
 @dataclass
@@ -20,6 +21,13 @@ class LayerCall:
     dtype: torch.dtype | None = None  # of the output
     method: str = ""
     grad: Tensor | None = None
+    like_output: Callable[[], Tensor] | None = None
+
+    def invent_grad(self) -> None:
+        """Give a call that no gradient reached a random one."""
+        if self.grad is None and self.like_output:
+            with same_randomness():
+                self.grad = self.like_output().normal_()
 
 
 def independent_copy(model: nn.Module) -> nn.Module:
@@ -40,8 +48,9 @@ def detached(inputs: Any, convert: Callable[[Tensor], Tensor] = torch.clone) -> 
     )
 
 
-def tensors_in(structure: Any) -> list[Tensor]:
-    return [leaf for leaf in tree_leaves(structure) if isinstance(leaf, Tensor)]
+def main_output(output: Any) -> Tensor | None:
+    """What the check follows of a layer's output: its first floating-point tensor."""
+    return next((tensor for tensor in tensors_in(output) if tensor.is_floating_point()), None)
 
 
 def call_on_copies(module: nn.Module, inputs: Any) -> Any:
@@ -80,12 +89,15 @@ def _record(
 
     def after(_: nn.Module, args: Any, output: Any) -> Any:
         call = open_calls.pop()
-        if not isinstance(output, Tensor) or not output.requires_grad:
+        if (main := main_output(output)) is None:
             return output
-        output = output.clone()  # an in-place op would bypass a hook on a view
-        call.dtype, call.method = output.dtype, method()
-        output.register_hook(lambda grad: setattr(call, "grad", grad))
-        return output
+        call.dtype, call.method = main.dtype, method()
+        call.like_output = partial(torch.empty, main.shape, dtype=main.dtype, device=main.device)
+        if not main.requires_grad:
+            return output
+        followed = main.clone()  # an in-place op would bypass a hook on a view
+        followed.register_hook(lambda grad: setattr(call, "grad", grad))
+        return swapped(output, main, followed)
 
     # Ahead of the user's hooks: theirs run again before a replayed call, and not after it.
     hooks.enter_context(layer.register_forward_pre_hook(before, with_kwargs=True, prepend=True))

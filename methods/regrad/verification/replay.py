@@ -1,125 +1,112 @@
-"""Does the method compute the rule? One call of one layer, run again on its own."""
+"""Run one call of one layer again on its own, and compare it with a reference."""
 
-import math
+from collections.abc import Callable
 from dataclasses import replace
 from functools import cache, partial
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
 
 from regrad.attachment import Attachment
 from regrad.handle import Handle
-from regrad.layers import as_batch, is_stock
-from regrad.rules.base import GradientRule, Selection, WeightRule
-from regrad.verification import bias
+from regrad.invocation import tensors_in
+from regrad.layers import is_stock
+from regrad.methods.base import Observer
 from regrad.verification.recording import (
     LayerCall,
     call_on_copies,
     detached,
-    independent_copy,
+    main_output,
     same_randomness,
-    tensors_in,
 )
-from regrad.verification.reference import OUTPUT, Reference, wanted_tensors
 from regrad.verification.tolerance import relative_error, tolerance
 
-_BIAS_TEST_ENTRIES = 2**17  # of dL/dy; each draw of the test runs the layer on this many
+OUTPUT = "the output"
+_GRADIENT = "the gradient of "
+
+Results = dict[str, Tensor | None]
+# Maps each float64 operand: torch.clone for the results, torch.abs for their sums of magnitudes.
+Operands = Callable[[Tensor], Tensor]
 
 
-class _Outcome(NamedTuple):
-    results: dict[str, Tensor | None]
-    selections: list[Selection]
-    weight_masks: list[Tensor | None]
+class Verdict(NamedTuple):
+    error: float  # the largest of any result
+    problem: str = ""
 
 
-def check_call(handle: Handle, layer: nn.Module, call: LayerCall) -> tuple[float, str]:
-    """The largest error of any gradient, and what is wrong, if anything."""
+def need_input_gradients(call: LayerCall) -> None:
+    """For a rule that shows in dL/dx, which a first layer never computes."""
+    for tensor in tensors_in(call.inputs):
+        tensor.requires_grad_(tensor.is_floating_point())
+
+
+def wanted_tensors(layer: nn.Module, inputs: Any) -> dict[str, Tensor]:
+    """The inputs and parameters that need a gradient, under the names that reports use."""
+    arguments = [tensor for tensor in tensors_in(inputs) if tensor.requires_grad]
+    named = {f"input {i}" if i else "input": tensor for i, tensor in enumerate(arguments)}
+    named |= {name: p for name, p in layer.named_parameters() if p.requires_grad}
+    return {_GRADIENT + name: tensor for name, tensor in named.items()}
+
+
+def results_of(output: Tensor, wanted: dict[str, Tensor], grad: Tensor | None) -> Results:
+    found: Results = {OUTPUT: output.detach(), **dict.fromkeys(wanted)}
+    if output.requires_grad and wanted:
+        gradients = torch.autograd.grad(
+            output, list(wanted.values()), grad, retain_graph=True, allow_unused=True
+        )
+        found |= zip(wanted, gradients, strict=True)
+    return found
+
+
+def replay(
+    handle: Handle,
+    layer: nn.Module,
+    call: LayerCall,
+    observer: Observer | None = None,
+    **changes: Any,
+) -> Results:
+    """The output and the gradients under the handle's request, with `changes` made to it."""
+    attachment = Attachment.of(layer)
+    request = attachment.requests[handle]
+    # The method that the layer had in the model, whatever `auto` would make of these inputs.
+    attachment.set(handle, replace(request, method=call.method, paused=False, **changes))
+    attachment.observer = observer
+    inputs = detached(call.inputs)
+    wanted = wanted_tensors(layer, inputs)
+    output = main_output(call_on_copies(layer, inputs))
+    assert output is not None
+    found = results_of(output, wanted, call.grad)
+    attachment.observer = None
+    attachment.set(handle, request)
+    return found
+
+
+def compare(
+    layer: nn.Module, call: LayerCall, found: Results, reference: Callable[[Operands], Results]
+) -> Verdict:
     assert call.grad is not None and call.dtype is not None
-    rule, grad = handle.rule, call.grad
-    layer._forward_hooks.clear()  # the recorded dL/dy belongs to the output before them
-    if isinstance(rule, WeightRule):  # it shows in dL/dx alone, which a first layer never computes
-        for tensor in tensors_in(call.inputs):
-            tensor.requires_grad_(tensor.is_floating_point())
-    before = independent_copy(layer)
-    with same_randomness():
-        found, selections, weight_masks = _run_method(handle, layer, call)
-
-    selection = None
-    if isinstance(rule, GradientRule) and grad.numel():
-        batch = as_batch(layer, grad)
-        with same_randomness():
-            selection = selections[0] if selections else rule.select(batch)
-        if not rule.allows(batch, selection):
-            return math.inf, "the selection is not one that the rule makes"
-
-    reference = Reference(before, call.inputs, grad, rule, selection, weight_masks)
-    results = same_randomness()(reference.results)
-    wanted, magnitudes = results(), cache(partial(results, torch.abs))
+    results = same_randomness()(reference)
+    wanted, magnitudes = results(torch.clone), cache(partial(results, torch.abs))
 
     def terms(name: str) -> Tensor | None:
         if is_stock(layer):
             return magnitudes()[name]
         # Other modules are not linear, so their largest gradient stands in for the sum of terms.
-        gradients = [g for key, g in wanted.items() if key != OUTPUT and g is not None]
+        gradients = [g for key, g in wanted.items() if _GRADIENT in key and g is not None]
         return max(gradients, key=lambda gradient: float(gradient.norm()), default=None)
 
-    limit = tolerance(call.dtype, grad.device)
+    limit = tolerance(call.dtype, call.grad.device)
     error, worst = max(
-        (relative_error(found[name], wanted[name], limit, partial(terms, name)), name)
-        for name in wanted
+        (relative_error(found[name], wanted.get(name), limit, partial(terms, name)), name)
+        for name in found
     )
-    if error > limit:
-        if (gradient := found[worst]) is None:
-            return error, f"{worst} is missing"
-        if not gradient.isfinite().all():
-            return error, f"{worst} is not finite"
-        return error, f"{worst} is off by {error:.1e} (the limit is {limit:.0e})"
-    if selections and (score := _bias_score(handle, layer, call)) > bias.LIMIT:
-        return error, f"the sample is biased, by {score:.0f} standard errors"
-    return error, ""
-
-
-def _bias_score(handle: Handle, layer: nn.Module, call: LayerCall) -> float:
-    assert call.grad is not None and isinstance(handle.rule, GradientRule)
-    grad, (args, kwargs) = call.grad, call.inputs
-    if is_stock(layer) and len(args) == 1 and grad.dim() >= layer.weight.dim():  # type: ignore[operator]
-        examples = max(1, _BIAS_TEST_ENTRIES // grad[0].numel())
-        grad = grad[:examples]
-        call = replace(call, inputs=((args[0][:examples], *args[1:]), kwargs), grad=grad)
-    batch = as_batch(layer, grad)
-    probabilities = handle.rule.probabilities(batch)
-    if probabilities is None:
-        return 0.0
-    with same_randomness():
-        return bias.bias_score(
-            batch, probabilities, lambda: _run_method(handle, layer, call).selections[0]
-        )
-
-
-def _run_method(handle: Handle, layer: nn.Module, call: LayerCall) -> _Outcome:
-    attachment = Attachment.of(layer)
-    request = attachment.requests[handle]
-    selections: list[Selection] = []
-    weight_masks: list[Tensor | None] = []
-
-    def watched_mask(weight: Tensor) -> Tensor | None:
-        assert request.weight_mask
-        with same_randomness():  # the reference draws no mask, and must meet the same dropout
-            weight_masks.append(request.weight_mask(weight))
-        return weight_masks[-1]
-
-    # The method that the layer had in the model, whatever `auto` would make of these inputs.
-    watched = replace(
-        request, weight_mask=request.weight_mask and watched_mask, method=call.method, paused=False
-    )
-    attachment.set(handle, watched)
-    attachment.observer = selections.append
-    inputs = detached(call.inputs)
-    wanted = wanted_tensors(layer, inputs)
-    output = call_on_copies(layer, inputs)
-    found = torch.autograd.grad(output, list(wanted.values()), call.grad, allow_unused=True)
-    attachment.observer = None
-    attachment.set(handle, request)
-    gradients = dict(zip(wanted, found, strict=True))
-    return _Outcome({OUTPUT: output.detach(), **gradients}, selections, weight_masks)
+    if error <= limit:
+        return Verdict(error)
+    if (result := found[worst]) is None:
+        return Verdict(error, f"{worst} is missing")
+    if wanted.get(worst) is None:
+        return Verdict(error, f"{worst} should be None")
+    if not result.isfinite().all():
+        return Verdict(error, f"{worst} is not finite")
+    return Verdict(error, f"{worst} is off by {error:.1e} (the limit is {limit:.0e})")

@@ -8,20 +8,34 @@ import torch
 from torch import Tensor, nn
 from torch.utils._pytree import tree_map_only
 
-from regrad.handle import apply
+from regrad.handle import Handle, apply
+from regrad.invocation import tensors_in
 from regrad.layers import Layers, select_layers
-from regrad.rules.base import Rule
+from regrad.rules import Stop, StraightThrough
+from regrad.rules.base import EditRule, GradientRule, Rule, SubstituteRule, WeightRule
 from regrad.verification.distance import alternate_signs, distance, weight_gradient
+from regrad.verification.edits import check_edit
 from regrad.verification.recording import (
+    LayerCall,
     call_on_copies,
     detached,
     independent_copy,
     record_calls,
     same_randomness,
-    tensors_in,
 )
-from regrad.verification.replay import check_call
+from regrad.verification.replay import Verdict
 from regrad.verification.report import LayerCheck, Report
+from regrad.verification.selections import check_selection
+from regrad.verification.substitutes import check_stop, check_straight_through
+
+# Does the method compute the rule, in one call of one layer? Each kind has its own reference.
+_CHECKS: dict[type[Rule], Callable[[Handle, nn.Module, LayerCall], Verdict]] = {
+    GradientRule: check_selection,
+    WeightRule: check_selection,
+    EditRule: check_edit,
+    StraightThrough: check_straight_through,
+    Stop: check_stop,
+}
 
 
 @torch.enable_grad()
@@ -65,9 +79,14 @@ def verify(
         dense = step(independent_copy(model))
         alternating = step(independent_copy(model), alternate_signs)
         handle.pause()  # each layer is replayed on its own, also one that lies inside another
+        check_call = next(check for kind, check in _CHECKS.items() if isinstance(rule, kind))
         for name, layer in chosen.items():
             if not calls[name]:
                 bypassed.append(name)
+            if isinstance(rule, SubstituteRule):  # it may itself be why no gradient came
+                for call in calls[name]:
+                    call.invent_grad()
+            layer._forward_hooks.clear()  # the recorded dL/dy belongs to the output before them
             if reached := [call for call in calls.pop(name) if call.grad is not None]:
                 results = [check_call(handle, layer, call) for call in reached]
                 error = max(error for error, _ in results)

@@ -1,0 +1,146 @@
+"""One call of a layer's `forward`, in which rules can replace the tensors that it works on."""
+
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, contextmanager
+from threading import RLock
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.nn.utils import parametrize
+from torch.utils._pytree import tree_leaves, tree_map_only
+
+from regrad.errors import Unsupported
+from regrad.intercept import Caught, intercept, stock_call
+from regrad.layers import label
+
+LinearMap = Callable[[Caught], Tensor]
+Replace = Callable[[Tensor], Tensor]
+
+
+class Invocation:
+    """A call of any module. Its own code runs, and finds the replacements where it looks."""
+
+    def __init__(
+        self,
+        name: str,
+        layer: nn.Module,
+        forward: Callable[..., Any],
+        args: tuple[Any, ...],
+        kwargs: dict[str, Any],
+        lock: RLock,
+    ) -> None:
+        self.name, self.layer = name, layer
+        self._forward, self._args, self._kwargs, self._lock = forward, args, kwargs, lock
+        self._parameters: dict[str, Tensor | None] = {}
+        self._replaced: set[str] = set()
+        self._copies: list[tuple[Tensor, Tensor, int | None]] = []  # original, copy, its version
+
+    def inputs(self) -> list[Tensor]:
+        return tensors_in((self._args, self._kwargs))
+
+    def parameter(self, name: str) -> Tensor | None:
+        """The "weight" or "bias" that the call will use. A parametrised one is computed once."""
+        if name not in self._parameters:
+            with self._lock:
+                found = getattr(self.layer, name, None)
+            self._parameters[name] = found if isinstance(found, Tensor) else None
+        return self._parameters[name]
+
+    def replace_parameter(self, name: str, replace: Replace) -> None:
+        if (tensor := self.parameter(name)) is not None:
+            self._parameters[name] = replace(tensor)
+            self._replaced.add(name)
+
+    def replace_input(self, tensor: Tensor, replace: Replace) -> Tensor:
+        copy = replace(tensor).clone()  # the module may work in place
+        self._copies.append((tensor, copy, version(copy)))
+        self._args = tuple(swapped(arg, tensor, copy) for arg in self._args)
+        self._kwargs = {key: swapped(arg, tensor, copy) for key, arg in self._kwargs.items()}
+        return copy
+
+    def safe_in_place(self, output: Tensor) -> Tensor:
+        """The output as a tensor that can be modified in place without bypassing a tap."""
+        return output.clone()
+
+    def run(self, linear_map: LinearMap | None) -> Any:
+        """The output, with `linear_map`, if given, computing each linear map of the weight."""
+        with ExitStack() as stack:
+            for name, tensor in self._parameters.items():
+                read_once = name in self._replaced or parametrize.is_parametrized(self.layer, name)
+                if tensor is not None and read_once:
+                    stack.enter_context(self._lock)  # other threads share the layer
+                    stack.enter_context(self._standing_in(name, tensor))
+            interceptor = linear_map and stack.enter_context(intercept(self.layer, linear_map))
+            output = self._forward(*self._args, **self._kwargs)
+        if interceptor and not interceptor.calls:
+            raise Unsupported(
+                f"layer {label(self.name)!r} does not pass its own weight to F.linear or a "
+                "convolution, so the rule cannot reach it. Leave it out of layers="
+            )
+        for original, copy, before in reversed(self._copies):
+            if version(copy) != before:  # the caller expects to see what was done in place
+                original.copy_(copy)
+        return output
+
+    @contextmanager
+    def _standing_in(self, name: str, tensor: Tensor) -> Iterator[None]:
+        # An attribute of the instance hides the registered parameter, which stays as it is.
+        place, key = vars(self.layer), name
+        stand_in: object = tensor
+        if parametrize.is_parametrized(self.layer, name):
+            place, key = vars(self.layer.get_submodule(f"parametrizations.{name}")), "forward"
+            stand_in = lambda: tensor  # noqa: E731
+        hidden, before = {key: place[key]} if key in place else {}, version(tensor)
+        try:
+            place[key] = stand_in
+            yield
+            if getattr(self.layer, name) is not tensor or version(tensor) != before:
+                raise Unsupported(
+                    f"layer {label(self.name)!r} changes its {name} during its own forward pass, "
+                    "or takes it from parametrize.cached(), so a rule cannot stand in for it"
+                )
+        finally:
+            place.pop(key, None)
+            place.update(hidden)
+
+
+class StockInvocation(Invocation):
+    """A stock Linear layer or convolution on one tensor, whose code need not run at all."""
+
+    def inputs(self) -> list[Tensor]:
+        return [self._args[0]]
+
+    def replace_input(self, tensor: Tensor, replace: Replace) -> Tensor:
+        self._args = (replace(tensor),)
+        return self._args[0]
+
+    def safe_in_place(self, output: Tensor) -> Tensor:
+        # Nothing else holds or saves this memory, so it only has to stop counting as a view.
+        return torch.ops.aten._unsafe_view.default(output, output.shape)
+
+    def run(self, linear_map: LinearMap | None) -> Tensor:
+        weight = self.parameter("weight")
+        assert weight is not None
+        caught = stock_call(self.layer, self._args[0], weight, self.parameter("bias"))
+        return linear_map(caught) if linear_map else caught.run()
+
+
+def tensors_in(structure: Any) -> list[Tensor]:
+    """Each tensor in nested tuples, lists and dicts, once."""
+    if isinstance(structure, Tensor):
+        return [structure]
+    return list({id(x): x for x in tree_leaves(structure) if isinstance(x, Tensor)}.values())
+
+
+def swapped(structure: Any, old: Tensor, new: Tensor) -> Any:
+    """With `new` in place of `old`. A structure that does not hold it stays the same object."""
+    if structure is old:
+        return new
+    if not any(tensor is old for tensor in tensors_in(structure)):
+        return structure
+    return tree_map_only(Tensor, lambda tensor: new if tensor is old else tensor, structure)
+
+
+def version(tensor: Tensor) -> int | None:
+    return None if tensor.is_inference() else tensor._version

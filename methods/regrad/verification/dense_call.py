@@ -1,0 +1,52 @@
+"""One call of a layer in float64 dense autograd, with its tensors laid open by plain hooks."""
+
+from collections.abc import Callable
+from contextlib import nullcontext
+from typing import Any, NamedTuple
+
+from torch import Tensor, nn
+from torch.nn.utils import parametrize
+
+from regrad.invocation import tensors_in
+from regrad.verification.recording import (
+    LayerCall,
+    call_on_copies,
+    detached,
+    independent_copy,
+    main_output,
+)
+from regrad.verification.replay import Operands, wanted_tensors
+
+
+class DenseCall(NamedTuple):
+    output: Tensor
+    grad: Tensor  # dL/dy
+    wanted: dict[str, Tensor]
+
+
+def float64_copies(layer: nn.Module, inputs: Any, of: Operands) -> tuple[nn.Module, Any]:
+    layer = independent_copy(layer).double()
+    for parameter in layer.parameters():
+        parameter.data = of(parameter.data)
+    return layer, detached(inputs, lambda t: of(t.double()) if t.is_floating_point() else t)
+
+
+def dense_call(
+    layer: nn.Module, call: LayerCall, of: Operands, visit: Callable[[str, Tensor], None]
+) -> DenseCall:
+    """`visit` sees each "input", the "weight" and the "bias" before the layer does."""
+    assert call.grad is not None
+    layer, inputs = float64_copies(layer, call.inputs, of)
+
+    def before(_: nn.Module, args: Any, kwargs: Any) -> None:
+        for tensor in tensors_in((args, kwargs)):
+            visit("input", tensor)
+        for name in "weight", "bias":
+            if isinstance(parameter := getattr(layer, name, None), Tensor):
+                visit(name, parameter)
+
+    layer.register_forward_pre_hook(before, with_kwargs=True)
+    with parametrize.cached() if parametrize.is_parametrized(layer) else nullcontext():
+        output = main_output(call_on_copies(layer, inputs))
+    assert output is not None
+    return DenseCall(output.clone(), of(call.grad.double()), wanted_tensors(layer, inputs))

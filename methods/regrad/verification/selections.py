@@ -1,0 +1,83 @@
+"""The check of rules that select from dL/dy or prune the weight: replay the method's choices."""
+
+import math
+from dataclasses import replace
+from typing import NamedTuple
+
+from torch import Tensor, nn
+
+from regrad.attachment import Attachment
+from regrad.handle import Handle
+from regrad.layers import as_batch, is_stock
+from regrad.rules.base import GradientRule, Selection, WeightRule
+from regrad.verification import bias
+from regrad.verification.recording import LayerCall, independent_copy, same_randomness
+from regrad.verification.reference import Reference
+from regrad.verification.replay import Results, Verdict, compare, need_input_gradients, replay
+
+_BIAS_TEST_ENTRIES = 2**17  # of dL/dy; each draw of the test runs the layer on this many
+
+
+class _Outcome(NamedTuple):
+    results: Results
+    selections: list[Selection]
+    weight_mask: Tensor | None
+
+
+def check_selection(handle: Handle, layer: nn.Module, call: LayerCall) -> Verdict:
+    assert call.grad is not None
+    rule, grad = handle.rule, call.grad
+    if isinstance(rule, WeightRule):
+        need_input_gradients(call)
+    before = independent_copy(layer)
+    with same_randomness():
+        found, selections, weight_mask = _run_method(handle, layer, call)
+
+    selection = None
+    if isinstance(rule, GradientRule) and grad.numel():
+        batch = as_batch(layer, grad)
+        with same_randomness():
+            selection = selections[0] if selections else rule.select(batch)
+        if not rule.allows(batch, selection):
+            return Verdict(math.inf, "the selection is not one that the rule makes")
+
+    reference = Reference(before, call.inputs, grad, rule, selection, weight_mask)
+    verdict = compare(layer, call, found, reference.results)
+    if verdict.problem or not selections:
+        return verdict
+    if (score := _bias_score(handle, layer, call)) > bias.LIMIT:
+        return Verdict(verdict.error, f"the sample is biased, by {score:.0f} standard errors")
+    return verdict
+
+
+def _bias_score(handle: Handle, layer: nn.Module, call: LayerCall) -> float:
+    assert call.grad is not None and isinstance(handle.rule, GradientRule)
+    grad, (args, kwargs) = call.grad, call.inputs
+    if is_stock(layer) and len(args) == 1 and grad.dim() >= layer.weight.dim():  # type: ignore[operator]
+        examples = max(1, _BIAS_TEST_ENTRIES // grad[0].numel())
+        grad = grad[:examples]
+        call = replace(call, inputs=((args[0][:examples], *args[1:]), kwargs), grad=grad)
+    batch = as_batch(layer, grad)
+    probabilities = handle.rule.probabilities(batch)
+    if probabilities is None:
+        return 0.0
+    with same_randomness():
+        return bias.bias_score(
+            batch, probabilities, lambda: _run_method(handle, layer, call).selections[0]
+        )
+
+
+def _run_method(handle: Handle, layer: nn.Module, call: LayerCall) -> _Outcome:
+    draw = Attachment.of(layer).requests[handle].weight_mask
+    selections: list[Selection] = []
+    mask = None
+
+    def watched(weight: Tensor) -> Tensor | None:
+        nonlocal mask
+        assert draw
+        with same_randomness():  # the reference draws no mask, and must meet the same dropout
+            mask = draw(weight)
+        return mask
+
+    results = replay(handle, layer, call, selections.append, weight_mask=draw and watched)
+    return _Outcome(results, selections, mask)

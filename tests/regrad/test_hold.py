@@ -1,0 +1,108 @@
+import math
+from functools import partial
+
+import pytest
+import torch
+from torch import nn, optim
+from torch.nn.utils import parametrizations
+
+import regrad
+from regrad import Mask, TopK
+
+FREE = torch.tensor([[True, False, True], [False, False, True]])
+OPTIMIZERS = {
+    "sgd": partial(optim.SGD, lr=0.1, momentum=0.9, weight_decay=0.1),
+    "adam": partial(optim.Adam, lr=0.1, weight_decay=0.1),
+    "fused adamw": partial(optim.AdamW, lr=0.1, fused=True),
+    "rmsprop": partial(optim.RMSprop, momentum=0.9),
+    "lbfgs": partial(optim.LBFGS, lr=0.1, max_iter=2),
+}
+
+
+def moved(layer, optimizer, steps=2, calls=1):
+    """Which weights changed. The backward pass runs inside `step`, as it does under Lightning."""
+    before, x = layer.weight.detach().clone(), torch.randn(4, layer.weight.shape[1])
+
+    def closure():
+        optimizer.zero_grad()
+        loss = sum(layer(x).square().sum() for _ in range(calls))
+        loss.backward()
+        return loss
+
+    for _ in range(steps):
+        optimizer.step(closure)
+    return (layer.weight != before).tolist()
+
+
+def warmed_up(build=OPTIMIZERS["sgd"]):
+    layer = nn.Linear(3, 2)
+    optimizer = build(layer.parameters())
+    moved(layer, optimizer)
+    return layer, optimizer
+
+
+@pytest.mark.parametrize("build", OPTIMIZERS.values(), ids=OPTIMIZERS)
+@pytest.mark.parametrize("mask", [FREE, lambda ctx: FREE.float()], ids=["tensor", "function"])
+@pytest.mark.parametrize("method", ["hooks", "function"])
+def test_masked_weights_stay_bit_identical_only_when_held(build, mask, method):
+    layer, optimizer = warmed_up(build)
+    with regrad.apply(layer, Mask(mask, "weight_grad"), method=method) as handle:
+        assert all(map(all, moved(layer, optimizer)))
+        handle.hold(optimizer)
+        assert moved(layer, optimizer) == FREE.tolist()
+    assert not optimizer._optimizer_step_pre_hooks
+    assert not optimizer._optimizer_step_post_hooks
+
+
+def test_it_follows_pauses_and_swaps():
+    layer, optimizer = warmed_up()
+    handle = regrad.apply(layer, Mask(FREE, "weight_grad"))
+    handle.hold(optimizer)
+    handle.pause()
+    assert all(map(all, moved(layer, optimizer)))
+    handle.resume()
+    handle.rule = Mask(lambda ctx: ~FREE, "weight_grad")
+    assert moved(layer, optimizer) == (~FREE).tolist()
+    handle.rule = TopK(keep=1)
+    assert all(map(all, moved(layer, optimizer)))
+
+
+def test_a_weight_is_held_if_every_call_of_the_step_masks_it():
+    layer, optimizer = warmed_up()
+    rule = Mask(lambda ctx: torch.arange(3) == ctx.call, "weight_grad")
+    regrad.apply(layer, rule).hold(optimizer)
+    assert moved(layer, optimizer, calls=2) == [[True, True, False]] * 2
+    assert moved(layer, optimizer, calls=1) == [[True, False, False]] * 2
+
+
+def test_the_masks_of_a_step_that_was_skipped_release_nothing():
+    layer, optimizer = warmed_up()
+    rule = Mask(lambda ctx: FREE | ~ctx.grad_output.isfinite().all(), "weight_grad")
+    regrad.apply(layer, rule).hold(optimizer)
+    (math.inf * layer(torch.ones(3))).sum().backward()
+    assert moved(layer, optimizer, steps=1) == FREE.tolist()
+
+
+def test_a_bias_and_a_replaced_parameter():
+    layer, optimizer = warmed_up()
+    rule = Mask(lambda ctx: torch.arange(len(ctx.bias)) > 0, "bias_grad")
+    regrad.apply(layer, rule).hold(optimizer)
+    moved(layer, optimizer)
+    layer.weight, layer.bias = nn.Parameter(torch.ones(3, 3)), nn.Parameter(torch.ones(3))
+    optimizer.param_groups[0]["params"] = list(layer.parameters())
+    moved(layer, optimizer)
+    assert (layer.bias == 1).tolist() == [True, False, False]
+
+
+def test_what_cannot_be_held_is_refused():
+    layer, optimizer = warmed_up()
+    with pytest.raises(ValueError, match="needs a Mask on 'weight_grad'"):
+        regrad.apply(layer, Mask(FREE)).hold(optimizer)
+    with pytest.raises(ValueError, match="updates no weight"):
+        regrad.apply(nn.Linear(3, 2), Mask(FREE, "weight_grad")).hold(optimizer)
+    with pytest.raises(TypeError, match="Optimizer"):
+        regrad.apply(layer, Mask(FREE, "weight_grad")).hold(layer)
+    normed = parametrizations.weight_norm(nn.Linear(3, 2))
+    with pytest.raises(regrad.Unsupported, match="computed from other parameters"):
+        regrad.apply(normed, Mask(FREE, "weight_grad")).hold(optim.SGD(normed.parameters()))
+    assert not optimizer._optimizer_step_pre_hooks
