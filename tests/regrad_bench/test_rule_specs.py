@@ -1,4 +1,5 @@
 import pytest
+import torch
 
 import regrad
 from regrad_bench.errors import UserError
@@ -37,8 +38,19 @@ def test_the_order_of_settings_does_not_change_the_name():
         ("topk:keep=5%", "keep"),
         ("topk:k=1,dense_bias=no", "dense_bias"),
         ("pruned_weights:mask=file.pt", "mask"),
+        ("pruned_weights:mask=file.py", "mask must be a tensor"),
+        ("straight_through:fn=load", "Choose from round"),
+        ("mask", "mine.py:build"),
     ],
 )
 def test_bad_settings_are_refused(text, message):
     with pytest.raises(UserError, match=message):
         parse_rule(text)
+
+
+def test_functions_are_given_by_name_or_by_default():
+    assert build_rule(parse_rule("straight_through")) == regrad.StraightThrough(torch.round)
+    spec = parse_rule("straight_through:fn=sign,clip=1")
+    assert build_rule(spec) == regrad.StraightThrough(torch.sign, clip=1)
+    grad = torch.randn(3)
+    assert build_rule(parse_rule("transform:on=bias_grad")).change(grad, None) is grad
