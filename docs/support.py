@@ -1,0 +1,86 @@
+"""Writes support.md by trying each rule, layer and method: `python docs/support.py`."""
+
+import re
+from pathlib import Path
+
+import torch
+from tabulate import tabulate
+from torch import nn
+
+import regrad
+
+PAGE = Path(__file__).with_suffix(".md")
+INTRO = """\
+# What works with what
+
+The [methods](methods.md) that take each rule alone on each kind of layer, in float32 on a CPU.
+`auto` works wherever one is listed, and anything else raises `regrad.Unsupported` with the reason.
+
+`python docs/support.py` writes this page by trying every combination.
+"""
+
+
+class OwnForward(nn.Linear):
+    def forward(self, x):
+        return super().forward(x).tanh()
+
+
+LAYERS = {
+    "Linear": lambda: nn.Linear(2, 2),
+    "Conv2d": lambda: nn.Conv2d(2, 2, 1),
+    "grouped Conv2d": lambda: nn.Conv2d(2, 2, 1, groups=2),
+    "Conv1d": lambda: nn.Conv1d(2, 2, 1),
+    "Conv3d": lambda: nn.Conv3d(2, 2, 1),
+    "transposed": lambda: nn.ConvTranspose2d(2, 2, 1),
+    "subclass with its own `forward`": lambda: OwnForward(2, 2),
+    "other module with a weight and bias": lambda: nn.BatchNorm2d(2),
+    "module without them": nn.ReLU,
+}
+GRADIENTS = "grad_output", "grad_input", "weight_grad", "bias_grad"
+RULES = [
+    regrad.TopK(keep=0.5),
+    regrad.Sample(keep=0.5),
+    regrad.PrunedWeights(0.5),
+    *(regrad.Mask(torch.ones(()), on) for on in GRADIENTS),
+    *(regrad.Transform(lambda grad, ctx: grad, on) for on in GRADIENTS),
+    *(regrad.StraightThrough(on=on) for on in ("input", "output", "weight")),
+    *(regrad.Stop(on) for on in ("input", "weight")),
+]
+METHODS = [name for name in regrad.method_names() if name not in ("auto", "fused_cuda")]
+
+
+def takes(method, rule, layer):
+    try:
+        regrad.apply(layer, rule, "", method).remove()
+    except regrad.Unsupported:
+        return False
+    return True
+
+
+def rows():
+    """One row for the layers, and the settings of `on`, that get the same methods."""
+    for kind in regrad.RULES.values():
+        by_outcome = {}
+        for rule in (rule for rule in RULES if type(rule) is kind):
+            outcome = [[m for m in METHODS if takes(m, rule, build())] for build in LAYERS.values()]
+            by_outcome.setdefault(tuple(map(tuple, outcome)), []).append(getattr(rule, "on", None))
+        if not by_outcome:
+            raise LookupError(f"add a {kind.__name__} to RULES in {__file__}")
+        for outcome, targets in by_outcome.items():
+            for methods in dict.fromkeys(outcome):
+                layers = [name for name, its in zip(LAYERS, outcome, strict=True) if its == methods]
+                where = "any module" if len(layers) == len(LAYERS) else ", ".join(layers)
+                yield f"`{kind.__name__}`", as_code(targets), where, as_code(methods) or "none"
+
+
+def as_code(names):
+    return ", ".join(f"`{name}`" for name in names if name)
+
+
+def page():
+    table = tabulate(rows(), ("rule", "on", "layers", "methods"), "github")
+    return f"{INTRO}\n{re.sub('-{4,}', '---', re.sub(' +', ' ', table))}\n"
+
+
+if __name__ == "__main__":
+    PAGE.write_text(page(), encoding="utf-8")
