@@ -9,7 +9,19 @@ from regrad.kernels.cpu import cpu_kernel_isa
 from regrad.layers import select_layers
 from regrad.methods import method_names
 from regrad.overriding.block import override
-from regrad.rules import RULES, PrunedWeights, Rule, Sample, TopK
+from regrad.rules import (
+    RULES,
+    EditRule,
+    Mask,
+    PrunedWeights,
+    Rule,
+    Sample,
+    Stop,
+    StraightThrough,
+    TopK,
+    Transform,
+    straight_through,
+)
 from regrad.verification.report import LayerCheck, Report
 from regrad.verification.verify import verify
 
@@ -17,13 +29,18 @@ __all__ = [
     "RULES",
     "CallRecord",
     "Capture",
+    "EditRule",
     "Handle",
     "LayerCheck",
+    "Mask",
     "PrunedWeights",
     "Report",
     "Rule",
     "Sample",
+    "Stop",
+    "StraightThrough",
     "TopK",
+    "Transform",
     "Unsupported",
     "apply",
     "capture",
@@ -32,5 +49,6 @@ __all__ = [
     "method_names",
     "override",
     "select_layers",
+    "straight_through",
     "verify",
 ]

@@ -36,8 +36,8 @@ def test_swap_pause_resume_and_remove():
 
 
 def test_a_refusal_on_one_layer_changes_none():
-    model = nn.Sequential(nn.Conv2d(2, 2, 1), nn.Conv2d(2, 2, 1, groups=2))
-    with pytest.raises(regrad.Unsupported, match="layer '1': the kernel takes no grouped"):
+    model = nn.Sequential(nn.Conv2d(2, 2, 1), nn.ConvTranspose2d(2, 2, 1))
+    with pytest.raises(regrad.Unsupported, match="layer '1': the kernel takes Linear and Conv2d"):
         regrad.apply(model, TopK(k=1), method="fused_cpu")
     assert "forward" not in vars(model[0])
 
@@ -62,11 +62,11 @@ def test_rules_that_do_not_compose_are_refused():
 
 
 def test_the_handle_prints_each_method_and_can_repeat_the_choices():
-    model = nn.Sequential(nn.Conv2d(32, 2, 1), nn.Conv2d(2, 2, 1, groups=2))
+    model = nn.Sequential(nn.Conv2d(32, 2, 1), nn.ConvTranspose2d(32, 2, 1))
     with regrad.apply(model, TopK(keep=0.1)) as handle:
         lines = str(handle).splitlines()
     assert lines[2].split()[:2] == ["0", "fused_cpu"]
-    assert "no grouped or depthwise" in lines[3]
+    assert "not ConvTranspose2d" in lines[3]
     with regrad.apply(model, TopK(keep=0.9), method=handle.methods) as again:
         assert again.methods == {"0": "fused_cpu", "1": "fused_select"}
 

@@ -43,9 +43,7 @@ def choose(name: str, job: Job, asked: str) -> Choice:
         if asked == "auto" and refusal.startswith(NOT_BUILT):
             _warn_once(f"regrad goes on with slower methods, because {refusal}")
             refusal = NOT_BUILT
-    rules = " with ".join(
-        type(rule).__name__ for rule in (job.gradient_rule, job.weight_rule) if rule
-    )
+    rules = " with ".join(type(rule).__name__ for rule in job.rules)
     able = [other for other, method in METHODS.items() if method.refusal(job) is None]
     advice = f"Use {' or '.join(able)}" if able else "Leave it out of layers="
     raise Unsupported(f"{asked} cannot do {rules} on layer {label(name)!r}: {refusal}. {advice}")

@@ -73,9 +73,9 @@ def test_the_kernel_uses_no_topk_mask_or_stock_backward(scope):
     assert not {"topk", "where", "mul", "convolution_backward"} & set(seen)
 
 
-def test_auto_selects_with_the_kernel_on_a_grouped_layer():
+def test_auto_selects_with_the_kernel_on_a_grouped_layer_that_keeps_much():
     layer = nn.Conv2d(8, 8, 3, groups=8)
-    with regrad.apply(layer, TopK(keep=0.1)):
+    with regrad.apply(layer, TopK(keep=0.3)):
         seen = backward_ops(layer, torch.randn(2, 8, 6, 6))
     assert "convolution_backward" in seen
     assert "topk" not in seen
