@@ -11,7 +11,7 @@ from torch.utils.hooks import RemovableHandle
 
 from regrad.edited_call import CallCounter
 from regrad.editing import run_edited
-from regrad.intercept import Caught
+from regrad.intercept import Caught, stock_call
 from regrad.invocation import Invocation, StockInvocation
 from regrad.layers import is_stock, label
 from regrad.methods import METHODS
@@ -63,7 +63,7 @@ class Attachment:
     def set(self, owner: object, request: Request, choice: Choice | None = None) -> None:
         if not self.requests:
             vars(self.layer)["forward"] = self
-            self._tripwire = warn_if_bypassed(request.name, self.layer)
+            self._tripwire = warn_if_bypassed(request.name, self.layer, lambda: self.called)
         self.requests[owner] = request
         self.choice = choice or self.choice
         self._replan()
@@ -86,23 +86,43 @@ class Attachment:
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
         if self._plan is not None:
             refuse_tracing(self._plan.name)
-        if torch.compiler.is_compiling():
-            return torch.compiler.disable(self._run)(*args, **kwargs)
-        return self._run(*args, **kwargs)
+        if not torch.compiler.is_compiling():
+            return self._run(*args, **kwargs)
+        self.called = True
+        if self._plan is None:
+            return self._forward(*args, **kwargs)
+        if self._fits_a_graph(self._plan, args, kwargs):
+            caught = stock_call(self.layer, args[0], self.layer.weight, self.layer.bias)  # type: ignore[arg-type]
+            return self._linear_map(self._plan, True, None, caught)
+        return torch.compiler.disable(self._run)(*args, **kwargs)
+
+    def _fits_a_graph(self, plan: Plan, args: tuple[Any, ...], kwargs: dict[str, Any]) -> bool:
+        """Whether the compiler can trace this call, with the method that was last chosen."""
+        return bool(
+            self.choice
+            and not (plan.substitutes or plan.edits or plan.weight_rule or self.observer)
+            and self._stock
+            and _is_one_tensor(args, kwargs)
+            and METHODS[self.choice.method].can_be_traced(args[0])
+        )
+
+    def _forward(self, *args: Any, **kwargs: Any) -> Any:
+        if self._inner is not None:
+            return self._inner(*args, **kwargs)
+        return type(self.layer).forward(self.layer, *args, **kwargs)
 
     def _run(self, *args: Any, **kwargs: Any) -> Any:
-        if self._tripwire and not self.called:
+        if self._tripwire:
             self._tripwire.remove()
+            self._tripwire = None
         self.called = True
-        forward = self._inner or MethodType(type(self.layer).forward, self.layer)
         plan = self._plan if torch.is_grad_enabled() else self._no_grad_plan
         if plan is None:
-            return forward(*args, **kwargs)
+            return self._forward(*args, **kwargs)
 
         stock = self._stock
-        plain_call = stock and len(args) == 1 and not kwargs and isinstance(args[0], Tensor)
-        kind = StockInvocation if plain_call else Invocation
-        call = kind(plan.name, self.layer, forward, args, kwargs, self._lock)
+        kind = StockInvocation if stock and _is_one_tensor(args, kwargs) else Invocation
+        call = kind(plan.name, self.layer, self._forward, args, kwargs, self._lock)
         mask = None
         if plan.weight_mask and (weight := call.parameter("weight")) is not None:
             mask = plan.weight_mask(weight)
@@ -141,7 +161,8 @@ class Attachment:
             x, weight = _cast(x, dtype), _cast(weight, dtype)
             bias = bias if bias is None else _cast(bias, dtype)
         op, batch, restore = as_op(settings, x, weight)
-        if self._chosen_for != (seen := (weight.dtype, weight.device, weight.shape, batch.shape)):
+        seen = weight.dtype, weight.device, weight.shape, batch.shape
+        if not torch.compiler.is_compiling() and self._chosen_for != seen:
             shape = op.rough_output_shape(batch, weight)
             self.choice, self._chosen_for = plan.choose(self.layer, stock, weight, shape), seen
         assert self.choice
@@ -169,6 +190,10 @@ class Attachment:
         self._slow_path = block_fast_path(self.layer) if changes_forward else None
         if self._tripwire and not self.requests:
             self._tripwire.remove()
+
+
+def _is_one_tensor(args: tuple[Any, ...], kwargs: dict[str, Any]) -> bool:
+    return len(args) == 1 and not kwargs and isinstance(args[0], Tensor)
 
 
 def _cast(tensor: Tensor, dtype: torch.dtype) -> Tensor:

@@ -1,13 +1,15 @@
 """`apply`, and the handle that it returns."""
 
 import warnings
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import replace
 from functools import partial
+from itertools import count
 from typing import Any, Self
 
 from torch import nn
 from torch.optim import Optimizer
+from torch.utils.hooks import RemovableHandle
 
 from regrad.attachment import Attachment
 from regrad.errors import near
@@ -49,6 +51,7 @@ class Handle:
         self._attachments = {name: Attachment.of(layer) for name, layer in layers.items()}
         self._paused = self._removed = False
         self._hold = Hold(layers)
+        self._schedule: RemovableHandle | None = None
         self.rule = rule
 
     @property
@@ -104,11 +107,35 @@ class Handle:
         self._hold.add(optimizer, self._rule)
         self._update(rule=self._hold.follow(self._rule))
 
+    def schedule(
+        self, optimizer: Optimizer, rule_at: Callable[[int], Rule | None], start: int = 0
+    ) -> None:
+        """Use `rule_at(step)` now and after each step of the optimizer; None pauses the handle.
+
+        Steps count from `start`. It lasts until `remove` or the next schedule.
+        """
+        self._check_attached()
+        if not isinstance(optimizer, Optimizer):
+            raise TypeError(f"schedule takes an Optimizer, not {type(optimizer).__name__}")
+        steps = count(start)
+
+        def advance(*_: object) -> None:
+            rule = rule_at(next(steps))
+            if rule is not None and rule != self._rule:
+                self.rule = rule
+            if self._paused != (rule is None):
+                self._set_paused(rule is None)
+
+        advance()
+        self._end_schedule()
+        self._schedule = optimizer.register_step_post_hook(advance)
+
     def remove(self) -> None:
         """Take the rule off. Doing so twice is harmless."""
         if not self._removed:
             self._removed = True
             self._hold.release()
+            self._end_schedule()
             for attachment in self._attachments.values():
                 attachment.drop(self)
 
@@ -121,7 +148,8 @@ class Handle:
 
     def __getstate__(self) -> dict[str, object]:
         # A copy of a model has no rule, so a handle that is copied with it has nothing to hold.
-        return vars(self) | {"_removed": True, "_layers": {}, "_attachments": {}, "_hold": None}
+        emptied = {"_layers": {}, "_attachments": {}, "_hold": None, "_schedule": None}
+        return vars(self) | emptied | {"_removed": True}
 
     def __repr__(self) -> str:
         state = " (removed)" if self._removed else " (paused)" if self._paused else ""
@@ -133,6 +161,10 @@ class Handle:
             if a.choice
         ]
         return f"{self._rule}{state}\n{table(('layer', 'method', 'why'), rows)}"
+
+    def _end_schedule(self) -> None:
+        if self._schedule is not None:
+            self._schedule.remove()
 
     def _set_paused(self, paused: bool) -> None:
         self._check_attached()

@@ -108,7 +108,8 @@ def as_op(
 
     dims = weight.dim() - 2
     given = [tuple(value) if isinstance(value, list) else value for value in settings.values()]
-    op, extra = _conv_op(weight.shape[2:], tuple(settings), *given)
+    build = _conv_op if torch.compiler.is_compiling() else _cached_conv_op
+    op, extra = build(weight.shape[2:], tuple(settings), *given)
     if extra:
         x = F.pad(x, extra)
     if x.dim() == dims + 1:
@@ -116,7 +117,6 @@ def as_op(
     return op, x, lambda y: y
 
 
-@lru_cache(maxsize=1024)
 def _conv_op(
     filter_size: torch.Size, names: tuple[str, ...], *values: Any
 ) -> tuple[ConvOp, list[int]]:
@@ -138,6 +138,9 @@ def _conv_op(
         groups=settings["groups"],
     )
     return op, extra
+
+
+_cached_conv_op = lru_cache(maxsize=1024)(_conv_op)
 
 
 def _per_dim(value: int | Sequence[int], dims: int) -> tuple[int, ...]:

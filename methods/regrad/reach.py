@@ -1,6 +1,7 @@
 """Cases in which torch would go around a layer's `forward`, and so around its rule."""
 
 import warnings
+from collections.abc import Callable
 
 import torch
 from torch import Tensor, nn
@@ -11,10 +12,14 @@ from regrad.errors import Unsupported
 from regrad.layers import label
 
 
-def warn_if_bypassed(name: str, layer: nn.Module) -> RemovableHandle | None:
-    """Warn if the layer's weight gets a gradient. Remove the hook once the layer is called."""
+def warn_if_bypassed(
+    name: str, layer: nn.Module, called: Callable[[], bool]
+) -> RemovableHandle | None:
+    """Warn if the layer's weight gets a gradient before the layer is called."""
 
     def warn(_: Tensor | None = None) -> None:
+        if called():  # a compiled call cannot remove this hook
+            return
         warnings.warn(
             f"the rule does not reach layer {label(name)!r}: its weight is used without calling "
             "the layer. Its gradients stay dense; leave it out of layers= to say so",

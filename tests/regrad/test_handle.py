@@ -104,3 +104,24 @@ def test_the_library_imports_nothing_but_torch():
         "print(*new - sys.stdlib_module_names)"
     )
     assert subprocess.check_output([sys.executable, "-c", code], text=True).split() == ["regrad"]
+
+
+def test_a_schedule_sets_the_rule_of_each_step():
+    layer = nn.Linear(4, 8)
+    optimizer = torch.optim.SGD(layer.parameters(), lr=0.1)
+
+    def units_reached():
+        optimizer.zero_grad()
+        layer(torch.ones(1, 4)).backward(torch.arange(1.0, 9).view(1, 8))
+        optimizer.step()
+        return int(layer.bias.grad.count_nonzero())
+
+    with regrad.apply(layer, TopK(k=7)) as handle:
+        handle.schedule(optimizer, lambda step: TopK(k=step) if step % 3 else None)
+        assert [units_reached() for _ in range(5)] == [8, 1, 2, 8, 4]
+        handle.schedule(optimizer, lambda step: TopK(k=step), start=2)
+        with pytest.raises(TypeError, match="must be a rule"):
+            handle.schedule(optimizer, lambda step: 0.5)
+        assert [units_reached() for _ in range(2)] == [2, 3]
+    assert units_reached() == 8
+    assert not optimizer._optimizer_step_post_hooks

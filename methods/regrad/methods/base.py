@@ -68,6 +68,10 @@ class Method(ABC):
     def run(self, call: Call) -> Tensor:
         """The op's stock output, with the changed backward pass behind it."""
 
+    def can_be_traced(self, x: Tensor) -> bool:
+        """Whether `torch.compile` can put both passes of a call on this input in its graph."""
+        return False
+
     def tap(self, tensor: Tensor, change: Change, kept: Tensor | None) -> Tensor:
         """An alias whose gradient goes through `change`. Nothing may modify the alias in place."""
         return tap_by_function(tensor, change, kept)

@@ -57,6 +57,9 @@ class FusedSelect(OwnBackward):
             return f"the kernel computes in float32, which cannot hold {job.dtype}"
         return None
 
+    def can_be_traced(self, x: Tensor) -> bool:
+        return x.is_cpu and x.dtype in _DTYPES
+
     def backward(self, call: Call, grad: Tensor, needs: Needs) -> Gradients:
         if torch.is_grad_enabled() and not call.by_name:  # create_graph shows only now
             return Function().backward(call, grad, needs)

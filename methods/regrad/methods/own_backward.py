@@ -7,7 +7,7 @@ from typing import Any, TypeVar
 import torch
 from torch import Tensor
 
-from regrad.methods.base import Call, Method, blank, masked
+from regrad.methods.base import Call, Method, blank, masked, refuse_second_order
 from regrad.ops import Gradients, LinearOp, Needs, sum_by_channel, without_autocast
 
 T = TypeVar("T")
@@ -19,14 +19,17 @@ class OwnBackward(Method):
         """`call.weight` is already masked. A tensor that `needs` leaves unread is a blank."""
 
     def run(self, call: Call) -> Tensor:
-        return _Replaced.apply(call.input, call.weight, call.bias, call, self)
+        output = _Replaced.apply(call.input, call.weight, call.bias, call, self)
+        if torch.compiler.is_compiling():
+            return torch.ops.regrad.first_order_only(output, call.name)
+        return output
 
 
 def gradients_by_pick(
     call: Call, grad: Tensor, needs: Needs, picks: Sequence[T], run: Callable[[T, Needs], Gradients]
 ) -> Gradients:
     """Run once for the picks for dL/dx and dL/dW if they are one, else once for each."""
-    assert call.rule
+    assert call.rule is not None
     exact_bias = needs.bias and call.rule.treats_bias_apart
     if exact_bias:
         needs = Needs(needs.input, needs.weight, False)
@@ -70,4 +73,14 @@ class _Replaced(torch.autograd.Function):
             return *ctx.method.backward(call, grad, needs), None, None
 
 
+def _first_order_only(output: Tensor, name: str) -> Tensor:
+    """The compiler traces `backward` once, without gradients, so it cannot see create_graph."""
+    if output.grad_fn is not None:
+        output.grad_fn.register_prehook(lambda _: refuse_second_order(name, "a compiled kernel"))
+    return output
+
+
 _NOTHING = torch.empty(0)
+_LIBRARY = torch.library.Library("regrad", "FRAGMENT")
+_LIBRARY.define("first_order_only(Tensor(a) output, str name) -> Tensor(a)")
+_LIBRARY.impl("first_order_only", _first_order_only, "CompositeImplicitAutograd")
