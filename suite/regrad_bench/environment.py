@@ -2,8 +2,8 @@
 
 import platform
 import re
-import subprocess
 from contextlib import suppress
+from dataclasses import replace
 from datetime import UTC, datetime
 from importlib.metadata import version
 from pathlib import Path
@@ -11,6 +11,7 @@ from pathlib import Path
 import torch
 
 import regrad
+from regrad_bench.checkout import checkout_state
 from regrad_bench.records import Environment
 
 _PACKAGES = ("regrad", "torch", "torchvision", "numpy")
@@ -31,20 +32,11 @@ def describe_environment(command: str, threads: int | None) -> Environment:
     )
 
 
-def checkout_state(package: Path) -> tuple[str | None, bool | None]:
-    """The commit that `package` comes from, and whether the source differs from it."""
-    try:
-        # Fails for an installed copy, even one in a venv inside somebody else's repository.
-        _git(package, "ls-files", "--error-unmatch", "__init__.py")
-        changes = _git(package, "status", "--porcelain", "--", ":/methods", ":/suite")
-        return _git(package, "rev-parse", "HEAD"), bool(changes)
-    except (OSError, subprocess.CalledProcessError):
-        return None, None
-
-
-def _git(folder: Path, *args: str) -> str:
-    command = ["git", "--no-optional-locks", *args]
-    return subprocess.check_output(command, cwd=folder, stderr=subprocess.PIPE, text=True).strip()
+def on_device(environment: Environment, device: str) -> Environment:
+    """The environment of a cell on `device`: with the GPU's name, if it is one."""
+    if torch.device(device).type != "cuda":
+        return environment
+    return replace(environment, gpu=torch.cuda.get_device_name(device))
 
 
 def _cpu_name() -> str:

@@ -1,8 +1,10 @@
 import subprocess
 
 import pytest
+import torch
 
-from regrad_bench.environment import checkout_state
+from regrad_bench.checkout import checkout_state
+from regrad_bench.environment import on_device
 
 
 def git(folder, *args):
@@ -40,3 +42,9 @@ def test_a_copy_installed_inside_another_repository_has_no_commit(tmp_path, pack
 def test_without_git_there_is_no_commit(package, monkeypatch):
     monkeypatch.setenv("PATH", "")
     assert checkout_state(package) == (None, None)
+
+
+def test_only_a_cell_on_a_gpu_records_its_name(environment, monkeypatch):
+    monkeypatch.setattr(torch.cuda, "get_device_name", {"cuda:1": "the second GPU"}.get)
+    assert on_device(environment, "cuda:1").gpu == "the second GPU"
+    assert on_device(environment, "cpu") == environment

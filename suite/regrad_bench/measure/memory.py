@@ -1,9 +1,10 @@
-"""The allocator's peak over a step, summed from the profiler's memory events."""
+"""The allocator's peak over a step: CUDA's own count, or a sum of the profiler's memory events."""
 
 import gc
 import os
 from itertools import accumulate
 
+import torch
 from torch import nn
 from torch.autograd.profiler import profile, record_function
 
@@ -20,13 +21,27 @@ def measure_memory(workload: Workload, attach: Attach) -> Memory:
 
 def footprint(model: nn.Module, batch: Batch) -> Footprint:
     """What a forward and backward pass allocates, beyond what exists before it."""
-    os.environ.setdefault("KINETO_LOG_LEVEL", "6")  # or the profiler logs each start and stop
-
     batch.loss(model(batch.images)).backward()  # compiling and calibrating are not the step's
-    # Anything older that died inside the profile would be subtracted from the sum.
+    # Anything older that died inside the measurement would be subtracted from the sum.
     model.zero_grad()
     gc.collect()
+    return (_from_cuda if batch.images.is_cuda else _from_profiler)(model, batch)
 
+
+def _from_cuda(model: nn.Module, batch: Batch) -> Footprint:
+    # The allocator counts on the host, as work is queued, so nothing need wait for the GPU.
+    device = batch.images.device
+    torch.cuda.reset_peak_memory_stats(device)
+    before = torch.cuda.memory_allocated(device)
+    loss = batch.loss(model(batch.images))
+    saved = torch.cuda.memory_allocated(device) - before
+    loss.backward()
+    model.zero_grad()
+    return Footprint(torch.cuda.max_memory_allocated(device) - before, saved)
+
+
+def _from_profiler(model: nn.Module, batch: Batch) -> Footprint:
+    os.environ.setdefault("KINETO_LOG_LEVEL", "6")  # or the profiler logs each start and stop
     with profile(profile_memory=True) as profiler:
         with record_function(_FORWARD):
             loss = batch.loss(model(batch.images))

@@ -3,18 +3,14 @@
 from collections.abc import Callable, Sequence
 from dataclasses import replace
 from statistics import median
-from time import perf_counter
 
-import torch
-from scipy.stats import quantile_test
 from torch import nn
 
+from regrad_bench.measure.timing import Stopwatch, median_with_interval, time_pairs
 from regrad_bench.measure.workload import Attach, Batch, Workload, sgd
 from regrad_bench.records import Layout, Speed, Speedup, StepTimes
 
-WARM_UP_STEPS = 2  # the first compiles and makes the momentum buffers; the second first uses them
 MIN_PAIRS = 10  # from nine on, the interval leaves out the most extreme pair at each end
-MAX_PAIRS = 200
 SECONDS = 3.0  # quick steps get more pairs, until this is spent
 LAYOUT_PAIRS = 4
 LAYOUT_SECONDS = 1.0
@@ -51,33 +47,17 @@ def timed_step(model: nn.Module, batch: Batch) -> TimedStep:
     device = batch.images.device
 
     def step() -> StepTimes:
-        start = _clock(device)
+        watch = Stopwatch(device)
         loss = batch.loss(model(batch.images))
-        forward_end = _clock(device)
+        watch.lap()
         loss.backward()
-        backward_end = _clock(device)
+        watch.lap()
         optimizer.step()
         optimizer.zero_grad()
-        end = _clock(device)
-        return StepTimes(forward_end - start, backward_end - forward_end, end - backward_end)
+        watch.lap()
+        return StepTimes(*watch.seconds())
 
     return step
-
-
-def time_pairs(
-    first: TimedStep, second: TimedStep, min_pairs: int, seconds: float
-) -> list[tuple[StepTimes, StepTimes]]:
-    """Times of (first, second), run as ABBA so that drift and cache effects hit both alike."""
-    for _ in range(WARM_UP_STEPS):
-        first()
-        second()
-    pairs: list[tuple[StepTimes, StepTimes]] = []
-    deadline = perf_counter() + seconds
-    while len(pairs) < min_pairs or (len(pairs) < MAX_PAIRS and perf_counter() < deadline):
-        pairs.append((first(), second()))
-        early = second()
-        pairs.append((first(), early))
-    return pairs
 
 
 def summarise(pairs: Sequence[tuple[StepTimes, StepTimes]]) -> Speed:
@@ -92,9 +72,7 @@ def summarise(pairs: Sequence[tuple[StepTimes, StepTimes]]) -> Speed:
 
 
 def _speedup(ratios: Sequence[float]) -> Speedup:
-    # Order statistics assume nothing about the noise, which is heavy-tailed on a busy machine.
-    low, high = quantile_test(ratios, p=0.5).confidence_interval(0.95)
-    return Speedup(median(ratios), float(low), float(high))
+    return Speedup(*median_with_interval(ratios))
 
 
 def _medians(steps: Sequence[StepTimes]) -> StepTimes:
@@ -103,9 +81,3 @@ def _medians(steps: Sequence[StepTimes]) -> StepTimes:
         median(step.backward for step in steps),
         median(step.optimizer for step in steps),
     )
-
-
-def _clock(device: torch.device) -> float:
-    if device.type != "cpu":
-        torch.accelerator.synchronize(device)
-    return perf_counter()

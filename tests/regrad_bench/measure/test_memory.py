@@ -2,7 +2,7 @@ import pytest
 import torch
 from torch import nn
 
-from regrad_bench.measure.memory import footprint, measure_memory
+from regrad_bench.measure.memory import _from_cuda, footprint, measure_memory
 from regrad_bench.measure.workload import Batch
 
 FLOAT = 4
@@ -66,3 +66,22 @@ def test_the_rule_is_on_one_side_only(make_workload):
 
     memory = measure_memory(make_workload(batch=16), save_more)
     assert memory.rule.saved_bytes - memory.dense.saved_bytes == 16 * 500 * FLOAT
+
+
+def test_cudas_counters_are_read_from_the_start_of_the_step(model, batch, monkeypatch):
+    counters = {"now": 1000, "peak": 10**6}
+
+    def allocate(size):
+        counters["now"] += size
+        counters["peak"] = max(counters.values())
+
+    def reset(_):
+        counters["peak"] = counters["now"]
+
+    monkeypatch.setattr(torch.cuda, "reset_peak_memory_stats", reset)
+    monkeypatch.setattr(torch.cuda, "memory_allocated", lambda _: counters["now"])
+    monkeypatch.setattr(torch.cuda, "max_memory_allocated", lambda _: counters["peak"])
+    model.register_forward_hook(lambda *_: allocate(30))
+    model[0].weight.register_hook(lambda _: allocate(400) or allocate(-430))
+    result = _from_cuda(model, batch)
+    assert (result.peak_bytes, result.saved_bytes) == (430, 30)

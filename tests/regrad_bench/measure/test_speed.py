@@ -5,7 +5,7 @@ import torch
 from torch import nn
 from torch.optim.optimizer import register_optimizer_step_post_hook
 
-from regrad_bench.measure import speed
+from regrad_bench.measure import speed, timing
 from regrad_bench.measure.workload import Batch
 from regrad_bench.records import Speedup, StepTimes
 
@@ -22,13 +22,13 @@ class Clock:
 @pytest.fixture
 def clock(monkeypatch):
     clock = Clock()
-    monkeypatch.setattr(speed, "perf_counter", lambda: clock.now)
+    monkeypatch.setattr(timing, "perf_counter", lambda: clock.now)
     return clock
 
 
 def test_pairs_alternate_after_a_warm_up_that_is_not_counted():
     ticks = iter(range(100))
-    pairs = speed.time_pairs(lambda: ("a", next(ticks)), lambda: ("b", next(ticks)), 4, seconds=0)
+    pairs = timing.time_pairs(lambda: ("a", next(ticks)), lambda: ("b", next(ticks)), 4, seconds=0)
     assert pairs == [
         (("a", 4), ("b", 5)),
         (("a", 7), ("b", 6)),
@@ -37,12 +37,12 @@ def test_pairs_alternate_after_a_warm_up_that_is_not_counted():
     ]
 
 
-@pytest.mark.parametrize(("seconds", "pairs"), [(5, 10), (1, 20), (0, speed.MAX_PAIRS)])
+@pytest.mark.parametrize(("seconds", "pairs"), [(5, 10), (1, 20), (0, timing.MAX_PAIRS)])
 def test_quick_steps_get_more_pairs(clock, seconds, pairs):
     def step():
         clock.spend(seconds)
 
-    assert len(speed.time_pairs(step, step, min_pairs=10, seconds=40)) == pairs
+    assert len(timing.time_pairs(step, step, min_pairs=10, seconds=40)) == pairs
 
 
 def test_speed_ups_are_medians_of_ratios_with_the_sign_test_interval():
@@ -76,7 +76,7 @@ def test_the_rule_is_on_one_side_only(make_workload, clock, few_pairs, monkeypat
     def slow_down(model):
         model.fc1.weight.register_hook(lambda _: clock.spend(3))
 
-    monkeypatch.setattr(speed, "_clock", lambda _: clock.spend(1) or clock.now)
+    monkeypatch.setattr(timing, "perf_counter", lambda: clock.spend(1) or clock.now)
     assert speed.measure_speed(make_workload(), slow_down).backward == Speedup(0.25, 0.25, 0.25)
 
 
@@ -92,6 +92,32 @@ def test_the_faster_layout_wins(make_workload, few_pairs, monkeypatch, faster):
 
 def test_the_clock_waits_for_an_accelerator(monkeypatch):
     monkeypatch.setattr(torch.accelerator, "synchronize", synchronize := Mock())
-    for device in ("cpu", "cuda:1"):
-        speed._clock(torch.device(device))
-    synchronize.assert_called_once_with(torch.device("cuda:1"))
+    for device in ("cpu", "mps"):
+        timing.Stopwatch(torch.device(device))
+    synchronize.assert_called_once_with(torch.device("mps"))
+
+
+def test_on_a_gpu_laps_are_events_and_only_the_ends_wait(monkeypatch):
+    log, milliseconds = [], iter([5, 7, 47])
+
+    class Event:
+        def __init__(self, enable_timing):
+            self.at = next(milliseconds) if enable_timing else None
+
+        def record(self, stream):
+            log.append(stream)
+
+        def synchronize(self):
+            log.append(f"wait for {self.at}")
+
+        def elapsed_time(self, end):
+            return end.at - self.at
+
+    monkeypatch.setattr(torch.cuda, "Event", Event)
+    monkeypatch.setattr(torch.cuda, "current_stream", "stream of {}".format)
+    monkeypatch.setattr(torch.cuda, "synchronize", lambda device: log.append(f"wait for {device}"))
+    watch = timing.Stopwatch(torch.device("cuda:1"))
+    watch.lap()
+    watch.lap()
+    assert watch.seconds() == [0.002, 0.04]
+    assert log == ["wait for cuda:1", *["stream of cuda:1"] * 3, "wait for 47"]

@@ -1,0 +1,69 @@
+"""Clocks, and timing two things in interleaved pairs. It knows nothing of cells or records."""
+
+from collections.abc import Callable, Sequence
+from itertools import pairwise
+from statistics import median
+from time import perf_counter
+from typing import TypeVar
+
+import torch
+from scipy.stats import quantile_test
+
+T = TypeVar("T")
+
+WARM_UP_STEPS = 2  # the first compiles and makes the momentum buffers; the second first uses them
+MAX_PAIRS = 200
+
+
+class Stopwatch:
+    """Times consecutive stretches of work on a device, from when it is made.
+
+    On a GPU a lap is an event in the stream, so the host runs ahead as it does in training.
+    """
+
+    def __init__(self, device: torch.device) -> None:
+        self._device = device
+        self._events: list[torch.cuda.Event] = []
+        self._readings: list[float] = []
+        if device.type == "cuda":
+            torch.cuda.synchronize(device)
+        self.lap()
+
+    def lap(self) -> None:
+        if self._device.type == "cuda":
+            self._events.append(torch.cuda.Event(enable_timing=True))
+            self._events[-1].record(torch.cuda.current_stream(self._device))
+            return
+        if self._device.type != "cpu":
+            torch.accelerator.synchronize(self._device)
+        self._readings.append(perf_counter())
+
+    def seconds(self) -> list[float]:
+        """The length of each stretch."""
+        if not self._events:
+            return [end - start for start, end in pairwise(self._readings)]
+        self._events[-1].synchronize()
+        return [start.elapsed_time(end) / 1000 for start, end in pairwise(self._events)]
+
+
+def time_pairs(
+    first: Callable[[], T], second: Callable[[], T], min_pairs: int, seconds: float
+) -> list[tuple[T, T]]:
+    """Times of (first, second), run as ABBA so that drift and cache effects hit both alike."""
+    for _ in range(WARM_UP_STEPS):
+        first()
+        second()
+    pairs: list[tuple[T, T]] = []
+    deadline = perf_counter() + seconds
+    while len(pairs) < min_pairs or (len(pairs) < MAX_PAIRS and perf_counter() < deadline):
+        pairs.append((first(), second()))
+        early = second()
+        pairs.append((first(), early))
+    return pairs
+
+
+def median_with_interval(ratios: Sequence[float]) -> tuple[float, float, float]:
+    """The median, and the ends of its 95% confidence interval."""
+    # Order statistics assume nothing about the noise, which is heavy-tailed on a busy machine.
+    low, high = quantile_test(ratios, p=0.5).confidence_interval(0.95)
+    return median(ratios), float(low), float(high)
