@@ -1,11 +1,34 @@
+import os
+from contextlib import suppress
+from importlib import import_module
+from unittest.mock import patch
+
 import pytest
 import torch
-from hypothesis import settings
 
-settings.register_profile("quick", derandomize=True, deadline=None, database=None)
-settings.load_profile("quick")
+with suppress(ImportError):  # `make test-gpu` runs with whatever is installed
+    from hypothesis import settings
+
+    settings.register_profile("quick", derandomize=True, deadline=None, database=None)
+    settings.load_profile("quick")
+
+if not torch.cuda.is_available():
+    # Triton reads the variable as it is first imported, which torch.compile may do in any test.
+    with patch.dict(os.environ, TRITON_INTERPRET="1"), suppress(ImportError):
+        import_module("triton")
 
 
 @pytest.fixture(autouse=True)
 def seeded():
     torch.manual_seed(0)
+
+
+@pytest.fixture(scope="module")
+def triton_device():
+    """Where the Triton kernels run: on a GPU if there is one, else in Triton's interpreter."""
+    pytest.importorskip("triton")
+    with pytest.MonkeyPatch.context() as patches:
+        if not torch.cuda.is_available():
+            patches.setenv("TRITON_INTERPRET", "1")
+        patches.setattr(torch.backends.cudnn, "allow_tf32", False)
+        yield torch.device("cuda" if torch.cuda.is_available() else "cpu")

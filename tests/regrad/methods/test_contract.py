@@ -50,14 +50,35 @@ RULES = {
     "pruned backward": PrunedWeights(0.6),
     "pruned both": PrunedWeights(0.6, scope="layer", passes="both"),
 }
+GRADIENT_METHODS = ["hooks", "function", "fused_cpu", "fused_select", "fused_cuda"]
 
 
 def is_supported(rule, method, layer):
     if isinstance(rule, PrunedWeights):
         return method in ("hooks", "function", "saved_tensors", "auto")
-    return method not in ("saved_tensors", "fused_cuda") and (
-        method != "fused_cpu" or layer in PLAIN
+    return method != "saved_tensors" and (
+        method not in ("fused_cpu", "fused_cuda") or layer in PLAIN
     )
+
+
+@pytest.fixture
+def device(method, request, monkeypatch):
+    """Where the method runs. The expected gradients, and a Sample's draw, are made on the CPU."""
+    if method != "fused_cuda":
+        return torch.device("cpu")
+    draw = Sample.draw
+
+    def draw_on_the_cpu(rule, grad):
+        starts, examples = draw(rule, grad.cpu())
+        return starts.to(grad.device), examples
+
+    monkeypatch.setattr(Sample, "draw", draw_on_the_cpu)
+    return request.getfixturevalue("triton_device")
+
+
+def gradients_on(device, layer, x, grad):
+    found = oracle.gradients(layer, x.to(device), grad.to(device))
+    return {name: gradient.cpu() for name, gradient in found.items()}
 
 
 def sampled(rule, layer, grad):
@@ -93,7 +114,7 @@ def channels_last(tensor):
 @pytest.mark.parametrize("name", PLAIN | OTHER)
 @pytest.mark.parametrize("method", regrad.method_names())
 @pytest.mark.parametrize("rule", RULES.values(), ids=RULES)
-def test_method_computes_the_rule(rule, method, name, layout):
+def test_method_computes_the_rule(rule, method, name, layout, device):
     build, shape = (PLAIN | OTHER)[name]
     layer, x = build(), layout(torch.randn(shape))
     layer.weight.data = layout(layer.weight.data)
@@ -104,42 +125,50 @@ def test_method_computes_the_rule(rule, method, name, layout):
     output = layer(x)
     grad = layout(torch.randn(output.shape))
     wanted = expected(rule, layer, x, grad)
-    with regrad.apply(layer, rule, method=method) as handle:
-        oracle.assert_gradients(oracle.gradients(layer, x, grad), wanted)
+    with regrad.apply(layer.to(device), rule, method=method) as handle:
+        oracle.assert_gradients(gradients_on(device, layer, x, grad), wanted)
         assert method in ("auto", handle.methods[""])
         if getattr(rule, "passes", None) != "both":
-            torch.testing.assert_close(layer(x), output, rtol=1e-6, atol=1e-6)
+            found = layer(x.to(device))
+            handle.pause()
+            stock = output if device.type == "cpu" else layer(x.to(device))
+            torch.testing.assert_close(found, stock, rtol=1e-6, atol=1e-6)
     if method == "auto":
         assert regrad.verify(layer, rule, x.requires_grad_()).ok
 
 
-@pytest.mark.parametrize("method", ["hooks", "function", "fused_cpu", "fused_select"])
+@pytest.mark.parametrize("method", GRADIENT_METHODS)
 @pytest.mark.parametrize(("dtype", "tolerance"), [(torch.bfloat16, 1.6e-2), (torch.float16, 2e-3)])
-def test_half_precision(method, dtype, tolerance):
+def test_half_precision(method, dtype, tolerance, device):
     layer, x = nn.Conv2d(6, 10, 3).to(dtype), torch.randn(IMAGES, dtype=dtype)
     grad, rule = torch.randn_like(layer(x)), RULES["example"]
-    with regrad.apply(layer, rule, method=method):
-        found = oracle.gradients(layer, x, grad)
+    if (method, dtype, device.type) == ("fused_cuda", torch.bfloat16, "cpu"):
+        with pytest.raises(regrad.Unsupported, match="interpreter multiplies bfloat16"):
+            regrad.apply(layer, rule, method=method)
+        return
+    wanted = expected(rule, layer, x, grad)
+    with regrad.apply(layer.to(device), rule, method=method):
+        found = gradients_on(device, layer, x, grad)
     assert {gradient.dtype for gradient in found.values()} == {dtype}
-    oracle.assert_gradients(found, expected(rule, layer, x, grad), tolerance)
+    oracle.assert_gradients(found, wanted, tolerance)
 
 
-@pytest.mark.parametrize("method", ["hooks", "function", "fused_cpu", "fused_select"])
+@pytest.mark.parametrize("method", GRADIENT_METHODS)
 @pytest.mark.parametrize("scope", ["example", "map", "channel"])
-def test_an_empty_batch_gives_zero_gradients(method, scope):
-    layer = nn.Conv2d(2, 3, 3)
+def test_an_empty_batch_gives_zero_gradients(method, scope, device):
+    layer = nn.Conv2d(2, 3, 3, device=device)
     with regrad.apply(layer, TopK(keep=0.5, scope=scope), method=method):
-        layer(torch.randn(0, 2, 5, 5)).sum().backward()
+        layer(torch.randn(0, 2, 5, 5, device=device)).sum().backward()
     assert not layer.weight.grad.any()
 
 
-@pytest.mark.parametrize("method", ["hooks", "function", "fused_cpu", "fused_select", "auto"])
-def test_topk_composes_with_pruned_weights(method):
+@pytest.mark.parametrize("method", [*GRADIENT_METHODS, "auto"])
+def test_topk_composes_with_pruned_weights(method, device):
     layer, x = nn.Conv2d(6, 10, 3), torch.randn(IMAGES)
     grad = torch.randn_like(layer(x))
     wanted = expected(RULES["pruned backward"], layer, x, oracle.top_k(layer, grad, keep=0.2))
-    with regrad.apply(layer, RULES["example"], method=method):
+    alone = expected(RULES["example"], layer, x, grad)
+    with regrad.apply(layer.to(device), RULES["example"], method=method):
         with regrad.apply(layer, RULES["pruned backward"]):
-            oracle.assert_gradients(oracle.gradients(layer, x, grad), wanted)
-        alone = expected(RULES["example"], layer, x, grad)
-        oracle.assert_gradients(oracle.gradients(layer, x, grad), alone)
+            oracle.assert_gradients(gradients_on(device, layer, x, grad), wanted)
+        oracle.assert_gradients(gradients_on(device, layer, x, grad), alone)

@@ -1,0 +1,36 @@
+"""The Triton kernels for NVIDIA GPUs. `ops` has their entry points; importing it imports Triton."""
+
+import os
+from importlib.util import find_spec
+
+import torch
+
+_DTYPES = (torch.float32, torch.bfloat16, torch.float16)
+_OLDEST = (8, 0)  # the first with tensor cores for all three
+
+
+def refusal(device: torch.device, dtype: torch.dtype) -> str | None:
+    """Why the kernels cannot run on such tensors, or None if they can."""
+    # The spellings that Triton takes. Asking Triton itself would import it for every CPU user.
+    interpreted = os.environ.get("TRITON_INTERPRET", "").lower() in ("1", "true", "on", "yes", "y")
+    if device.type != "cuda" and not (interpreted and device.type == "cpu"):
+        return f"the layer is on {device}, and the kernels need a CUDA GPU or TRITON_INTERPRET=1"
+    if dtype not in _DTYPES:
+        return f"the kernels accumulate in float32, which cannot hold {dtype}"
+    if find_spec("triton") is None:
+        return "the kernels need Triton, which is not installed (pip install triton)"
+    if interpreted:
+        return _refusal_of_interpreter(dtype)
+    if torch.version.hip or torch.cuda.get_device_capability(device) < _OLDEST:
+        return "the kernels need an NVIDIA GPU of compute capability 8.0 or later"
+    return None
+
+
+def _refusal_of_interpreter(dtype: torch.dtype) -> str | None:
+    import triton
+
+    if isinstance(triton.language.sum, triton.JITFunction):
+        return "TRITON_INTERPRET was set after Triton was imported; set it before Python starts"
+    if dtype == torch.bfloat16:
+        return "Triton's interpreter multiplies bfloat16 matrices wrongly"
+    return None
