@@ -3,8 +3,10 @@ BIN := .venv/bin
 READY := .venv/.installed
 # The newest run of `make bench`, or else the committed one.
 RUN ?= $(or $(lastword $(sort $(wildcard results/latest/*))),results/quick)
+# The GPU targets install nothing: they run the checkout with $(PYTHON)'s own packages.
+IN_PLACE := PYTHONPATH=$(CURDIR)/methods:$(CURDIR)/suite timeout 480 $(PYTHON)
 
-.PHONY: help bench bench-full plots test lint microbench
+.PHONY: help bench bench-full plots test lint microbench test-gpu bench-gpu
 
 help: ## List these targets
 	@awk -F ':.*## ' '/^[a-z-]+:.*## / {printf "%-12s%s\n", $$1, $$2}' $(MAKEFILE_LIST)
@@ -30,6 +32,17 @@ microbench: $(READY) ## Time single layers with pytest-benchmark
 	$(BIN)/pytest -q tests/benchmarks --benchmark-enable --benchmark-warmup=on \
 		--benchmark-warmup-iterations=2 --benchmark-max-time=0.3 \
 		--benchmark-columns=median,iqr,rounds --benchmark-sort=name $(ARGS)
+
+# Most of the time goes into compiling kernels, so it is shared out if pytest-xdist is installed.
+test-gpu: ## Test the Triton kernels on a GPU, with the installed torch
+	@$(PYTHON) -c 'import sys, torch; torch.cuda.is_available() or sys.exit("torch sees no CUDA GPU")'
+	OMP_NUM_THREADS=1 $(IN_PLACE) -m pytest -q -o addopts=--import-mode=importlib \
+		$$($(PYTHON) -c 'import xdist; print("-n auto --maxprocesses 12")' 2>/dev/null) \
+		tests/regrad/kernels/test_cuda_*.py tests/regrad/methods/test_contract.py \
+		-k 'test_cuda_ or fused_cuda' $(ARGS)
+
+bench-gpu: ## Time the Triton kernels against cuDNN and cuBLAS, into results/gpu/
+	$(IN_PLACE) -m regrad_bench.gpu $(ARGS)
 
 $(READY): pyproject.toml
 	$(PYTHON) -m venv .venv

@@ -1,5 +1,6 @@
 import os
 from contextlib import suppress
+from dataclasses import replace
 from importlib import import_module
 from unittest.mock import patch
 
@@ -30,5 +31,8 @@ def triton_device():
     with pytest.MonkeyPatch.context() as patches:
         if not torch.cuda.is_available():
             patches.setenv("TRITON_INTERPRET", "1")
+            # Half of the interpreter's time goes into overflow checks that it then throws away.
+            builder = import_module("triton.runtime.interpreter").interpreter_builder
+            patches.setattr(builder, "options", replace(builder.options, sanitize_overflow=False))
         patches.setattr(torch.backends.cudnn, "allow_tf32", False)
         yield torch.device("cuda" if torch.cuda.is_available() else "cpu")

@@ -4,8 +4,6 @@ With A as in `phases`, dL/dx = A @ W and dL/dW = Aᵀ @ x. The taps unfold the n
 the wide x, so x is read once, and a few kept channels still fill a tensor core's tile.
 """
 
-from typing import Any
-
 import torch
 import triton
 import triton.language as tl
@@ -81,14 +79,14 @@ def weight_gradient(
 
 @triton.jit(do_not_specialize=["kept", "rows"])
 def _input_gradient(
-    packed: Any,
-    order: Any,
-    kept: Any,
-    rows: Any,
-    weight: Any,
-    weight_strides: Any,
-    out: Any,
-    out_strides: Any,
+    packed: tl.tensor,
+    order: tl.tensor,
+    kept: tl.tensor,
+    rows: tl.tensor,
+    weight: tl.tensor,
+    weight_strides: tl.tuple,
+    out: tl.tensor,
+    out_strides: tl.tuple,
     Y: tl.constexpr,
     X: tl.constexpr,
     INPUTS: tl.constexpr,
@@ -123,17 +121,17 @@ def _input_gradient(
 
 @triton.jit(do_not_specialize=["kept", "dropped", "rows", "products"])
 def _weight_gradient(
-    packed: Any,
-    order: Any,
-    kept: Any,
-    dropped: Any,
-    rows: Any,
-    rows_a_split: Any,
-    products: Any,
-    batch: Any,
-    strides: Any,
-    parts: Any,
-    out: Any,
+    packed: tl.tensor,
+    order: tl.tensor,
+    kept: tl.tensor,
+    dropped: tl.tensor,
+    rows: tl.tensor,
+    rows_a_split: tl.tensor,
+    products: tl.tensor,
+    batch: tl.tensor,
+    strides: tl.tuple,
+    parts: tl.tensor,
+    out: tl.tensor,
     Y: tl.constexpr,
     X: tl.constexpr,
     INPUTS: tl.constexpr,
@@ -179,7 +177,7 @@ def _weight_gradient(
         place = (output.to(tl.int64) * TAPS + tap_y * X.taps + tap_x) * INPUTS
         tl.store(target + place[:, None] + channel, total, exists[:, None] & (channel < INPUTS))
     elif order is not None:
-        tap = (index - products) * M + tl.arange(0, M)[:, None]
+        tap = (index - products) * M + tl.arange(0, M)
         zeroed = tl.load(order + kept + tap // TAPS, tap < dropped, 0)
         zeros = out + (zeroed.to(tl.int64) * TAPS + tap % TAPS) * INPUTS
-        tl.store(zeros + channel, 0, (tap < dropped) & (channel < INPUTS))
+        tl.store(zeros[:, None] + channel, 0, (tap < dropped)[:, None] & (channel < INPUTS))

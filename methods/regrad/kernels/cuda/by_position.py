@@ -5,8 +5,6 @@ is added to those windows of dL/dx. How many are kept is known only on the devic
 fixed and each program works out its own share.
 """
 
-from typing import Any
-
 import torch
 import triton
 import triton.language as tl
@@ -85,8 +83,13 @@ def weight_gradient(
 
 @triton.jit
 def _windows(
-    position: Any, column: Any, strides: Any, Y: tl.constexpr, X: tl.constexpr, INPUTS: tl.constexpr
-) -> Any:
+    position: tl.tensor,
+    column: tl.tensor,
+    strides: tl.tuple,
+    Y: tl.constexpr,
+    X: tl.constexpr,
+    INPUTS: tl.constexpr,
+) -> tuple:
     """The offset in x of each position's (tap, input channel), and whether it is no padding."""
     example = position // (Y.outputs * X.outputs)
     top = position // X.outputs % Y.outputs * Y.stride - Y.padding
@@ -101,14 +104,14 @@ def _windows(
 
 @triton.jit
 def _input_gradient(
-    packed: Any,
-    positions: Any,
-    count: Any,
-    first_column: Any,
-    weight: Any,
-    weight_strides: Any,
-    out: Any,
-    out_strides: Any,
+    packed: tl.tensor,
+    positions: tl.tensor,
+    count: tl.tensor,
+    first_column: tl.tensor,
+    weight: tl.tensor,
+    weight_strides: tl.tuple,
+    out: tl.tensor,
+    out_strides: tl.tuple,
     Y: tl.constexpr,
     X: tl.constexpr,
     INPUTS: tl.constexpr,
@@ -153,12 +156,12 @@ def _input_gradient(
 
 @triton.jit
 def _weight_gradient(
-    packed: Any,
-    positions: Any,
-    count: Any,
-    batch: Any,
-    strides: Any,
-    out: Any,
+    packed: tl.tensor,
+    positions: tl.tensor,
+    count: tl.tensor,
+    batch: tl.tensor,
+    strides: tl.tuple,
+    out: tl.tensor,
     Y: tl.constexpr,
     X: tl.constexpr,
     INPUTS: tl.constexpr,

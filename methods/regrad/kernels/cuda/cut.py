@@ -6,7 +6,6 @@ found. A last launch of one program takes as many more steps as are needed, whic
 
 import math
 import struct
-from typing import Any
 
 import torch
 import triton
@@ -56,7 +55,7 @@ def find_cut(units: Tensor, keep: float | None, variance: float | None) -> Tenso
 
 
 @triton.jit
-def _tally(units: Any, total: Any, cut: Any, BLOCK: tl.constexpr) -> Any:
+def _tally(units: tl.tensor, total: tl.tensor, cut: tl.tensor, BLOCK: tl.constexpr) -> tuple:
     """The number, sum and sum of squares of this program's finite sizes in (0, cut]."""
     counts = tl.full((BLOCK,), 0, tl.int32)
     sums = tl.full((BLOCK,), 0, tl.float64)
@@ -74,16 +73,16 @@ def _tally(units: Any, total: Any, cut: Any, BLOCK: tl.constexpr) -> Any:
 
 @triton.jit
 def _step(
-    count: Any,
-    total: Any,
-    squares: Any,
-    cut: Any,
-    last_count: Any,
-    nonzero: Any,
-    energy: Any,
-    target: Any,
+    count: tl.tensor,
+    total: tl.tensor,
+    squares: tl.tensor,
+    cut: tl.tensor,
+    last_count: tl.tensor,
+    nonzero: tl.tensor,
+    energy: tl.tensor,
+    target: tl.tensor,
     BY_VARIANCE: tl.constexpr,
-) -> Any:
+) -> tuple:
     """From the tallies below a cut: the next cut, whether to go on, and what the first found."""
     nonzero = tl.maximum(nonzero, count)
     energy = tl.maximum(energy, squares)
@@ -100,11 +99,11 @@ def _step(
 
 @triton.jit(do_not_specialize=["target_bits"])
 def _newton(
-    units: Any,
-    total: Any,
-    target_bits: Any,
-    before: Any,
-    after: Any,
+    units: tl.tensor,
+    total: tl.tensor,
+    target_bits: tl.tensor,
+    before: tl.tensor,
+    after: tl.tensor,
     BY_VARIANCE: tl.constexpr,
     LAST: tl.constexpr,
     PROGRAMS: tl.constexpr,

@@ -1,7 +1,5 @@
 """What is kept of dL/dy, as a matrix of positions × channels that the products read in vectors."""
 
-from typing import Any
-
 import triton
 import triton.language as tl
 from torch import Tensor
@@ -47,15 +45,15 @@ def _launch(grad: Tensor, channels: int, entries: int, *lists: Tensor | None) ->
 
 @triton.jit(do_not_specialize=["rows"])
 def _pack(
-    grad: Any,
-    strides: Any,
-    rows: Any,
-    channels: Any,
-    order: Any,
-    positions: Any,
-    count: Any,
-    chances: Any,
-    out: Any,
+    grad: tl.tensor,
+    strides: tl.tuple,
+    rows: tl.tensor,
+    channels: tl.tensor,
+    order: tl.tensor,
+    positions: tl.tensor,
+    count: tl.tensor,
+    chances: tl.tensor,
+    out: tl.tensor,
     PIXELS: tl.constexpr,
     PITCH: tl.constexpr,
     ROWS: tl.constexpr,
@@ -66,12 +64,13 @@ def _pack(
     if count is not None:
         rows = tl.load(count)
     if first < rows:
-        row = first + tl.arange(0, ROWS)[:, None]
-        slot = tl.program_id(0) % across * COLUMNS + tl.arange(0, COLUMNS)[None, :]
+        row = first + tl.arange(0, ROWS)
+        slot = tl.program_id(0) % across * COLUMNS + tl.arange(0, COLUMNS)
         channel = slot if order is None else tl.load(order + slot, slot < channels, 0)
         position = row if positions is None else tl.load(positions + row, row < rows, 0)
-        where = offsets(strides, position // PIXELS, channel, position % PIXELS)
-        entries = tl.load(grad + where, (row < rows) & (slot < channels), 0)
+        where = offsets(strides, position[:, None] // PIXELS, channel, position[:, None] % PIXELS)
+        entries = tl.load(grad + where, (row < rows)[:, None] & (slot < channels), 0)
         if chances is not None:
-            entries = entries.to(tl.float32) / tl.load(chances + position, row < rows, 1)
-        tl.store(out + row.to(tl.int64) * PITCH + slot, entries, (row < rows) & (slot < PITCH))
+            entries = entries.to(tl.float32) / tl.load(chances + position, row < rows, 1)[:, None]
+        place = row.to(tl.int64)[:, None] * PITCH + slot
+        tl.store(out + place, entries, (row < rows)[:, None] & (slot < PITCH))

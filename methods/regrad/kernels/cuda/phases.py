@@ -4,14 +4,12 @@ It has a row for each input pixel of one phase, and a column for each tap of tha
 channel. An entry is the dL/dy of the window that lays that tap on that pixel, or 0 if none does.
 """
 
-from typing import Any
-
 import triton
 import triton.language as tl
 
 
 @triton.jit
-def _first_tap(phase: Any, AXIS: tl.constexpr) -> Any:
+def _first_tap(phase: tl.tensor, AXIS: tl.constexpr) -> tl.tensor:
     """`AXIS.taps` if the phase has none."""
     first = tl.full((), AXIS.taps, tl.int32)
     for tap in tl.static_range(min(AXIS.period, AXIS.taps)):
@@ -21,7 +19,7 @@ def _first_tap(phase: Any, AXIS: tl.constexpr) -> Any:
 
 
 @triton.jit
-def phase_of(index: Any, Y: tl.constexpr, X: tl.constexpr, PITCH: tl.constexpr) -> Any:
+def phase_of(index: tl.tensor, Y: tl.constexpr, X: tl.constexpr, PITCH: tl.constexpr) -> tuple:
     """A phase as (first row, first column, first tap down, first tap across), and its width."""
     y, x = index // X.stride % Y.stride, index % X.stride
     tap_y, tap_x = _first_tap(y, Y), _first_tap(x, X)
@@ -30,7 +28,7 @@ def phase_of(index: Any, Y: tl.constexpr, X: tl.constexpr, PITCH: tl.constexpr) 
 
 
 @triton.jit
-def pixel_of(row: Any, phase: Any, Y: tl.constexpr, X: tl.constexpr) -> Any:
+def pixel_of(row: tl.tensor, phase: tl.tuple, Y: tl.constexpr, X: tl.constexpr) -> tuple:
     """A row's example, its y and x in the input, and its index among the example's pixels."""
     within = row % (Y.phase_size * X.phase_size)
     y = within // X.phase_size * Y.stride + phase[0]
@@ -41,7 +39,9 @@ def pixel_of(row: Any, phase: Any, Y: tl.constexpr, X: tl.constexpr) -> Any:
 
 
 @triton.jit
-def tap_of(column: Any, phase: Any, Y: tl.constexpr, X: tl.constexpr, PITCH: tl.constexpr) -> Any:
+def tap_of(
+    column: tl.tensor, phase: tl.tuple, Y: tl.constexpr, X: tl.constexpr, PITCH: tl.constexpr
+) -> tuple:
     """A column's tap down and across, its place among the kept channels, and if the tap exists."""
     tap_y = phase[2] + column // PITCH // X.phase_taps * Y.period
     tap_x = phase[3] + column // PITCH % X.phase_taps * X.period
@@ -50,15 +50,15 @@ def tap_of(column: Any, phase: Any, Y: tl.constexpr, X: tl.constexpr, PITCH: tl.
 
 @triton.jit
 def load_tile(
-    packed: Any,
-    row: Any,
-    rows: Any,
-    column: Any,
-    phase: Any,
+    packed: tl.tensor,
+    row: tl.tensor,
+    rows: tl.tensor,
+    column: tl.tensor,
+    phase: tl.tuple,
     Y: tl.constexpr,
     X: tl.constexpr,
     PITCH: tl.constexpr,
-) -> Any:
+) -> tl.tensor:
     tap_y, tap_x, slot, exists = tap_of(column, phase, Y, X, PITCH)
     # Rows and columns each get their own share of the offset, so a tile costs only additions.
     down = (phase[0] + Y.padding - tap_y * Y.dilation) // Y.stride

@@ -1,7 +1,5 @@
 """Sampling by size: the same running sums, in whole numbers of 2⁻²⁴, as the rule's reference."""
 
-from typing import Any
-
 import torch
 import triton
 import triton.language as tl
@@ -90,10 +88,10 @@ def _draw(
 
 @triton.jit(do_not_specialize=["rows"])
 def _norms(
-    grad: Any,
-    strides: Any,
-    rows: Any,
-    out: Any,
+    grad: tl.tensor,
+    strides: tl.tuple,
+    rows: tl.tensor,
+    out: tl.tensor,
     CHANNELS: tl.constexpr,
     PIXELS: tl.constexpr,
     ROWS: tl.constexpr,
@@ -111,13 +109,13 @@ def _norms(
 
 @triton.jit(do_not_specialize=["rows"])
 def _walk(
-    units: Any,
-    strides: Any,
-    rows: Any,
-    run_length: Any,
-    cut_at: Any,
-    starts: Any,
-    out: Any,
+    units: tl.tensor,
+    strides: tl.tuple,
+    rows: tl.tensor,
+    run_length: tl.tensor,
+    cut_at: tl.tensor,
+    starts: tl.tensor,
+    out: tl.tensor,
     AS_CHANCES: tl.constexpr,
     CHANNELS: tl.constexpr,
     PIXELS: tl.constexpr,
@@ -155,7 +153,12 @@ def _walk(
 
 @triton.jit(do_not_specialize=["rows"])
 def _kept_first(
-    chances: Any, kept_so_far: Any, rows: Any, positions: Any, count: Any, BLOCK: tl.constexpr
+    chances: tl.tensor,
+    kept_so_far: tl.tensor,
+    rows: tl.tensor,
+    positions: tl.tensor,
+    count: tl.tensor,
+    BLOCK: tl.constexpr,
 ) -> None:
     row = tl.program_id(0) * BLOCK + tl.arange(0, BLOCK)
     kept = tl.load(chances + row, row < rows, 0) > 0

@@ -3,8 +3,6 @@
 They are in float64, and in one order for all channels, so that equal channels tie.
 """
 
-from typing import Any
-
 import torch
 import triton
 import triton.language as tl
@@ -46,13 +44,13 @@ def sum_by_channel(
 
 @triton.jit(do_not_specialize=["rows"])
 def _sum(
-    source: Any,
-    strides: Any,
-    rows: Any,
-    rows_a_split: Any,
-    columns: Any,
-    out: Any,
-    order: Any,
+    source: tl.tensor,
+    strides: tl.tuple,
+    rows: tl.tensor,
+    rows_a_split: tl.tensor,
+    columns: tl.tensor,
+    out: tl.tensor,
+    order: tl.tensor,
     WIDTH: tl.constexpr,
     PIXELS: tl.constexpr,
     ABSOLUTE: tl.constexpr,

@@ -3,8 +3,6 @@
 A position is one pixel of one example. Indices are 32-bit, and offsets are 64-bit.
 """
 
-from typing import Any
-
 import torch
 import triton
 import triton.language as tl
@@ -72,6 +70,8 @@ def empty_gradient(like: Tensor) -> Tensor:
 
 
 @triton.jit
-def offsets(strides: Any, example: Any, channel: Any, pixel: Any) -> Any:
+def offsets(
+    strides: tl.tuple, example: tl.tensor, channel: tl.tensor, pixel: tl.tensor
+) -> tl.tensor:
     position = example.to(tl.int64) * strides[0] + pixel.to(tl.int64) * strides[2]
     return position + channel.to(tl.int64) * strides[1]

@@ -1,7 +1,5 @@
 """Each row's k largest magnitudes, by bisection on their bits, which are ordered as they are."""
 
-from typing import Any
-
 import torch
 import triton
 import triton.language as tl
@@ -60,13 +58,13 @@ def _launch(matrix: Tensor, k: int, out: Tensor, as_order: bool) -> None:
 
 @triton.jit
 def _load(
-    starts: Any,
-    stride: Any,
-    column: Any,
+    starts: tl.tensor,
+    stride: tl.tensor,
+    column: tl.tensor,
     LENGTH: tl.constexpr,
     MAGNITUDE: tl.constexpr,
     INFINITY: tl.constexpr,
-) -> Any:
+) -> tuple:
     """The bits, and keys to rank them by: NaN ties with infinity, and past the end is lowest."""
     bits = tl.load(starts + column.to(tl.int64) * stride, column < LENGTH, 0)
     keys = tl.minimum(bits & MAGNITUDE, INFINITY)
@@ -75,11 +73,11 @@ def _load(
 
 @triton.jit(do_not_specialize=["rows", "k"])
 def _top_k(
-    matrix: Any,
-    strides: Any,
-    rows: Any,
-    k: Any,
-    out: Any,
+    matrix: tl.tensor,
+    strides: tl.tuple,
+    rows: tl.tensor,
+    k: tl.tensor,
+    out: tl.tensor,
     AS_ORDER: tl.constexpr,
     MAGNITUDE: tl.constexpr,
     INFINITY: tl.constexpr,
