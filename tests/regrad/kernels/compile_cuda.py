@@ -1,6 +1,6 @@
 """Compile the Triton kernels for a GPU that is not here, and print what came out as JSON lines.
 
-    python compile_cuda.py CAPABILITY [CASE...]
+    python compile_cuda.py CAPABILITY
 
 The real launchers run, on tensors without memory, so each kernel is specialised and tiled just as
 it would be for that layer. It needs a process of its own, since the interpreter patches Triton.
@@ -21,12 +21,12 @@ from regrad.kernels.cuda import backward, sample, tiles, top_k
 from regrad.kernels.cuda.geometry import Window
 
 
-def layer(dtype, examples, inputs, outputs, side=None, stride=1, layout=torch.channels_last):
+def layer(dtype, examples, inputs, outputs, side=None, stride=1):
     """dL/dy, x, the weight and the window of a 3×3 convolution or, with no side, of a Linear."""
     empty = partial(torch.empty, dtype=dtype, device="meta")
     if side is None:
         return empty(examples, outputs), empty(examples, inputs), empty(outputs, inputs), Window()
-    empty = partial(empty, memory_format=layout)
+    empty = partial(empty, memory_format=torch.channels_last)
     return (
         empty(examples, outputs, side // stride, side // stride),
         empty(examples, inputs, side, side),
@@ -37,35 +37,31 @@ def layer(dtype, examples, inputs, outputs, side=None, stride=1, layout=torch.ch
 
 def channels(grad, *rest, share=8):
     k = grad.shape[1] // share
-    backward.from_channels(grad, top_k.top_channels(grad, k), k, *rest, [True] * 3)
+    backward.from_channels(grad, top_k.top_channels(grad, k), k, *rest, (True, True, False))
 
 
 def positions(grad, *rest):
     found = sample.sample_positions(grad, *Sample(0.1, scope="position").draw(grad), 0.125, None)
-    backward.from_positions(grad, *found, *rest, [True] * 2)
+    backward.from_positions(grad, *found, *rest, (True, True))
 
 
-def entries(grad, *rest):
+def entries(grad, *_):
     top_k.top_entries(grad, 9, grad.shape[1:].numel())
-    sparse = sample.sample_entries(grad, *Sample(0.1).draw(grad), None, 0.5)
-    backward.from_channels(sparse, None, grad.shape[1], *rest, [True] * 2 + [False])
+    sample.sample_entries(grad, *Sample(0.1).draw(grad), None, 0.5)
 
 
-def in_tf32(run, *tensors):
-    torch.backends.cudnn.allow_tf32 = True
-    run(*tensors)
-    torch.backends.cudnn.allow_tf32 = False
+def products(grad, *rest, tf32):
+    torch.backends.cuda.matmul.allow_tf32 = tf32
+    backward.from_channels(grad, None, grad.shape[1], *rest, (True, True, False))
 
 
 CASES = {
     "bfloat16 conv channels": lambda: channels(*layer(torch.bfloat16, 256, 128, 128, 56, 2)),
     "bfloat16 conv positions": lambda: positions(*layer(torch.bfloat16, 256, 256, 256, 14)),
-    "bfloat16 linear channels": lambda: channels(
-        *layer(torch.bfloat16, 1024, 8192, 8192), share=16
-    ),
-    "float16 conv entries": lambda: entries(*layer(torch.float16, 8, 32, 32, 8)),
-    "tf32 conv channels": lambda: in_tf32(channels, *layer(torch.float32, 8, 128, 256, 8)),
-    "float32 linear positions": lambda: positions(*layer(torch.float32, 20, 24, 13)),
+    "bfloat16 conv entries": lambda: entries(*layer(torch.bfloat16, 2, 8, 8, 4)),
+    "float16 linear channels": lambda: channels(*layer(torch.float16, 1024, 8192, 8192), share=16),
+    "tf32 linear": lambda: products(*layer(torch.float32, 128, 128, 128), tf32=True),
+    "float32 linear": lambda: products(*layer(torch.float32, 16, 16, 16), tf32=False),
 }
 
 
@@ -85,7 +81,6 @@ def compile_launches(capability, report):
 
     triton.JITFunction.run = compile_only
     tiles.resident_programs = lambda _: 2 * 132  # an H100's
-    torch.backends.cudnn.allow_tf32 = False
 
 
 def describe(case, kernel, grid, compiled):
@@ -105,5 +100,5 @@ def describe(case, kernel, grid, compiled):
 
 if __name__ == "__main__":
     compile_launches(int(sys.argv[1]), lambda *launch: describe(name, *launch))
-    for name in sys.argv[2:] or CASES:
+    for name in CASES:
         CASES[name]()

@@ -73,7 +73,11 @@ def device(method, request, monkeypatch):
         return starts.to(grad.device), examples
 
     monkeypatch.setattr(Sample, "draw", draw_on_the_cpu)
-    return request.getfixturevalue("triton_device")
+    device = request.getfixturevalue("triton_device")
+    if device.type == "cpu":  # the interpreter pays by the tile; the kernels' tests use small ones
+        monkeypatch.setattr("regrad.kernels.cuda.tiles.SIDE", 512)
+        monkeypatch.setattr("regrad.kernels.cuda.tiles.DEPTH_BYTES", 4096)
+    return device
 
 
 def gradients_on(device, layer, x, grad):
