@@ -8,6 +8,7 @@ import torch
 
 import regrad
 from regrad_bench.data import Data, resolve_data
+from regrad_bench.environment import on_device
 from regrad_bench.errors import UserError
 from regrad_bench.jobs import Job
 from regrad_bench.measure.accuracy import measure_accuracy
@@ -27,7 +28,8 @@ def run_cell(job: Job, layout: Layout | None, known: Trainings, environment: Env
     `layout` and `known` are what earlier cells have found out.
     """
     torch.set_num_threads(environment.threads)
-    record = Record(job.cell, "ok", environment, layout=layout)
+    torch.backends.cudnn.benchmark = True  # before any convolution: cuDNN keeps its first choice
+    record = Record(job.cell, "ok", on_device(environment, job.cell.device), layout=layout)
     try:
         for further in _stages(record, job, known):
             record = further

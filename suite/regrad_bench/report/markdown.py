@@ -146,6 +146,7 @@ def _environment(environment: Environment) -> list[str]:
     facts = {
         "Started": environment.started,
         "Processor": f"{environment.cpu}, {counted(environment.threads, 'thread')}",
+        **({"GPU": environment.gpu} if environment.gpu else {}),
         "Fused CPU kernel": environment.isa or "not available",
         "System": environment.system,
         "Versions": ", ".join(f"{name} {number}" for name, number in environment.versions.items()),

@@ -56,9 +56,12 @@ GRADIENT_METHODS = ["hooks", "function", "fused_cpu", "fused_select", "fused_cud
 def is_supported(rule, method, layer):
     if isinstance(rule, PrunedWeights):
         return method in ("hooks", "function", "saved_tensors", "auto")
-    return method != "saved_tensors" and (
-        method not in ("fused_cpu", "fused_cuda") or layer in PLAIN
-    )
+    takes = {
+        "saved_tensors": [],
+        "fused_cpu": [*PLAIN, "grouped", "depthwise"],
+        "fused_cuda": PLAIN,
+    }
+    return layer in takes.get(method, PLAIN | OTHER)
 
 
 @pytest.fixture
