@@ -1,0 +1,111 @@
+"""Which channels go: the lowest-ranked ones, or those that the user names."""
+
+import math
+import operator
+from collections.abc import Iterable, Mapping, Sequence
+from numbers import Integral
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from regrad.errors import near
+from regrad.layers import LINEAR_LAYERS, label
+from regrad.pruning.cuts import Cut, check_cut
+from regrad.pruning.families import Family, Removal
+
+
+def lowest(scores: Mapping[Family, Tensor], ratio: float, scope: str, round_to: int) -> Removal:
+    """The share `ratio` of lowest scores. Ties go to the lower index, and no family is emptied."""
+    steps = {family: _steps(family, values) for family, values in scores.items()}
+    if scope == "layer":
+        counts = {family: ratio * family.size for family in steps}
+    else:
+        counts = _global_counts(steps, scores, ratio)
+    removal = {}
+    for family, rows in steps.items():
+        count = _feasible(counts[family], family.size, rows.shape[1], round_to)
+        removal[family] = rows.flatten()[:count]
+    return removal
+
+
+def _steps(family: Family, scores: Tensor) -> Tensor:
+    """The channels from the lowest up, in rows that take the same share of every group."""
+    strata = family.strata()
+    rows = math.gcd(*map(len, strata))
+    ranked = [channels[scores[channels].argsort(stable=True)] for channels in strata]
+    return torch.cat([channels.view(rows, -1) for channels in ranked], dim=1)
+
+
+def _global_counts(
+    steps: Mapping[Family, Tensor], scores: Mapping[Family, Tensor], ratio: float
+) -> dict[Family, float]:
+    offers = [
+        (value, family)
+        for family, rows in steps.items()
+        for value in scores[family][rows[:-1]].mean(1).tolist()
+    ]
+    left = ratio * sum(family.size for family in steps)
+    counts = dict.fromkeys(steps, 0.0)
+    for _, family in sorted(offers, key=operator.itemgetter(0)):
+        if left < (step := steps[family].shape[1]) / 2:
+            break
+        counts[family] += step
+        left -= step
+    return counts
+
+
+def _feasible(count: float, size: int, step: int, round_to: int) -> int:
+    """The count nearest to `count` that leaves a positive multiple of `step` and `round_to`."""
+    unit = math.lcm(step, round_to)
+    if not count or unit > size:
+        return 0
+    return size - unit * min(max(round((size - count) / unit), 1), size // unit)
+
+
+def read_filters(model: nn.Module, filters: object) -> dict[str, list[int]]:
+    """The user's indices, checked, under each layer's first name."""
+    if not isinstance(filters, Mapping):
+        raise TypeError(f"filters is a dict such as {{'conv1': [0, 3]}}, not {filters!r}")
+    first_names = {module: name for name, module in model.named_modules()}
+    layers = {
+        name: module
+        for name, module in model.named_modules(remove_duplicate=False)
+        if isinstance(module, LINEAR_LAYERS)
+    }
+    found: dict[str, set[int]] = {}
+    for name, indices in filters.items():
+        if name not in layers:
+            raise ValueError(
+                f"filters names {name!r}, which is not a Linear layer or convolution of the "
+                f"model. {near(str(name), layers)}"
+            )
+        found.setdefault(first_names[layers[name]], set()).update(_indices(name, indices))
+    for name, chosen in found.items():
+        check_cut(name, layers[name], Cut(tuple(chosen), ()))
+    return {name: sorted(chosen) for name, chosen in found.items() if chosen}
+
+
+def _indices(name: str, given: Any) -> list[int]:
+    values = given.tolist() if hasattr(given, "tolist") else given
+    if isinstance(values, Iterable):
+        values = list(values)
+        if all(isinstance(value, Integral) and not isinstance(value, bool) for value in values):
+            return [int(value) for value in values]
+    raise TypeError(f"the filters of layer {label(name)!r} must be a list of integer indices")
+
+
+def named(families: Sequence[Family], filters: Mapping[str, Sequence[int]]) -> Removal:
+    """The channels that hold the given filters."""
+    removal = {}
+    for family in families:
+        channels = torch.cat(
+            [
+                member.channels[torch.isin(member.indices, torch.tensor(filters[member.name]))]
+                for member in family.members
+                if member.side == "outputs" and member.name in filters
+            ]
+        )
+        if len(channels):
+            removal[family] = channels
+    return removal

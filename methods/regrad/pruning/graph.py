@@ -1,0 +1,133 @@
+"""Which channels must go together, according to Torch-Pruning's dependency graph."""
+
+from collections.abc import Iterable
+from typing import Any
+
+import torch
+import torch_pruning
+from torch import nn
+from torch.nn.modules.linear import NonDynamicallyQuantizableLinear
+
+from regrad.pruning.cuts import RESIZABLE, Side, mixes_channels, width
+from regrad.pruning.families import Family, Member
+from regrad.pruning.stand_in import Inputs
+from regrad.pruning.trace import Boundary, Trace
+
+# Where it misreads a reshape, the graph can walk in circles, with ever larger indices. A sound
+# walk crosses each edge about once, and stays within the widest layer.
+_SLACK = 16
+_LOST = "the dependency graph loses track of its channels, as it does in some reshapes and splits"
+
+
+class Graph:
+    """The model's dependencies, in eval mode and in training mode together."""
+
+    def __init__(self, model: nn.Module, inputs: Inputs) -> None:
+        trace = Trace(model, inputs)
+        self.modes, self._called = trace.modes, trace.called
+        self._graph = trace.graph
+        self._layers = dict(model.named_modules())
+        self._twins = dict(trace.twin.named_modules())
+        self._names = {module: name for name, module in self._twins.items()}
+        self._widest = max(
+            max(width(layer, "inputs"), width(layer, "outputs"))
+            for layer in model.modules()
+            if isinstance(layer, RESIZABLE)
+        )
+        self._steps_left = 0
+        self._edges = 0
+        for node in self._graph.module2node.values():
+            if node.module not in self._names:
+                # Or each query works out all index maps anew, which takes a DenseNet many seconds.
+                node.type = torch_pruning.ops.OPTYPE.ELEMENTWISE
+            for dependency in node.dependencies:
+                dependency.index_mapping.append(self._within_limits)
+                self._edges += 1
+
+    @property
+    def unseen(self) -> list[str]:
+        """Layers that the example does not reach. Attention uses its last without calling it."""
+        return [
+            name
+            for name, layer in self._layers.items()
+            if isinstance(layer, RESIZABLE)
+            and not isinstance(layer, NonDynamicallyQuantizableLinear)
+            and name not in self._called
+        ]
+
+    def families(self, names: Iterable[str]) -> list[Family]:
+        """Families that hold each filter of these layers once."""
+        families = []
+        seen: dict[str, set[int]] = {name: set() for name in names}
+        # Narrow layers first: a wide one may be added to a concatenation of several.
+        for name in sorted(seen, key=lambda name: width(self._layers[name], "outputs")):
+            filters = range(width(self._layers[name], "outputs"))
+            if unseen := [index for index in filters if index not in seen[name]]:
+                families.append(self._family(name, unseen))
+                for member in families[-1].members:
+                    if member.side == "outputs" and member.name in seen:
+                        seen[member.name].update(member.indices.tolist())
+        order = list(self._layers)
+        return sorted(families, key=lambda family: order.index(family.name))
+
+    def _family(self, name: str, filters: list[int]) -> Family:
+        root = Member(
+            name, self._layers[name], "outputs", torch.tensor(filters), torch.arange(len(filters))
+        )
+        family = Family(name, len(filters), [root])
+        twin = self._twins[name]
+        if width(twin, "outputs") == 1:
+            family.fixed = "it would be left with no filter"
+        elif name not in self._called:
+            family.fixed = "it is not called on the example"
+        elif twin not in self._graph.module2node:
+            family.obstacle = "no gradient leads from the output to it, so it cannot be traced"
+        else:
+            self._steps_left = _SLACK * self._edges
+            prune = self._graph.get_pruner_of_module(twin).prune_out_channels
+            try:
+                _, *items = self._graph.get_pruning_group(twin, prune, filters)
+                channels = {index: channel for channel, index in enumerate(filters)}
+                for item in items:
+                    self._add(family, item, channels)
+            except _Lost:
+                family.obstacle = family.obstacle or _LOST
+        return family
+
+    def _add(self, family: Family, item: Any, channels: dict[int, int]) -> None:
+        twin = item.dep.target.module
+        if isinstance(twin, Boundary) and not twin.broadcast:
+            family.fixed = f"its filters are tied to the model's {twin.end}, whose shape stays"
+        if (name := self._names.get(twin)) is None:
+            return
+        layer = self._layers[name]
+        if not isinstance(layer, RESIZABLE):
+            family.obstacle = (
+                f"its channels pass through {name!r}, a {type(layer).__name__}, which would "
+                "compute something else without them"
+            )
+            return
+        reads = mixes_channels(layer) and not self._graph.is_out_channel_pruning_fn(
+            item.dep.handler
+        )
+        side: Side = "inputs" if reads else "outputs"
+        size = width(layer, side)
+        if size == 1:  # broadcast over all channels, as a spatial gate is
+            return
+        if not (
+            min(item.idxs) >= 0 and max(item.idxs) < size and set(item.root_idxs) <= channels.keys()
+        ):
+            family.obstacle = family.obstacle or _LOST
+            return
+        owners = torch.tensor([channels[index] for index in item.root_idxs])
+        family.members.append(Member(name, layer, side, torch.tensor(item.idxs), owners))
+
+    def _within_limits(self, indices: list[Any]) -> list[Any]:
+        self._steps_left -= 1
+        if self._steps_left < 0 or (indices and max(indices)[0] >= _SLACK * self._widest):
+            raise _Lost
+        return indices
+
+
+class _Lost(Exception):
+    pass

@@ -1,0 +1,145 @@
+"""Plans: what pruning removed from a model, round by round, and their JSON files."""
+
+import json
+import os
+from collections.abc import Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from tempfile import TemporaryDirectory
+
+from torch import nn
+from torch.optim import Optimizer
+
+from regrad.errors import near
+from regrad.layers import label
+from regrad.pruning.cuts import UNCUT, Cut
+from regrad.pruning.holders import refuse_wrapper, stop_stale_holders
+from regrad.pruning.surgery import Optimizers, read_optimizers, resize
+from regrad.table import table
+
+FORMAT_VERSION = 1
+MAX_BYTES = 64 * 2**20
+# On the model, as text, so that copies inherit it and a pickled model loads without regrad.
+_HISTORY = "_regrad_pruning"
+
+Shapes = dict[str, tuple[int, ...]]
+
+
+@dataclass(frozen=True, repr=False)
+class Plan:
+    """Every round of pruning that a model has been through.
+
+    `shapes` are those of its parameters before the first. Each round gives, by layer name, the
+    `removed_outputs` and `removed_inputs`, numbered as they were at the start of that round.
+    """
+
+    shapes: Shapes
+    rounds: tuple[dict[str, Cut], ...]
+
+    def apply(self, model: nn.Module, *, optimizer: Optimizers = None) -> None:
+        """Remove the same filters from a fresh model, so that the pruned checkpoint loads.
+
+        A model that has been through the plan's first rounds gets the rest. All or nothing.
+        """
+        check_model(model)
+        optimizers, past = read_optimizers(optimizer), history(model)
+        done = len(past.rounds)
+        if done and (past.shapes, past.rounds) == (self.shapes, self.rounds[:done]):
+            if done == len(self.rounds):
+                raise ValueError("the model has been through this plan already")
+        else:
+            done = 0
+            self._check_fits(model)
+        carry_out(self, model, done, optimizers)
+
+    def save(self, path: str | os.PathLike[str]) -> None:
+        """Write the plan as JSON. An existing file is replaced whole, or not at all."""
+        path = Path(path).resolve()
+        if not path.parent.is_dir():
+            raise FileNotFoundError(f"cannot save the plan: there is no folder {path.parent}")
+        with TemporaryDirectory(dir=path.parent) as folder:
+            draft = Path(folder, path.name)
+            draft.write_text(_encode(self) + "\n", encoding="utf-8")
+            draft.replace(path)
+
+    def __repr__(self) -> str:
+        names = dict.fromkeys(name for cuts in self.rounds for name in cuts)
+        rows = []
+        for name in names:
+            cuts = [by_layer.get(name, UNCUT) for by_layer in self.rounds]
+            outputs = sum(len(cut.removed_outputs) for cut in cuts)
+            inputs = sum(len(cut.removed_inputs) for cut in cuts)
+            rows.append((label(name), str(outputs or "-"), str(inputs or "-")))
+        count = f"{len(self.rounds)} round{'' if len(self.rounds) == 1 else 's'}"
+        return f"Plan of {count}\n{table(('layer', 'outputs removed', 'inputs removed'), rows)}"
+
+    def _check_fits(self, model: nn.Module) -> None:
+        shapes, layers = _shapes(model), dict(model.named_modules())
+        for name in self.shapes | shapes:
+            if (wanted := self.shapes.get(name)) != (found := shapes.get(name)):
+                raise ValueError(
+                    f"the plan is for another model: parameter {name!r} is "
+                    f"{'missing' if wanted is None else wanted} in the plan and "
+                    f"{'missing' if found is None else found} in this model"
+                )
+        for name in (name for cuts in self.rounds for name in cuts if name not in layers):
+            raise ValueError(
+                f"the plan is for another model: there is no layer {name!r}. {near(name, layers)}"
+            )
+
+
+def load_plan(path: str | os.PathLike[str]) -> Plan:
+    """Read a plan that `Plan.save` wrote."""
+    with Path(path).open("rb") as file:
+        data = file.read(MAX_BYTES + 1)
+    if len(data) > MAX_BYTES:
+        raise ValueError(f"{path} is not a pruning plan: it is over {MAX_BYTES // 2**20} MiB")
+    return _decode(data, str(path))
+
+
+def check_model(model: nn.Module) -> None:
+    if not isinstance(model, nn.Module):
+        raise TypeError(f"model must be a torch.nn.Module, not {type(model).__name__}")
+    if any(map(nn.parameter.is_lazy, model.parameters())):
+        raise ValueError("the model has lazy layers with no size yet; run it once before pruning")
+    refuse_wrapper(model)
+
+
+def history(model: nn.Module) -> Plan:
+    """The model's rounds so far. They start anew if something else has changed its shapes."""
+    shapes = _shapes(model)
+    text, left_as = vars(model).get(_HISTORY, ("", None))
+    return _decode(text, "the model's history") if left_as == shapes else Plan(shapes, ())
+
+
+def carry_out(plan: Plan, model: nn.Module, done: int, optimizers: Sequence[Optimizer]) -> None:
+    """Take the model through the plan's rounds after the first `done`."""
+    text = _encode(plan)
+    with stop_stale_holders(model):
+        resize(model, plan.rounds[done:], optimizers)
+        vars(model)[_HISTORY] = text, _shapes(model)
+
+
+def _shapes(model: nn.Module) -> Shapes:
+    return {name: tuple(parameter.shape) for name, parameter in model.named_parameters()}
+
+
+def _encode(plan: Plan) -> str:
+    rounds = [{name: vars(cut) for name, cut in cuts.items()} for cuts in plan.rounds]
+    return json.dumps({"format_version": FORMAT_VERSION, "shapes": plan.shapes, "rounds": rounds})
+
+
+def _decode(data: bytes | str, where: str) -> Plan:
+    import msgspec
+
+    try:
+        content = json.loads(data)
+        if not isinstance(content, dict) or "format_version" not in content:
+            raise ValueError("it has no format_version")
+        if (version := content["format_version"]) == FORMAT_VERSION:
+            return msgspec.convert(content, Plan)
+    except (ValueError, RecursionError, msgspec.ValidationError) as error:
+        raise ValueError(f"{where} is not a pruning plan: {error}") from error
+    raise ValueError(
+        f"{where} is a plan in format {version!r}, and this regrad reads format {FORMAT_VERSION}"
+    )

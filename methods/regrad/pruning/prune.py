@@ -1,0 +1,134 @@
+"""`prune_filters`: trace, choose, prove on copies, and only then cut."""
+
+import warnings
+from collections.abc import Iterable, Mapping, Sequence
+from numbers import Integral, Real
+from typing import Any, Literal
+
+import torch
+from torch import nn
+
+from regrad.errors import Unsupported
+from regrad.layers import LINEAR_LAYERS, Layers, label, select_layers
+from regrad.pruning.choice import lowest, named, read_filters
+from regrad.pruning.criteria import Criterion, check_criterion, score
+from regrad.pruning.families import Family, cuts_for
+from regrad.pruning.holders import refuse_own_draws
+from regrad.pruning.plan import Plan, carry_out, check_model, history
+from regrad.pruning.proof import prove
+from regrad.pruning.stand_in import as_inputs, only_stand_ins_run
+from regrad.pruning.surgery import Optimizers, check_cuts, check_own_weight, read_optimizers
+from regrad.rules.base import check_choice
+
+
+@torch.inference_mode(False)
+@torch.enable_grad()
+def prune_filters(
+    model: nn.Module,
+    example: Any,
+    ratio: float | None = None,
+    *,
+    filters: Mapping[str, Iterable[int]] | None = None,
+    layers: Layers = None,
+    criterion: Criterion = "l1",
+    optimizer: Optimizers = None,
+    scope: Literal["layer", "global"] = "layer",
+    round_to: int = 1,
+) -> Plan:
+    """Remove the lowest-ranked share `ratio` of filters, or `filters`, with what depends on them.
+
+    `example` is a small input, a tuple of inputs or a dict of keyword inputs. `criterion` is "l1",
+    "l2", "bn_scale", "taylor", "random" or `fn(name, layer)`, which scores each filter. Filters
+    compete within a layer, or with `scope="global"` across `layers`. Widths become multiples of
+    `round_to`. The `optimizer`, or each of a list, goes on with its sliced state.
+
+    Returns the plan of all the model's rounds so far. After an error, nothing has changed.
+    """
+    from regrad.pruning.graph import Graph  # imports Torch-Pruning
+
+    check_model(model)
+    _check_settings(ratio, filters, layers, criterion, scope, round_to)
+    optimizers, inputs = read_optimizers(optimizer), as_inputs(example)
+    if criterion == "random":
+        refuse_own_draws(model)
+    given = None if filters is None else read_filters(model, filters)
+    names = _chosen(model, layers) if given is None else list(given)
+
+    with only_stand_ins_run(model):
+        graph = Graph(model, inputs)
+    families = graph.families(names)
+    if given is not None:
+        removal = named(families, given)
+        _check_free(list(removal))
+    else:
+        assert ratio is not None
+        asked = layers if isinstance(layers, list | tuple) else [layers]
+        families = [f for f in families if not f.fixed or f.name in asked] or families
+        _check_free(families)
+        removal = lowest({f: score(f, criterion) for f in families}, ratio, scope, round_to)
+
+    found = cuts_for(removal)
+    cuts = {name: found[name] for name, _ in model.named_modules() if name in found}
+    check_cuts(model, cuts)
+    if cuts:
+        with only_stand_ins_run(model):
+            prove(model, inputs, graph.modes, removal)
+        _warn_of_unseen(graph.unseen)
+    past = history(model)
+    plan = Plan(past.shapes, (*past.rounds, cuts))
+    carry_out(plan, model, len(past.rounds), optimizers)
+    return plan
+
+
+def _check_settings(
+    ratio: object, filters: object, layers: Layers, criterion: Criterion, scope: str, round_to: int
+) -> None:
+    if (ratio is None) == (filters is None):
+        raise ValueError("prune_filters takes either ratio or filters")
+    if ratio is None:
+        if (layers, criterion, scope, round_to) != (None, "l1", "layer", 1):
+            raise ValueError(
+                "layers, criterion, scope and round_to go with ratio, not with filters"
+            )
+        return
+    if isinstance(ratio, bool) or not isinstance(ratio, Real):
+        raise TypeError(f"ratio must be a number, not {ratio!r}")
+    if not 0 <= float(ratio) < 1:
+        raise ValueError(f"ratio is the share of filters to remove, in [0, 1), not {ratio!r}")
+    if isinstance(round_to, bool) or not isinstance(round_to, Integral) or round_to < 1:
+        raise ValueError(f"round_to must be a positive integer, not {round_to!r}")
+    check_criterion(criterion)
+    check_choice("scope", scope, ("layer", "global"))
+
+
+def _chosen(model: nn.Module, layers: Layers) -> list[str]:
+    chosen = select_layers(model, layers)
+    for name, layer in chosen.items():
+        if not isinstance(layer, LINEAR_LAYERS):
+            raise ValueError(
+                f"layer {label(name)!r} is a {type(layer).__name__}, which has no filters. Choose "
+                "Linear layers and convolutions; a glob such as 'block.*' picks those in a block"
+            )
+    return list(chosen)
+
+
+def _check_free(families: Sequence[Family]) -> None:
+    for family in families:
+        start = f"the filters of layer {label(family.name)!r} cannot be removed"
+        if family.fixed:
+            raise ValueError(f"{start}: {family.fixed}")
+        if family.obstacle:
+            raise Unsupported(f"{start}: {family.obstacle}. Choose other layers with layers=")
+        for member in family.members:  # before a criterion reads a weight, which may advance it
+            check_own_weight(member.name, member.layer)
+
+
+def _warn_of_unseen(names: Sequence[str]) -> None:
+    if names:
+        more = f" and {len(names) - 3} more" if len(names) > 3 else ""
+        warnings.warn(
+            f"the example does not reach {', '.join(map(repr, names[:3]))}{more}, left as they "
+            "are. If they read pruned layers on another path, that path no longer fits",
+            RuntimeWarning,
+            stacklevel=5,  # past the two decorators
+        )

@@ -1,0 +1,137 @@
+"""Building Torch-Pruning's graph on a stand-in, clear of what its tracer gets wrong."""
+
+import copy
+import warnings
+from contextlib import suppress
+from functools import partial
+from typing import Any
+
+import torch
+import torch_pruning
+from torch import Tensor, nn
+from torch.utils._pytree import tree_map_only
+
+from regrad.errors import Unsupported
+from regrad.pruning.cuts import RESIZABLE, Convolution, has_shared_slope, mixes_channels
+from regrad.pruning.stand_in import Inputs, run, stand_in
+from regrad.verification.recording import tensors_in
+
+
+class Boundary(nn.Module):
+    """Marks an input or output, which the graph would otherwise not see, or give no width."""
+
+    def __init__(self, end: str, tensor: Tensor) -> None:
+        super().__init__()
+        self.end = end
+        self.width = tensor.shape[1] if tensor.dim() > 1 else 1
+        self.broadcast = end == "input" and self.width == 1
+
+    def forward(self, tensor: Tensor) -> Tensor:
+        return tensor.clone()
+
+
+class _BoundaryPruner(torch_pruning.ops.DummyPruner):
+    def get_out_channels(self, layer: Boundary) -> int:
+        return layer.width
+
+    get_in_channels = get_out_channels
+
+
+class _Graph(torch_pruning.DependencyGraph):
+    """Knows the widths on both sides of a flatten, and so the offsets of a concatenation nearby."""
+
+    def get_in_channels(self, node: Any) -> int | None:
+        return widths[0] if (widths := _flattened(node)) else super().get_in_channels(node)
+
+    def get_out_channels(self, node: Any) -> int | None:
+        return widths[1] if (widths := _flattened(node)) else super().get_out_channels(node)
+
+
+def _flattened(node: Any) -> tuple[int, int] | None:
+    if getattr(node, "type", None) != torch_pruning.ops.OPTYPE.RESHAPE:
+        return None
+    before = getattr(node.grad_fn, "_saved_self_sym_sizes", ())
+    after = node.grad_fn._input_metadata[0].shape
+    flattens = len(before) > len(after) == 2 and before[0] == after[0] and before[1] > 1
+    return (before[1], after[1]) if flattens else None
+
+
+class Trace:
+    """The graph of a stand-in, the layers that it called, and the modes in which it differs."""
+
+    def __init__(self, model: nn.Module, inputs: Inputs) -> None:
+        self.twin, self._inputs = stand_in(model), inputs
+        self.called: set[str] = set()
+        for name, layer in self.twin.named_modules():
+            if isinstance(layer, RESIZABLE):
+                layer.register_forward_hook(partial(self._after, name))
+        runs = {training: self._try(training) for training in (False, True)}
+        self.modes = [False] if runs[False][1] == runs[True][1] else [False, True]
+        self._starts = [Boundary("input", tensor) for tensor in tensors_in(inputs)]
+        self._ends = {
+            mode: [Boundary("output", tensor) for tensor in runs[mode][0]] for mode in self.modes
+        }
+        ends = [end for ends in self._ends.values() for end in ends]
+        self.graph = _Graph()
+        with warnings.catch_warnings():
+            warnings.filterwarnings("ignore", "Maximum recursive depth")  # the proof will tell
+            try:
+                self.graph.build_dependency(
+                    nn.ModuleList([self.twin, *self._starts, *ends]),
+                    (),
+                    forward_fn=self._forward,
+                    customized_pruners={Boundary: _BoundaryPruner()},
+                    ignored_layers=list(filter(has_shared_slope, self.twin.modules())),
+                    verbose=False,
+                )
+            except Exception as error:
+                if not hasattr(self.graph, "module2node"):
+                    raise Unsupported(f"the model cannot be traced: {error!r}") from error
+                self._map_what_can_be()
+
+    def _map_what_can_be(self) -> None:
+        """One op whose widths it cannot work out stops the graph. Layers far from it are fine."""
+        single = copy.copy(self.graph)
+        for module, node in self.graph.module2node.items():
+            single.module2node = {module: node}
+            with suppress(ArithmeticError, LookupError, TypeError):
+                torch_pruning.dependency.index_mapping.update_index_mapping(single)
+
+    def _after(self, name: str, layer: nn.Module, args: object, output: object) -> object:
+        self.called.add(name)
+        # The tracer knows a layer by its output's node, which an in-place op on a view replaces.
+        return tree_map_only(Tensor, torch.clone, output)
+
+    @torch.no_grad()
+    def _try(self, training: bool) -> tuple[list[Tensor], list[str]]:
+        try:
+            outputs, functions = run(self.twin, self._inputs, training)
+        except Unsupported:
+            raise
+        except Exception as error:
+            raise ValueError(
+                f"the model fails on the example in {'training' if training else 'eval'} mode, "
+                f"run without its hooks: {type(error).__name__}: {error}"
+            ) from error
+        if not outputs:
+            raise ValueError("no tensor found in the model's output, so it cannot be traced")
+        return outputs, functions
+
+    def _forward(self, *_: object) -> list[Tensor]:
+        starts = iter(self._starts)
+
+        def mark(tensor: Tensor) -> Tensor:
+            return next(starts)(tensor.detach().clone().requires_grad_(tensor.is_floating_point()))
+
+        inputs = tree_map_only(Tensor, mark, self._inputs)
+        outputs = [
+            end(tensor)
+            for training, ends in self._ends.items()
+            for end, tensor in zip(ends, run(self.twin, inputs, training)[0], strict=True)
+            if tensor.requires_grad
+        ]
+        # The graph takes any convolution with one filter to a group for a depthwise one.
+        for layer in self.twin.modules():
+            if isinstance(layer, Convolution) and mixes_channels(layer):
+                layer.groups = 1
+        return outputs
