@@ -10,6 +10,7 @@ import torch
 import torch_pruning
 from torch import Tensor, nn
 from torch.utils._pytree import tree_map_only
+from torch_pruning.dependency import index_mapping
 
 from regrad.errors import Unsupported
 from regrad.pruning.cuts import RESIZABLE, Convolution, has_shared_slope, mixes_channels
@@ -88,6 +89,7 @@ class Trace:
                 if not hasattr(self.graph, "module2node"):
                     raise Unsupported(f"the model cannot be traced: {error!r}") from error
                 self._map_what_can_be()
+        self._map_flattens()
 
     def _map_what_can_be(self) -> None:
         """One op whose widths it cannot work out stops the graph. Layers far from it are fine."""
@@ -95,7 +97,16 @@ class Trace:
         for module, node in self.graph.module2node.items():
             single.module2node = {module: node}
             with suppress(ArithmeticError, LookupError, TypeError):
-                torch_pruning.dependency.index_mapping.update_index_mapping(single)
+                index_mapping.update_index_mapping(single)
+
+    def _map_flattens(self) -> None:
+        """The graph guesses a channel's length from the next layer, which may read more."""
+        for node in self.graph.module2node.values():
+            for edge in node.dependencies:
+                backward = edge.target in node.inputs
+                if widths := _flattened(node if backward else edge.target):
+                    length = widths[1] // widths[0]
+                    edge.index_mapping[0] = index_mapping._FlattenIndexMapping(length, backward)
 
     def _after(self, name: str, layer: nn.Module, args: object, output: object) -> object:
         self.called.add(name)
