@@ -16,6 +16,8 @@ from regrad_bench.measure.memory import measure_memory
 from regrad_bench.measure.speed import faster_layout, measure_speed
 from regrad_bench.measure.workload import Attach, Workload
 from regrad_bench.peers import Dense
+from regrad_bench.pruning.settings import Prune
+from regrad_bench.pruning.stages import pruning_stages
 from regrad_bench.records import Environment, Layout, Record
 from regrad_bench.rule_specs import build_rule
 from regrad_bench.trainings import Trainings
@@ -47,6 +49,9 @@ def _stages(record: Record, job: Job, known: Trainings) -> Iterator[Record]:
     yield (record := replace(record, layout=workload.layout))
 
     rule = build_rule(job.cell.rule)
+    if isinstance(rule, Prune):
+        yield from pruning_stages(record, job, workload, rule)
+        return
     attach: Attach
     if isinstance(rule, Dense):  # torch's own gradients: there is no rule to check
         attach = rule.attach

@@ -30,6 +30,12 @@ def run_with_progress(
 def describe(record: Record) -> str:
     cell = record.cell
     parts: list[str] = [record.status]
+    if pruning := record.pruning:
+        dense, last = pruning.dense, pruning.last
+        parts.append(
+            f"parameters {last.parameters / dense.parameters:.2f}×, "
+            f"FLOPs {last.flops / dense.flops:.2f}×"
+        )
     if speed := record.speed:
         parts.append(f"backward {speed.backward.median:.2f}×, step {speed.step.median:.2f}×")
     if memory := record.memory:
@@ -38,7 +44,7 @@ def describe(record: Record) -> str:
         parts.append(f"accuracy {accuracy.rule.mean:.1%} (dense {accuracy.dense.mean:.1%})")
     if record.reason:
         parts.append(record.reason)
-    return f"{cell.model}, batch {cell.batch}, {cell.rule}, {cell.method}: {'; '.join(parts)}"
+    return f"{cell.model}, batch {cell.batch}, {cell.rule}, {cell.shown_method}: {'; '.join(parts)}"
 
 
 def check_table(records: Sequence[Record]) -> str:
@@ -47,9 +53,9 @@ def check_table(records: Sequence[Record]) -> str:
             "model": record.cell.model,
             "batch": record.cell.batch,
             "rule": str(record.cell.rule),
-            "method": record.cell.method,
+            "method": record.cell.shown_method,
             "status": record.status,
-            "layers": len(record.methods) or None,
+            "layers": len(record.check.layers) if record.check else None,
             "max_error": record.check.max_error if record.check else None,
         }
         for record in records

@@ -14,6 +14,7 @@ from regrad_bench.errors import UserError
 
 FORMAT_VERSION = 1
 RECORDS_FILE = "records.jsonl"
+NO_METHOD = "stock autograd"
 
 Status = Literal["ok", "wrong", "unsupported", "error"]
 Layout = Literal["contiguous", "channels_last"]
@@ -55,6 +56,11 @@ class Cell:
     dtype: str
     batch: int
     recipe: Recipe
+
+    @property
+    def shown_method(self) -> str:
+        """No method runs in a peer's cell or in pruning, whatever was asked for."""
+        return NO_METHOD if self.rule.name in ("dense", "prune") else self.method
 
 
 @dataclass(frozen=True)
@@ -159,6 +165,33 @@ class Accuracy:
 
 
 @dataclass(frozen=True)
+class Size:
+    parameters: int
+    flops: int  # of one image's forward pass; a multiply-add counts as two
+
+
+@dataclass(frozen=True)
+class Round:
+    """The model after a round of pruning. Its curves are in the record's own `accuracy`."""
+
+    size: Size
+    speed: Speed | None
+    memory: Memory | None
+    unretrained: Scores | None  # straight after pruning
+    accuracy: Scores | None  # after retraining
+
+
+@dataclass(frozen=True)
+class Pruning:
+    dense: Size
+    rounds: tuple[Round, ...]
+
+    @property
+    def last(self) -> Size:
+        return self.rounds[-1].size
+
+
+@dataclass(frozen=True)
 class Environment:
     """The code and the machine behind a record."""
 
@@ -189,6 +222,7 @@ class Record:
     memory: Memory | None = None
     accuracy: Accuracy | None = None
     format_version: int = FORMAT_VERSION
+    pruning: Pruning | None = None  # then speed, memory and accuracy are the last round's
 
 
 @dataclass(frozen=True)

@@ -64,4 +64,11 @@ def test_a_stored_record_of_format_1_opens_whole(tmp_path):
     stored = Path(__file__).with_name("format_1.jsonl").read_bytes()
     (tmp_path / "records.jsonl").write_bytes(stored)
     (record,) = read_records(tmp_path)
-    assert json.loads(json.dumps(asdict(record))) == json.loads(stored)
+
+    def filled(pairs):  # a field that was added since reads as None
+        return {key: value for key, value in pairs if value is not None}
+
+    read = json.dumps(asdict(record))
+    assert json.loads(read, object_pairs_hook=filled) == json.loads(
+        stored, object_pairs_hook=filled
+    )

@@ -1,6 +1,7 @@
 """Training to a test accuracy. A rule and its dense twin differ in nothing but the rule."""
 
 import math
+from collections.abc import Sequence
 from dataclasses import replace
 from statistics import fmean, stdev
 
@@ -29,30 +30,47 @@ def measure_accuracy(
             )
             known.add(cell, training)
             trainings.append(training)
-        accuracies = [training.test_accuracy for training in trainings]
-        spread = stdev(accuracies) if len(accuracies) > 1 else None
-        return Scores(fmean(accuracies), spread, tuple(trainings))
+        return scores_of(trainings)
 
     cell = workload.cell
     steps = cell.recipe.epochs * (len(workload.data.train) // cell.batch)
     return Accuracy(scores(twin_of(cell), None), scores(cell, attach), steps)
 
 
+def scores_of(trainings: Sequence[Training]) -> Scores:
+    accuracies = [training.test_accuracy for training in trainings]
+    spread = stdev(accuracies) if len(accuracies) > 1 else None
+    return Scores(fmean(accuracies), spread, tuple(trainings))
+
+
 def train(workload: Workload, attach: Attach | None, seed: int) -> Training:
-    data, recipe = workload.data, workload.cell.recipe
+    recipe = workload.cell.recipe
     model = workload.model(attach, seed)
     order = torch.Generator().manual_seed(seed)  # its own, or a random rule would shift it
-    steps = torch.cat([workload.epoch(order) for _ in range(recipe.epochs)])
-    optimizer = sgd(model, recipe.lr)
+    kind = "with the rule" if attach else "dense"
+    return fit(workload, model, sgd(model, recipe.lr), order, recipe.epochs, kind)
+
+
+def fit(
+    workload: Workload,
+    model: nn.Module,
+    optimizer: torch.optim.Optimizer,
+    order: torch.Generator,
+    epochs: int,
+    kind: str,
+) -> Training:
+    """One cycle of the learning rate. `order` shuffles the data, and its seed is the training's."""
+    data, recipe, seed = workload.data, workload.cell.recipe, order.initial_seed()
+    steps = torch.cat([workload.epoch(order) for _ in range(epochs)])
     schedule = torch.optim.lr_scheduler.OneCycleLR(
         optimizer, recipe.lr, total_steps=len(steps), cycle_momentum=False
     )
-    points = max(recipe.epochs, FEWEST_POINTS)
+    points = max(epochs, FEWEST_POINTS)
     point_steps = {math.ceil(len(steps) * point / points) for point in range(1, points + 1)}
 
     curve: list[CurvePoint] = []
     losses: list[float] = []
-    label = f"training {'with the rule' if attach else 'dense'}, seed {seed}"
+    label = f"training {kind}, seed {seed}"
     with tqdm(steps, label, unit="step", position=1, leave=False, disable=None) as bar:
         for step, indices in enumerate(bar, start=1):
             batch = workload.batch(data.train, indices)
@@ -65,7 +83,7 @@ def train(workload: Workload, attach: Attach | None, seed: int) -> Training:
             optimizer.zero_grad()
             schedule.step()
             if step in point_steps:
-                epoch = recipe.epochs * step / len(steps)
+                epoch = epochs * step / len(steps)
                 validation = evaluate(workload, model, data.validation)
                 curve.append(CurvePoint(epoch, fmean(losses), validation))
                 losses.clear()

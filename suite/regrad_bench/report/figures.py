@@ -7,13 +7,15 @@ import matplotlib.style
 from matplotlib.figure import Figure
 
 from regrad_bench.records import Record
-from regrad_bench.report import bars, frontier, lines, style
+from regrad_bench.report import bars, frontier, lines, rounds, style
+from regrad_bench.report.views import as_shown, of_one_size
 
 # Each is given all the `ok` records, and returns None if none has what it draws.
 FIGURES: dict[str, Callable[[Sequence[Record]], Figure | None]] = {
     "speedup.png": bars.speedup_by_method,
     "accuracy_vs_speedup.png": lines.accuracy_by_speedup,
-    "time_to_accuracy.png": frontier.time_to_accuracy,
+    "time_to_accuracy.png": lambda records: frontier.time_to_accuracy(of_one_size(records)),
+    "pruning.png": rounds.pruning_by_round,
     "speedup_vs_kept.png": lines.speedup_by_share,
     "step_time.png": bars.step_time,
     "memory.png": bars.peak_memory,
@@ -24,7 +26,7 @@ FIGURES: dict[str, Callable[[Sequence[Record]], Figure | None]] = {
 
 def write_figures(records: Sequence[Record], folder: Path) -> dict[str, str]:
     """Draw the figures that have data, remove the others, and give the titles by file name."""
-    passed = [record for record in records if record.status == "ok"]
+    passed = [record for record in as_shown(records) if record.status == "ok"]
     titles = {}
     with matplotlib.style.context(["default", style.RC]):
         for name, draw in FIGURES.items():

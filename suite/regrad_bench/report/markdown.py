@@ -10,6 +10,8 @@ from tabulate import tabulate
 from regrad_bench.records import Check, Environment, Record, Scores, Speedup
 from regrad_bench.report.frontier import VARYING, Point, frontiers, target
 from regrad_bench.report.labels import RECIPE, counted, differences, idle_recipe, shared
+from regrad_bench.report.rounds import with_dense
+from regrad_bench.report.views import as_shown, of_one_size
 
 # An underscore inside a word, as in small_cnn, is plain text already.
 MARKUP = re.compile(r"[\\`*\[\]<>|&~$]|(?<![^\W_])_|_(?![^\W_])")
@@ -21,12 +23,17 @@ NOTES = (
     "The error is the largest against the rule's float64 reference. The variance is what the rule "
     "adds to dL/dW in the untrained model, over that between batches. A dash means not measured."
 )
+ROUND_NOTES = (
+    "Round 0 is the dense model, which has none of the epochs of retraining. FLOPs are those of "
+    "one image's forward pass. The results above are the last round's."
+)
 
 
 def render_markdown(records: Sequence[Record], figures: Mapping[str, str]) -> str:
     """`figures` gives each figure's title by its file name."""
     if not records:
         return "# Benchmark report\n\nThis run has no records.\n"
+    records = as_shown(records)
     statuses = Counter(record.status for record in records)
     trained = any(record.accuracy for record in records)
     common = shared(records, () if trained else RECIPE)
@@ -44,7 +51,9 @@ def render_markdown(records: Sequence[Record], figures: Mapping[str, str]) -> st
         blocks += ["## Results", _table(passed), NOTES]
     if failed := [_name(r, other) | _failure(r) for r, other in rows if r.status != "ok"]:
         blocks += ["## Wrong, unsupported or in error", _table(failed)]
-    for group, points in frontiers(records):
+    if rounds := [_name(r, other) | row for r, other in rows for row in _rounds(r)]:
+        blocks += ["## Pruning by round", _table(rounds), ROUND_NOTES]
+    for group, points in frontiers(of_one_size(records)):
         blocks += _time_to_accuracy(group, points)
     if figures:
         blocks += ["## Figures", *(f"![{title}]({file})" for file, title in figures.items())]
@@ -96,6 +105,23 @@ def _results(record: Record) -> dict[str, str]:
         if check and check.bypassed
         else "",
     }
+
+
+def _rounds(record: Record) -> list[dict[str, str]]:
+    return [
+        {
+            "method": "",
+            "round": str(number),
+            "parameters": f"{each.size.parameters:,}",
+            "MFLOPs": f"{each.size.flops / 1e6:,.1f}",
+            "step, ms": f"{1e3 * each.speed.rule.total:,.1f}" if each.speed else "",
+            "step speed-up": _speedup(each.speed.step) if each.speed and number else "",
+            "peak, MB": f"{each.memory.rule.peak_bytes / 1e6:,.1f}" if each.memory else "",
+            "before retraining, %": _scores(each.unretrained) if each.unretrained else "",
+            "accuracy, %": _scores(each.accuracy) if each.accuracy else "",
+        }
+        for number, each in enumerate(with_dense(record))
+    ]
 
 
 def _time_to_accuracy(group: Sequence[Record], points: Sequence[Point]) -> list[str]:

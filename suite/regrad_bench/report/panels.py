@@ -1,5 +1,6 @@
 """A row of panels for each group of comparable cells, with its legend."""
 
+import math
 from collections.abc import Collection, Mapping, Sequence
 from typing import Any
 
@@ -52,12 +53,12 @@ def panel_rows(
     return figure, rows
 
 
-def legend(axes: Axes, entries: Mapping[str, Any] | None = None) -> None:
+def legend(axes: Axes, entries: Mapping[str, Any] | None = None, width: int = 44) -> None:
     """To the right of the panel: `entries`, or else what is labelled in it."""
     if entries is None:
         handles, labels = axes.get_legend_handles_labels()
         entries = dict(zip(labels, handles, strict=True))
-    wrapped = [style.wrap(label, 44, max_lines=2) for label in entries]
+    wrapped = [style.wrap(label, width, max_lines=math.ceil(88 / width)) for label in entries]
     axes.legend(entries.values(), wrapped, loc="upper left", bbox_to_anchor=(1.01, 1))
 
 

@@ -11,7 +11,7 @@ from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 from PIL import Image
 
-from regrad_bench.records import Record, Speedup
+from regrad_bench.records import NO_METHOD, Record, Speedup
 from regrad_bench.report.labels import rule_words, shared
 
 WIDTH = 11.0  # inches
@@ -40,6 +40,7 @@ METHODS = {
     "function": ("#E69F00", "^"),
     "hooks": ("#D55E00", "v"),
     "saved_tensors": ("#CC79A7", "D"),
+    NO_METHOD: ("#8C6D46", "h"),
 }
 OTHER_METHOD = ("#000000", "X")
 RULE_COLOURS = ["#CC6677", "#332288", "#117733", "#DDCC77", "#88CCEE", "#882255", "#44AA99"]

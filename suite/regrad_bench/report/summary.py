@@ -46,6 +46,10 @@ COLUMNS = {
     "accuracy_std": "accuracy.rule.std",
     "dense_accuracy": "accuracy.dense.mean",
     "dense_accuracy_std": "accuracy.dense.std",
+    "parameters": "pruning.last.parameters",
+    "flops": "pruning.last.flops",
+    "dense_parameters": "pruning.dense.parameters",
+    "dense_flops": "pruning.dense.flops",
 }
 FORMULA_START = r"^(?=\s*[=+\-@]|[\t\r])"
 

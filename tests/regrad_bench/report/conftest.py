@@ -1,5 +1,7 @@
 """Made-up records whose numbers follow from their settings."""
 
+from dataclasses import replace
+
 import pytest
 
 from regrad_bench import records as r
@@ -65,6 +67,29 @@ def build_record(
         check=r.Check(2e-7, tuple(layers)),
         **{name: measured[name] for name in measures if status == "ok"},
     )
+
+
+def build_pruned(criterion="l1", **settings):
+    """Two rounds, each of which halves the parameters and takes 10 points off the accuracy."""
+    rule = r.RuleSpec("prune", {"rounds": 2, "criterion": criterion})
+    record = build_record(rule=rule, **settings)
+    trained = record.accuracy is not None
+    rounds = [
+        r.Round(
+            r.Size(4000 // 2**number, 10**7 // number - 10**6),
+            record.speed,
+            record.memory,
+            scores(0.5) if trained else None,
+            scores(0.9 - number / 10) if trained else None,
+        )
+        for number in (1, 2)
+    ]
+    return replace(record, pruning=r.Pruning(r.Size(4000, 10**7), tuple(rounds)))
+
+
+@pytest.fixture
+def make_pruned():
+    return build_pruned
 
 
 @pytest.fixture

@@ -26,9 +26,12 @@ def series(axes):
 
 
 @pytest.mark.parametrize("name", FIGURES)
-def test_with_thirty_cells_no_text_overlaps_or_is_clipped(name, thirty_records, make_record):
+def test_with_thirty_cells_no_text_overlaps_or_is_clipped(
+    name, thirty_records, make_record, make_pruned
+):
     longer = [make_record(recipe=Recipe(9, 0.05, (0, 1)))] if name == "time_to_accuracy.png" else []
-    figure = FIGURES[name](thirty_records + longer)
+    pruned = [make_pruned(), make_pruned("random"), make_pruned(model="mlp", measures=["speed"])]
+    figure = FIGURES[name](thirty_records + longer + pruned * (name == "pruning.png"))
     renderer = FigureCanvasAgg(figure).get_renderer()
     figure.get_layout_engine().execute(figure)
     parts = [*figure.texts, *figure.legends, *figure.axes]
