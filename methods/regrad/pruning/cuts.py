@@ -143,7 +143,7 @@ def _drop(tensor: Tensor, dim: int, removed: Collection[int]) -> Tensor:
 
 def _laid_out_like(old: Tensor, new: Tensor) -> Tensor:
     # By strides, since a 1×1 weight counts as contiguous in either layout and yet steers torch.
-    order = sorted(range(old.dim()), key=lambda dim: (-old.stride(dim), -old.shape[dim]))
+    order = sorted(range(old.dim()), key=lambda dim: (-old.stride()[dim], -old.shape[dim]))
     return torch.empty_permuted(new.shape, order, dtype=old.dtype, device=old.device).copy_(new)
 
 

@@ -6,8 +6,9 @@ from typing import Any
 import torch
 import torch_pruning
 from torch import nn
-from torch.nn.modules.linear import NonDynamicallyQuantizableLinear
 
+from regrad.errors import Unsupported
+from regrad.layers import label
 from regrad.pruning.cuts import RESIZABLE, Side, mixes_channels, width
 from regrad.pruning.families import Family, Member
 from regrad.pruning.stand_in import Inputs
@@ -24,7 +25,7 @@ class Graph:
 
     def __init__(self, model: nn.Module, inputs: Inputs) -> None:
         trace = Trace(model, inputs)
-        self.modes, self._called = trace.modes, trace.called
+        self.modes, self.unseen, self._called = trace.modes, trace.unseen, trace.called
         self._graph = trace.graph
         self._layers = dict(model.named_modules())
         self._twins = dict(trace.twin.named_modules())
@@ -44,27 +45,21 @@ class Graph:
                 dependency.index_mapping.append(self._within_limits)
                 self._edges += 1
 
-    @property
-    def unseen(self) -> list[str]:
-        """Layers that the example does not reach. Attention uses its last without calling it."""
-        return [
-            name
-            for name, layer in self._layers.items()
-            if isinstance(layer, RESIZABLE)
-            and not isinstance(layer, NonDynamicallyQuantizableLinear)
-            and name not in self._called
-        ]
-
     def families(self, names: Iterable[str]) -> list[Family]:
-        """Families that hold each filter of these layers once."""
+        """Families that hold each filter of these layers once. Raises at the first obstacle."""
         families = []
         seen: dict[str, set[int]] = {name: set() for name in names}
         # Narrow layers first: a wide one may be added to a concatenation of several.
         for name in sorted(seen, key=lambda name: width(self._layers[name], "outputs")):
             filters = range(width(self._layers[name], "outputs"))
-            if unseen := [index for index in filters if index not in seen[name]]:
-                families.append(self._family(name, unseen))
-                for member in families[-1].members:
+            if rest := [index for index in filters if index not in seen[name]]:
+                families.append(family := self._family(name, rest))
+                if family.obstacle and not family.fixed:
+                    raise Unsupported(
+                        f"the filters of layer {label(name)!r} cannot be removed: "
+                        f"{family.obstacle}. Choose other layers with layers="
+                    )
+                for member in family.members:
                     if member.side == "outputs" and member.name in seen:
                         seen[member.name].update(member.indices.tolist())
         order = list(self._layers)
@@ -87,11 +82,12 @@ class Graph:
             prune = self._graph.get_pruner_of_module(twin).prune_out_channels
             try:
                 _, *items = self._graph.get_pruning_group(twin, prune, filters)
-                channels = {index: channel for channel, index in enumerate(filters)}
-                for item in items:
-                    self._add(family, item, channels)
-            except _Lost:
-                family.obstacle = family.obstacle or _LOST
+            except (ArithmeticError, LookupError, TypeError):  # from its index maps, or our limits
+                family.obstacle = _LOST
+                return family
+            channels = {index: channel for channel, index in enumerate(filters)}
+            for item in items:
+                self._add(family, item, channels)
         return family
 
     def _add(self, family: Family, item: Any, channels: dict[int, int]) -> None:
@@ -125,9 +121,5 @@ class Graph:
     def _within_limits(self, indices: list[Any]) -> list[Any]:
         self._steps_left -= 1
         if self._steps_left < 0 or (indices and max(indices)[0] >= _SLACK * self._widest):
-            raise _Lost
+            raise OverflowError(_LOST)
         return indices
-
-
-class _Lost(Exception):
-    pass

@@ -26,7 +26,7 @@ def refuse_wrapper(model: nn.Module) -> None:
 
 def refuse_own_draws(model: nn.Module) -> None:
     """Ranks that drew different filters would go on with different optimizer state."""
-    if any(_holds(wrapper, model.parameters()) for wrapper in _alive(DistributedDataParallel)):
+    if any(isinstance(holder, DistributedDataParallel) for holder in _holders(model)):
         raise Unsupported(
             "with DistributedDataParallel, each rank would draw its own random filters. Give a "
             "criterion function that draws from a generator with the same seed on every rank"
@@ -37,22 +37,23 @@ def refuse_own_draws(model: nn.Module) -> None:
 def stop_stale_holders(model: nn.Module) -> Iterator[None]:
     """Whatever holds a parameter that the block replaces will raise when it is next used."""
     before = dict(model.named_parameters())
-    wrappers = [w for w in _alive(DistributedDataParallel) if _holds(w, before.values())]
-    optimizers = _alive(Optimizer)
+    holders = _holders(model)
     yield
     replaced = [before[name] for name, new in model.named_parameters() if new is not before[name]]
     if not replaced:
         return
-    for wrapper in wrappers:
-        wrapper.register_forward_pre_hook(_stop_wrapper)
-    for optimizer in optimizers:
-        if hasattr(optimizer, "_optimizer_step_pre_hooks") and _holds(optimizer, replaced):
-            optimizer.register_step_pre_hook(partial(_stop_optimizer, list(map(ref, replaced))))
+    for holder in holders:
+        if isinstance(holder, DistributedDataParallel):
+            holder.register_forward_pre_hook(_stop_wrapper)
+        elif hasattr(holder, "_optimizer_step_pre_hooks") and _holds(holder, replaced):
+            holder.register_step_pre_hook(partial(_stop_optimizer, list(map(ref, replaced))))
 
 
-def _alive(kind: type) -> list[Any]:
+def _holders(model: nn.Module) -> list[Any]:
     # Neither a model nor a parameter knows who holds it, and the collector does.
-    return [found for found in gc.get_objects() if kind in type(found).__mro__]
+    kinds = Optimizer, DistributedDataParallel
+    alive = (found for found in gc.get_objects() if issubclass(type(found), kinds))
+    return [holder for holder in alive if _holds(holder, model.parameters())]
 
 
 def _holds(holder: Any, parameters: Iterable[Tensor | None]) -> bool:

@@ -8,7 +8,6 @@ from typing import Any, Literal
 import torch
 from torch import nn
 
-from regrad.errors import Unsupported
 from regrad.layers import LINEAR_LAYERS, Layers, label, select_layers
 from regrad.pruning.choice import lowest, named, read_filters
 from regrad.pruning.criteria import Criterion, check_criterion, score
@@ -114,11 +113,10 @@ def _chosen(model: nn.Module, layers: Layers) -> list[str]:
 
 def _check_free(families: Sequence[Family]) -> None:
     for family in families:
-        start = f"the filters of layer {label(family.name)!r} cannot be removed"
         if family.fixed:
-            raise ValueError(f"{start}: {family.fixed}")
-        if family.obstacle:
-            raise Unsupported(f"{start}: {family.obstacle}. Choose other layers with layers=")
+            raise ValueError(
+                f"the filters of layer {label(family.name)!r} cannot be removed: {family.fixed}"
+            )
         for member in family.members:  # before a criterion reads a weight, which may advance it
             check_own_weight(member.name, member.layer)
 

@@ -65,11 +65,12 @@ def _fresh(tensor: Tensor) -> Tensor:
 
 
 class Steady(TorchFunctionMode):
-    """Takes out the randomness that depends on a width, and lists the functions that ran."""
+    """Takes out the randomness that depends on a width, and notes what ran on what."""
 
     def __init__(self) -> None:
         super().__init__()
         self.functions: list[str] = []
+        self.argument_ids: set[int] = set()
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         if func in _DROPOUTS:
@@ -77,11 +78,12 @@ class Steady(TorchFunctionMode):
         if func in (torch.rand_like, torch.randn_like) and args:
             return torch.full_like(args[0], 0.5, **kwargs or {})
         self.functions.append(getattr(func, "__name__", ""))
+        self.argument_ids.update(map(id, (*args, *(kwargs or {}).values())))
         return func(*args, **kwargs or {})
 
 
-def run(twin: nn.Module, inputs: Inputs, training: bool) -> tuple[list[Tensor], list[str]]:
-    """A stand-in's output tensors, and the functions that it ran for them.
+def run(twin: nn.Module, inputs: Inputs, training: bool) -> tuple[list[Tensor], Steady]:
+    """A stand-in's output tensors, and what it ran for them.
 
     Training mode is for the branches that it opens, such as auxiliary heads. Layers stay in eval
     mode, where they take a batch of one and draw nothing.
@@ -94,7 +96,7 @@ def run(twin: nn.Module, inputs: Inputs, training: bool) -> tuple[list[Tensor], 
             output = call_on_copies(twin, inputs)
     finally:
         random.setstate(state)
-    return _output_tensors(output), steady.functions
+    return _output_tensors(output), steady
 
 
 def _output_tensors(output: Any) -> list[Tensor]:

@@ -14,7 +14,7 @@ from torch_pruning.dependency import index_mapping
 
 from regrad.errors import Unsupported
 from regrad.pruning.cuts import RESIZABLE, Convolution, has_shared_slope, mixes_channels
-from regrad.pruning.stand_in import Inputs, run, stand_in
+from regrad.pruning.stand_in import Inputs, Steady, run, stand_in
 from regrad.verification.recording import tensors_in
 
 
@@ -51,7 +51,7 @@ class _Graph(torch_pruning.DependencyGraph):
 def _flattened(node: Any) -> tuple[int, int] | None:
     if getattr(node, "type", None) != torch_pruning.ops.OPTYPE.RESHAPE:
         return None
-    before = getattr(node.grad_fn, "_saved_self_sym_sizes", ())
+    before: Any = getattr(node.grad_fn, "_saved_self_sym_sizes", ())
     after = node.grad_fn._input_metadata[0].shape
     flattens = len(before) > len(after) == 2 and before[0] == after[0] and before[1] > 1
     return (before[1], after[1]) if flattens else None
@@ -67,7 +67,17 @@ class Trace:
             if isinstance(layer, RESIZABLE):
                 layer.register_forward_hook(partial(self._after, name))
         runs = {training: self._try(training) for training in (False, True)}
-        self.modes = [False] if runs[False][1] == runs[True][1] else [False, True]
+        (_, in_eval), (_, in_training) = runs.values()
+        self.modes = [False] if in_eval.functions == in_training.functions else [False, True]
+        used = in_eval.argument_ids | in_training.argument_ids
+        # Attention uses the weights of layers that it never calls.
+        self.unseen = [
+            name
+            for name, layer in self.twin.named_modules()
+            if isinstance(layer, RESIZABLE)
+            and name not in self.called
+            and used.isdisjoint(map(id, layer.parameters()))
+        ]
         self._starts = [Boundary("input", tensor) for tensor in tensors_in(inputs)]
         self._ends = {
             mode: [Boundary("output", tensor) for tensor in runs[mode][0]] for mode in self.modes
@@ -114,9 +124,9 @@ class Trace:
         return tree_map_only(Tensor, torch.clone, output)
 
     @torch.no_grad()
-    def _try(self, training: bool) -> tuple[list[Tensor], list[str]]:
+    def _try(self, training: bool) -> tuple[list[Tensor], Steady]:
         try:
-            outputs, functions = run(self.twin, self._inputs, training)
+            outputs, steady = run(self.twin, self._inputs, training)
         except Unsupported:
             raise
         except Exception as error:
@@ -126,7 +136,7 @@ class Trace:
             ) from error
         if not outputs:
             raise ValueError("no tensor found in the model's output, so it cannot be traced")
-        return outputs, functions
+        return outputs, steady
 
     def _forward(self, *_: object) -> list[Tensor]:
         starts = iter(self._starts)

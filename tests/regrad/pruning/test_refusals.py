@@ -52,6 +52,10 @@ class Standardised(nn.Conv2d):
         return F.conv2d(x, self.weight - self.weight.mean(1, keepdim=True))
 
 
+class Sharded(nn.Parameter):
+    pass
+
+
 def _closure():
     model = nn.Sequential(conv(3, 8), nn.BatchNorm2d(8), conv(8, 2))
     inner = model.forward
@@ -105,6 +109,10 @@ STRUCTURES = {
         lambda: _with(lambda layer: prune.l1_unstructured(layer, "weight", 0.5)),
         "'a' computes its weight",
     ),
+    "a kind of parameter": (
+        lambda: _with(lambda layer: setattr(layer, "weight", Sharded(layer.weight.detach()))),
+        "weight of layer 'a' is a Sharded",
+    ),
     "no copy": (lambda: between(lambda m, x: x, lock=threading.Lock()), "copying fails"),
 }
 
@@ -125,6 +133,12 @@ def test_a_forward_that_a_copy_would_share_is_refused_before_it_runs():
     model = _closure()
     with refused(Unsupported, "replaced by a closure", model):
         regrad.prune_filters(model, images(), 0.5)
+
+
+def test_a_lazy_model_must_run_first():
+    model = nn.Sequential(nn.LazyLinear(8), nn.Linear(8, 2))
+    with pytest.raises(ValueError, match="run it once"):
+        regrad.prune_filters(model, torch.ones(1, 3), 0.5)
 
 
 def test_the_error_names_the_layer_to_blame_and_the_others_can_be_pruned():

@@ -1,6 +1,7 @@
 """Removing filters that contribute nothing changes nothing, however the layers are wired."""
 
 import copy
+from dataclasses import dataclass
 
 import pytest
 import torch
@@ -200,6 +201,7 @@ def test_a_model_may_take_several_inputs(example):
     assert [layer.weight.shape for layer in model] == [(4, 3), (4, 5), (2, 4)]
 
 
+@pytest.mark.filterwarnings("error::RuntimeWarning")  # attention never calls its last layer
 def test_a_transformer_loses_hidden_units_of_its_feed_forward_layers():
     model, x = nn.TransformerEncoderLayer(8, 2, 16, batch_first=True).eval(), torch.randn(2, 5, 8)
     with torch.no_grad():
@@ -208,6 +210,20 @@ def test_a_transformer_loses_hidden_units_of_its_feed_forward_layers():
     regrad.prune_filters(model, x, 0.5)
     assert model.linear2.in_features == 8
     torch.testing.assert_close(model(x), wanted)
+
+
+def test_a_model_may_draw_noise_by_width_and_return_a_dataclass():
+    @dataclass
+    class Sampled:
+        images: torch.Tensor
+
+    def forward(m, x):
+        mean = m.mean(x)
+        return Sampled(m.decode(mean + torch.randn_like(mean) * m.spread(x).exp()))
+
+    model = Net(forward, mean=conv(3, 8), spread=conv(3, 8), decode=conv(8, 3))
+    regrad.prune_filters(model, images(), 0.5)
+    assert [layer.out_channels for layer in model.children()] == [4, 4, 3]
 
 
 def test_a_layer_that_the_example_never_reaches_is_reported():

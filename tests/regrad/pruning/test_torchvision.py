@@ -78,7 +78,7 @@ def test_three_rounds_with_training_between_reload_with_the_same_output(family, 
 
 
 def test_shufflenet_is_refused_where_it_shuffles_and_pruned_elsewhere():
-    model = models.ShuffleNetV2([2, 1, 1], [8, 16, 32, 64, 64], 10)
+    model = models.ShuffleNetV2([4, 1, 1], [8, 16, 32, 64, 64], 10)
     x = torch.randn(2, 3, 32, 32)
     with refused(regrad.Unsupported, "filters of layer 'stage", model):
         regrad.prune_filters(model, x, 0.5)
