@@ -14,13 +14,16 @@ from regrad_bench.pruning.settings import Prune
 from regrad_bench.records import Check, LayerCheck
 
 IMAGES = 8  # of the first batch: float64 convolutions are slow
+DITHER = 1e-3
 LIMIT = 1e-8  # float64's rounding, after batch norm has magnified it through a deep network
 
 
 def check_pruning(workload: Workload, prune: Prune) -> tuple[Check, str | None, list[regrad.Plan]]:
     """The errors over all rounds on the untrained model, why it is wrong, and each round's plan."""
     model, batch = workload.model(), workload.first_batch()
-    batch = Batch(batch.images[:IMAGES].double(), batch.labels[:IMAGES])
+    images = batch.images[:IMAGES].double()
+    # A flat background ties in max pooling, where rounding alone would then route the gradient.
+    batch = Batch(images + DITHER * torch.randn_like(images), batch.labels[:IMAGES])
     errors: dict[str, float] = {}
     plans = []
     for _ in range(prune.rounds):

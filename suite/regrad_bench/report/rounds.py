@@ -1,10 +1,10 @@
 """Pruning, round by round."""
 
-import math
 from collections.abc import Sequence
 from dataclasses import replace
 from typing import Any
 
+import numpy as np
 import pandas as pd
 from matplotlib.figure import Figure
 from matplotlib.lines import Line2D
@@ -76,7 +76,8 @@ def pruning_by_round(records: Sequence[Record]) -> Figure | None:
     for group, row in zip(groups, rows, strict=True):
         entries = {}
         for record in group:
-            table, look = by_round(record), {"color": colours[rule_words(record)], "marker": "o"}
+            table = by_round(record)
+            look: dict[str, Any] = {"color": colours[rule_words(record)], "marker": "o"}
             for axes, column in zip(row, COSTS.values(), strict=False):
                 axes.plot(100 * table[column] / table[column][0], **look)
             if record.accuracy:
@@ -91,8 +92,8 @@ def pruning_by_round(records: Sequence[Record]) -> Figure | None:
             entries["before retraining"] = Line2D([], [], color=style.DENSE, **UNRETRAINED)
         for axes in row:
             axes.set(xlabel="round", xlim=row[0].get_xlim())
-            axes.locator_params("x", integer=True)
-            if all(math.isnan(y) for line in axes.lines for _, y in line.get_xydata()):
+            axes.locator_params("x", integer=True, nbins=5)
+            if all(np.isnan(line.get_ydata(orig=False)).all() for line in axes.lines):
                 axes.set(xticks=[], yticks=[])
                 axes.text(0.5, 0.5, "not measured", ha="center", transform=axes.transAxes)
         legend(row[-1], entries, width=24)

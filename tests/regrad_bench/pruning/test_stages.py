@@ -4,6 +4,7 @@ import pytest
 
 import regrad
 from regrad_bench.console import describe
+from regrad_bench.data import DEFAULT_DATA
 from regrad_bench.errors import UserError
 from regrad_bench.measure.accuracy import train
 from regrad_bench.pruning.settings import CHOICES
@@ -63,6 +64,11 @@ def test_every_criterion_passes_the_check(run, criterion):
     record = run(f"prune:criterion={criterion},scope=global,round_to=8", model="small_cnn")
     assert (record.status, len(record.check.layers)) == ("ok", 7)
     assert record.pruning.last.parameters < record.pruning.dense.parameters
+
+
+def test_flat_backgrounds_under_max_pooling_pass_the_check(run):
+    record = run("prune:rounds=3", model="small_cnn", data=DEFAULT_DATA)
+    assert (record.status, record.reason) == ("ok", "")
 
 
 def test_a_glob_leaves_the_other_layers_and_the_output_whole(run):
