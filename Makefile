@@ -21,7 +21,7 @@ plots: $(READY) ## Draw a run's report and figures again (RUN=folder)
 	$(BIN)/regrad report $(RUN)
 
 test: $(READY) ## Run the tests
-	$(BIN)/pytest -q -n auto --maxprocesses 4 --dist loadfile $(ARGS)
+	OMP_NUM_THREADS=1 $(BIN)/pytest -q -n auto --maxprocesses 4 --dist loadfile $(ARGS)
 
 lint: $(READY) ## Run ruff and mypy
 	$(BIN)/ruff check .

@@ -9,6 +9,7 @@ from regrad.kernels.cpu import cpu_kernel_isa
 from regrad.layers import select_layers
 from regrad.methods import method_names
 from regrad.overriding.block import override
+from regrad.pruning import PruningPlan, load_plan, prune_filters
 from regrad.rules import (
     RULES,
     EditRule,
@@ -34,6 +35,7 @@ __all__ = [
     "LayerCheck",
     "Mask",
     "PrunedWeights",
+    "PruningPlan",
     "Report",
     "Rule",
     "Sample",
@@ -46,8 +48,10 @@ __all__ = [
     "capture",
     "cpu_kernel_isa",
     "load_capture",
+    "load_plan",
     "method_names",
     "override",
+    "prune_filters",
     "select_layers",
     "straight_through",
     "verify",

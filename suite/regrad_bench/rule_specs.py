@@ -12,6 +12,7 @@ import regrad
 from regrad_bench.errors import UserError, unknown
 from regrad_bench.peers import Dense
 from regrad_bench.plugins import load_plugin, split_plugin
+from regrad_bench.pruning.settings import Prune
 from regrad_bench.records import RuleSpec
 
 Build = Callable[..., regrad.Rule | Dense]
@@ -40,6 +41,7 @@ RULES: dict[str, Build] = {
     **{name: rule for name, rule in regrad.RULES.items() if rule is not regrad.Mask},
     "transform": _transform,
     "straight_through": _straight_through,
+    "prune": Prune,
     "dense": Dense,
 }
 

@@ -26,7 +26,7 @@ Shapes = dict[str, tuple[int, ...]]
 
 
 @dataclass(frozen=True, repr=False)
-class Plan:
+class PruningPlan:
     """Every round of pruning that a model has been through.
 
     `shapes` are those of its parameters before the first. Each round gives, by layer name, the
@@ -71,7 +71,9 @@ class Plan:
             inputs = sum(len(cut.removed_inputs) for cut in cuts)
             rows.append((label(name), str(outputs or "-"), str(inputs or "-")))
         count = f"{len(self.rounds)} round{'' if len(self.rounds) == 1 else 's'}"
-        return f"Plan of {count}\n{table(('layer', 'outputs removed', 'inputs removed'), rows)}"
+        return (
+            f"PruningPlan of {count}\n{table(('layer', 'outputs removed', 'inputs removed'), rows)}"
+        )
 
     def _check_fits(self, model: nn.Module) -> None:
         shapes, layers = _shapes(model), dict(model.named_modules())
@@ -88,8 +90,8 @@ class Plan:
             )
 
 
-def load_plan(path: str | os.PathLike[str]) -> Plan:
-    """Read a plan that `Plan.save` wrote."""
+def load_plan(path: str | os.PathLike[str]) -> PruningPlan:
+    """Read a plan that `PruningPlan.save` wrote."""
     with Path(path).open("rb") as file:
         data = file.read(MAX_BYTES + 1)
     if len(data) > MAX_BYTES:
@@ -105,14 +107,16 @@ def check_model(model: nn.Module) -> None:
     refuse_wrapper(model)
 
 
-def history(model: nn.Module) -> Plan:
+def history(model: nn.Module) -> PruningPlan:
     """The model's rounds so far. They start anew if something else has changed its shapes."""
     shapes = _shapes(model)
     text, left_as = vars(model).get(_HISTORY, ("", None))
-    return _decode(text, "the model's history") if left_as == shapes else Plan(shapes, ())
+    return _decode(text, "the model's history") if left_as == shapes else PruningPlan(shapes, ())
 
 
-def carry_out(plan: Plan, model: nn.Module, done: int, optimizers: Sequence[Optimizer]) -> None:
+def carry_out(
+    plan: PruningPlan, model: nn.Module, done: int, optimizers: Sequence[Optimizer]
+) -> None:
     """Take the model through the plan's rounds after the first `done`."""
     text = _encode(plan)
     with stop_stale_holders(model):
@@ -124,12 +128,12 @@ def _shapes(model: nn.Module) -> Shapes:
     return {name: tuple(parameter.shape) for name, parameter in model.named_parameters()}
 
 
-def _encode(plan: Plan) -> str:
+def _encode(plan: PruningPlan) -> str:
     rounds = [{name: vars(cut) for name, cut in cuts.items()} for cuts in plan.rounds]
     return json.dumps({"format_version": FORMAT_VERSION, "shapes": plan.shapes, "rounds": rounds})
 
 
-def _decode(data: bytes | str, where: str) -> Plan:
+def _decode(data: bytes | str, where: str) -> PruningPlan:
     import msgspec
 
     try:
@@ -137,7 +141,7 @@ def _decode(data: bytes | str, where: str) -> Plan:
         if not isinstance(content, dict) or "format_version" not in content:
             raise ValueError("it has no format_version")
         if (version := content["format_version"]) == FORMAT_VERSION:
-            return msgspec.convert(content, Plan)
+            return msgspec.convert(content, PruningPlan)
     except (ValueError, RecursionError, msgspec.ValidationError) as error:
         raise ValueError(f"{where} is not a pruning plan: {error}") from error
     raise ValueError(

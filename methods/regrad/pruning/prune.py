@@ -13,7 +13,7 @@ from regrad.pruning.choice import lowest, named, read_filters
 from regrad.pruning.criteria import Criterion, check_criterion, score
 from regrad.pruning.families import Family, cuts_for
 from regrad.pruning.holders import refuse_own_draws
-from regrad.pruning.plan import Plan, carry_out, check_model, history
+from regrad.pruning.plan import PruningPlan, carry_out, check_model, history
 from regrad.pruning.proof import prove
 from regrad.pruning.stand_in import as_inputs, only_stand_ins_run
 from regrad.pruning.surgery import Optimizers, check_cuts, check_own_weight, read_optimizers
@@ -33,7 +33,7 @@ def prune_filters(
     optimizer: Optimizers = None,
     scope: Literal["layer", "global"] = "layer",
     round_to: int = 1,
-) -> Plan:
+) -> PruningPlan:
     """Remove the lowest-ranked share `ratio` of filters, or `filters`, with what depends on them.
 
     `example` is a small input, a tuple of inputs or a dict of keyword inputs. `criterion` is "l1",
@@ -74,7 +74,7 @@ def prune_filters(
             prove(model, inputs, graph.modes, removal)
         _warn_of_unseen(graph.unseen)
     past = history(model)
-    plan = Plan(past.shapes, (*past.rounds, cuts))
+    plan = PruningPlan(past.shapes, (*past.rounds, cuts))
     carry_out(plan, model, len(past.rounds), optimizers)
     return plan
 

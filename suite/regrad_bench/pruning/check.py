@@ -18,7 +18,9 @@ DITHER = 1e-3
 LIMIT = 1e-8  # float64's rounding, after batch norm has magnified it through a deep network
 
 
-def check_pruning(workload: Workload, prune: Prune) -> tuple[Check, str | None, list[regrad.Plan]]:
+def check_pruning(
+    workload: Workload, prune: Prune
+) -> tuple[Check, str | None, list[regrad.PruningPlan]]:
     """The errors over all rounds on the untrained model, why it is wrong, and each round's plan."""
     model, batch = workload.model(), workload.first_batch()
     images = batch.images[:IMAGES].double()

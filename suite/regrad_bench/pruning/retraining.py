@@ -17,7 +17,7 @@ class History:
 
     trainings: list[Training]  # dense, then after each round; each curve continues the one before
     unretrained: list[Training] = field(default_factory=list)  # straight after each round's pruning
-    plans: list[regrad.Plan] = field(default_factory=list)
+    plans: list[regrad.PruningPlan] = field(default_factory=list)
 
 
 def prune_and_retrain(workload: Workload, prune: Prune, seed: int, commit: str | None) -> History:

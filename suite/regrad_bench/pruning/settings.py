@@ -47,7 +47,7 @@ class Prune(regrad.Rule):
         workload: Workload,
         model: torch.nn.Module,
         optimizer: torch.optim.Optimizer | None = None,
-    ) -> regrad.Plan:
+    ) -> regrad.PruningPlan:
         """Each round removes the same share of what is left."""
         batch, patterns = workload.first_batch(), workload.cell.layers
         if self.criterion == "taylor":
