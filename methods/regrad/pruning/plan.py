@@ -71,9 +71,7 @@ class PruningPlan:
             inputs = sum(len(cut.removed_inputs) for cut in cuts)
             rows.append((label(name), str(outputs or "-"), str(inputs or "-")))
         count = f"{len(self.rounds)} round{'' if len(self.rounds) == 1 else 's'}"
-        return (
-            f"PruningPlan of {count}\n{table(('layer', 'outputs removed', 'inputs removed'), rows)}"
-        )
+        return f"Plan of {count}\n{table(('layer', 'outputs removed', 'inputs removed'), rows)}"
 
     def _check_fits(self, model: nn.Module) -> None:
         shapes, layers = _shapes(model), dict(model.named_modules())

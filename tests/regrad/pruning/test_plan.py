@@ -44,7 +44,7 @@ def test_plans_may_be_applied_one_after_another_and_pruning_goes_on_from_them():
         second.apply(model)
     third = regrad.prune_filters(copy.deepcopy(model), images(), 0.5)
     assert third.rounds[:2] == second.rounds
-    assert str(third).splitlines()[0] == "PruningPlan of 3 rounds"
+    assert str(third).splitlines()[0] == "Plan of 3 rounds"
     assert str(second).splitlines()[2].split() == ["conv1", "3", "-"]
 
 
