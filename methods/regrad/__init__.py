@@ -1,27 +1,58 @@
 """Change what PyTorch's backward pass computes, and check it against dense autograd."""
 
+from regrad.capturing.files import load_capture
+from regrad.capturing.recorder import capture
+from regrad.capturing.records import CallRecord, Capture
 from regrad.errors import Unsupported
 from regrad.handle import Handle, apply
 from regrad.kernels.cpu import cpu_kernel_isa
 from regrad.layers import select_layers
 from regrad.methods import method_names
-from regrad.rules import RULES, PrunedWeights, Rule, Sample, TopK
+from regrad.overriding.block import override
+from regrad.pruning import PruningPlan, load_plan, prune_filters
+from regrad.rules import (
+    RULES,
+    EditRule,
+    Mask,
+    PrunedWeights,
+    Rule,
+    Sample,
+    Stop,
+    StraightThrough,
+    TopK,
+    Transform,
+    straight_through,
+)
 from regrad.verification.report import LayerCheck, Report
 from regrad.verification.verify import verify
 
 __all__ = [
     "RULES",
+    "CallRecord",
+    "Capture",
+    "EditRule",
     "Handle",
     "LayerCheck",
+    "Mask",
     "PrunedWeights",
+    "PruningPlan",
     "Report",
     "Rule",
     "Sample",
+    "Stop",
+    "StraightThrough",
     "TopK",
+    "Transform",
     "Unsupported",
     "apply",
+    "capture",
     "cpu_kernel_isa",
+    "load_capture",
+    "load_plan",
     "method_names",
+    "override",
+    "prune_filters",
     "select_layers",
+    "straight_through",
     "verify",
 ]

@@ -8,6 +8,7 @@ import torch
 
 import regrad
 from regrad_bench.data import Data, resolve_data
+from regrad_bench.environment import on_device
 from regrad_bench.errors import UserError
 from regrad_bench.jobs import Job
 from regrad_bench.measure.accuracy import measure_accuracy
@@ -16,6 +17,8 @@ from regrad_bench.measure.memory import measure_memory
 from regrad_bench.measure.speed import faster_layout, measure_speed
 from regrad_bench.measure.workload import Attach, Workload
 from regrad_bench.peers import Dense
+from regrad_bench.pruning.settings import Prune
+from regrad_bench.pruning.stages import pruning_stages
 from regrad_bench.records import Environment, Layout, Record
 from regrad_bench.rule_specs import build_rule
 from regrad_bench.trainings import Trainings
@@ -27,7 +30,8 @@ def run_cell(job: Job, layout: Layout | None, known: Trainings, environment: Env
     `layout` and `known` are what earlier cells have found out.
     """
     torch.set_num_threads(environment.threads)
-    record = Record(job.cell, "ok", environment, layout=layout)
+    torch.backends.cudnn.benchmark = True  # before any convolution: cuDNN keeps its first choice
+    record = Record(job.cell, "ok", on_device(environment, job.cell.device), layout=layout)
     try:
         for further in _stages(record, job, known):
             record = further
@@ -47,6 +51,9 @@ def _stages(record: Record, job: Job, known: Trainings) -> Iterator[Record]:
     yield (record := replace(record, layout=workload.layout))
 
     rule = build_rule(job.cell.rule)
+    if isinstance(rule, Prune):
+        yield from pruning_stages(record, job, workload, rule)
+        return
     attach: Attach
     if isinstance(rule, Dense):  # torch's own gradients: there is no rule to check
         attach = rule.attach

@@ -36,8 +36,8 @@ def test_swap_pause_resume_and_remove():
 
 
 def test_a_refusal_on_one_layer_changes_none():
-    model = nn.Sequential(nn.Conv2d(2, 2, 1), nn.Conv2d(2, 2, 1, groups=2))
-    with pytest.raises(regrad.Unsupported, match="layer '1': the kernel takes no grouped"):
+    model = nn.Sequential(nn.Conv2d(2, 2, 1), nn.ConvTranspose2d(2, 2, 1))
+    with pytest.raises(regrad.Unsupported, match="layer '1': the kernel takes Linear and Conv2d"):
         regrad.apply(model, TopK(k=1), method="fused_cpu")
     assert "forward" not in vars(model[0])
 
@@ -62,11 +62,11 @@ def test_rules_that_do_not_compose_are_refused():
 
 
 def test_the_handle_prints_each_method_and_can_repeat_the_choices():
-    model = nn.Sequential(nn.Conv2d(32, 2, 1), nn.Conv2d(2, 2, 1, groups=2))
+    model = nn.Sequential(nn.Conv2d(32, 2, 1), nn.ConvTranspose2d(32, 2, 1))
     with regrad.apply(model, TopK(keep=0.1)) as handle:
         lines = str(handle).splitlines()
     assert lines[2].split()[:2] == ["0", "fused_cpu"]
-    assert "no grouped or depthwise" in lines[3]
+    assert "not ConvTranspose2d" in lines[3]
     with regrad.apply(model, TopK(keep=0.9), method=handle.methods) as again:
         assert again.methods == {"0": "fused_cpu", "1": "fused_select"}
 
@@ -104,3 +104,24 @@ def test_the_library_imports_nothing_but_torch():
         "print(*new - sys.stdlib_module_names)"
     )
     assert subprocess.check_output([sys.executable, "-c", code], text=True).split() == ["regrad"]
+
+
+def test_a_schedule_sets_the_rule_of_each_step():
+    layer = nn.Linear(4, 8)
+    optimizer = torch.optim.SGD(layer.parameters(), lr=0.1)
+
+    def units_reached():
+        optimizer.zero_grad()
+        layer(torch.ones(1, 4)).backward(torch.arange(1.0, 9).view(1, 8))
+        optimizer.step()
+        return int(layer.bias.grad.count_nonzero())
+
+    with regrad.apply(layer, TopK(k=7)) as handle:
+        handle.schedule(optimizer, lambda step: TopK(k=step) if step % 3 else None)
+        assert [units_reached() for _ in range(5)] == [8, 1, 2, 8, 4]
+        handle.schedule(optimizer, lambda step: TopK(k=step), start=2)
+        with pytest.raises(TypeError, match="must be a rule"):
+            handle.schedule(optimizer, lambda step: 0.5)
+        assert [units_reached() for _ in range(2)] == [2, 3]
+    assert units_reached() == 8
+    assert not optimizer._optimizer_step_post_hooks

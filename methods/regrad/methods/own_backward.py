@@ -2,14 +2,13 @@
 
 from abc import abstractmethod
 from collections.abc import Callable, Sequence
-from dataclasses import replace
 from typing import Any, TypeVar
 
 import torch
 from torch import Tensor
 
-from regrad.methods.base import Call, Method, blank, masked
-from regrad.ops import Gradients, LinearOp, Needs, sum_by_channel
+from regrad.methods.base import Call, Method, blank, masked, refuse_second_order
+from regrad.ops import Gradients, LinearOp, Needs, sum_by_channel, without_autocast
 
 T = TypeVar("T")
 
@@ -20,16 +19,20 @@ class OwnBackward(Method):
         """`call.weight` is already masked. A tensor that `needs` leaves unread is a blank."""
 
     def run(self, call: Call) -> Tensor:
-        return _Replaced.apply(call.input, call.weight, call.bias, call, self)
+        output = _Replaced.apply(call.input, call.weight, call.bias, call, self)
+        if torch.compiler.is_compiling():
+            return torch.ops.regrad.first_order_only(output, call.name)
+        return output
 
 
 def gradients_by_pick(
     call: Call, grad: Tensor, needs: Needs, picks: Sequence[T], run: Callable[[T, Needs], Gradients]
 ) -> Gradients:
     """Run once for the picks for dL/dx and dL/dW if they are one, else once for each."""
-    assert call.rule
+    assert call.rule is not None
     exact_bias = needs.bias and call.rule.treats_bias_apart
-    needs = needs._replace(bias=needs.bias and not exact_bias)
+    if exact_bias:
+        needs = Needs(needs.input, needs.weight, False)
     if picks[0] is picks[1]:
         found = run(picks[0], needs)
     else:
@@ -44,7 +47,7 @@ class _Replaced(torch.autograd.Function):
         ctx: Any, x: Tensor, weight: Tensor, bias: Tensor | None, call: Call, method: OwnBackward
     ) -> Tensor:
         # Tensors go through save_for_backward alone, which frees them and checks their versions.
-        ctx.call = replace(call, input=_NOTHING, weight=_NOTHING, bias=None, weight_mask=None)
+        ctx.call = call.on(_NOTHING, _NOTHING)
         ctx.method = method
         ctx.set_materialize_grads(False)
         needs = Needs(*ctx.needs_input_grad[:3])
@@ -62,12 +65,22 @@ class _Replaced(torch.autograd.Function):
         if grad is None:
             return None, None, None, None, None
         x, weight, mask = ctx.saved_tensors
-        call = replace(ctx.call, input=x, weight=masked(weight, mask))
+        call = ctx.call.on(x, masked(weight, mask))
         needs = Needs(*ctx.needs_input_grad[:3])
-        with torch.autocast(grad.device.type, enabled=False):
+        with without_autocast(grad):
             if grad.numel() == 0:
                 return *call.op.backward(grad, x, weight, needs), None, None
             return *ctx.method.backward(call, grad, needs), None, None
 
 
+def _first_order_only(output: Tensor, name: str) -> Tensor:
+    """The compiler traces `backward` once, without gradients, so it cannot see create_graph."""
+    if output.grad_fn is not None:
+        output.grad_fn.register_prehook(lambda _: refuse_second_order(name, "a compiled kernel"))
+    return output
+
+
 _NOTHING = torch.empty(0)
+_LIBRARY = torch.library.Library("regrad", "FRAGMENT")
+_LIBRARY.define("first_order_only(Tensor(a) output, str name) -> Tensor(a)")
+_LIBRARY.impl("first_order_only", _first_order_only, "CompositeImplicitAutograd")

@@ -17,6 +17,7 @@ class Window(NamedTuple):
     stride: Sequence[int]
     padding: Sequence[int]
     dilation: Sequence[int]
+    groups: int = 1
 
 
 def sparse_backward(
@@ -26,19 +27,28 @@ def sparse_backward(
     check("x", x)
     check("weight", weight)
     rows, columns = _axes(entries.shape, x.shape, weight.shape, window)
-    need_input, need_weight, need_bias = needs
+    grads = empty_gradients(x, weight, needs)
+    x_last, weight_last = is_channels_last(x), is_channels_last(weight)
     # Each tensor is read only for the other's gradient; otherwise just its layout matters.
-    x, x_last = without_gaps(x) if need_weight else (x, is_channels_last(x))
-    weight, weight_last = without_gaps(weight) if need_input else (weight, is_channels_last(weight))
-    grads = (
-        empty(x.shape, x_last) if need_input else None,
-        empty(weight.shape, weight_last) if need_weight else None,
-        empty(weight.shape[:1], False) if need_bias else None,
-    )
+    x = without_gaps(x)[0] if needs[1] else x
+    weight = without_gaps(weight)[0] if needs[0] else weight
     pointers = [None if tensor is None else tensor.data_ptr() for tensor in (x, weight, *grads)]
-    convolution = abi.Convolution(x.shape[1], rows, columns, x_last, weight_last, *pointers)
+    convolution = abi.Convolution(
+        x.shape[1], window.groups if window else 1, rows, columns, x_last, weight_last, *pointers
+    )
     abi.call("regrad_backward", entries.struct, convolution)
     return grads
+
+
+def empty_gradients(
+    x: Tensor, weight: Tensor, needs: Sequence[bool]
+) -> tuple[Tensor | None, Tensor | None, Tensor | None]:
+    """Each in its tensor's layout."""
+    return (
+        empty(x.shape, is_channels_last(x)) if needs[0] else None,
+        empty(weight.shape, is_channels_last(weight)) if needs[1] else None,
+        empty(weight.shape[:1], False) if needs[2] else None,
+    )
 
 
 def _axes(
@@ -50,13 +60,14 @@ def _axes(
     )
     if not len(grad) == len(x) == len(weight) == (4 if window else 2):
         raise mismatch
-    if (grad[0], grad[1], x[1]) != (x[0], weight[0], weight[1]):
+    groups = window.groups if window else 1
+    if (grad[0], grad[1], x[1]) != (x[0], weight[0], weight[1] * groups) or grad[1] % groups:
         raise mismatch
     if window is None:
         return abi.Axis(1, 1, 1, 1, 0, 1), abi.Axis(1, 1, 1, 1, 0, 1)
-    if any(len(setting) != 2 for setting in window):
+    if any(len(setting) != 2 for setting in window[:3]):
         raise mismatch
-    axes = list(zip(x[2:], grad[2:], weight[2:], *window, strict=True))
+    axes = list(zip(x[2:], grad[2:], weight[2:], *window[:3], strict=True))
     for size, output, kernel, stride, padding, dilation in axes:
         if min(stride, dilation, padding + 1) < 1 or max(stride, dilation, padding) >= 2**24:
             raise mismatch
