@@ -45,6 +45,7 @@ RULES = [
     *(regrad.Transform(lambda grad, ctx: grad, on) for on in GRADIENTS),
     *(regrad.StraightThrough(on=on) for on in ("input", "output", "weight")),
     *(regrad.Stop(on) for on in ("input", "weight")),
+    regrad.CompressSaved(bits=4),
 ]
 METHODS = [name for name in regrad.method_names() if name not in ("auto", "fused_cuda")]
 

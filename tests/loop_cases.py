@@ -33,6 +33,7 @@ def to_eighths(tensor):
 
 SELECTING = ("hooks", "function", "fused_cpu", "fused_select")
 AROUND = ("hooks", "function")
+PACKING = ("saved_tensors", "fused_cpu")
 _RULES = {
     "topk": (TopK(keep=0.2), SELECTING),
     "sample": (Sample(0.2, 0.5), SELECTING),
@@ -45,6 +46,8 @@ _RULES = {
     "rounded input": (StraightThrough(to_eighths, on="input"), AROUND),
     "stop input": (Stop("input"), AROUND),
     "stop weight": (Stop("weight"), AROUND),
+    "4 bits": (regrad.CompressSaved(bits=4), PACKING),
+    "largest saved": (regrad.CompressSaved(keep=0.5), PACKING),
 }
 CASES = {
     f"{name}, {method}": (rule, method)

@@ -12,6 +12,7 @@ from regrad.overriding.block import override
 from regrad.pruning import PruningPlan, load_plan, prune_filters
 from regrad.rules import (
     RULES,
+    CompressSaved,
     EditRule,
     Mask,
     PrunedWeights,
@@ -30,6 +31,7 @@ __all__ = [
     "RULES",
     "CallRecord",
     "Capture",
+    "CompressSaved",
     "EditRule",
     "Handle",
     "LayerCheck",

@@ -11,6 +11,7 @@ from torch.utils.hooks import RemovableHandle
 
 from regrad.edited_call import CallCounter
 from regrad.editing import run_edited
+from regrad.errors import Unsupported
 from regrad.intercept import Caught, stock_call
 from regrad.invocation import Invocation, StockInvocation
 from regrad.layers import is_stock, label
@@ -44,6 +45,7 @@ class Attachment:
         self._slow_path: RemovableHandle | None = None
         self._plan: Plan | None = None
         self._no_grad_plan: Plan | None = None
+        self._compressing: Request | None = None
         self._chosen_for: tuple[object, ...] | None = None
         self._counter, self._lock = CallCounter(), RLock()
 
@@ -55,10 +57,16 @@ class Attachment:
             found if isinstance(found, Attachment) and found.layer is layer else Attachment(layer)
         )
 
-    def check(self, owner: object, request: Request) -> Choice:
-        """The method that the layer would get with this request; raises if there is none."""
+    def check(self, owner: object, request: Request) -> Choice | None:
+        """The method that the layer's plan would get with this request; raises if there is none."""
         requests = list((self.requests | {owner: request}).values())
-        return Plan(requests).choose(self.layer, self._stock)
+        if sum(bool(each.compressor) for each in requests) > 1:
+            raise Unsupported(
+                f"layer {label(request.name)!r} already has a CompressSaved; swap it with "
+                "handle.rule = ..."
+            )
+        planned = [each for each in requests if not each.compressor]
+        return None if request.compressor else Plan(planned).choose(self.layer, self._stock)
 
     def set(self, owner: object, request: Request, choice: Choice | None = None) -> None:
         if not self.requests:
@@ -84,14 +92,14 @@ class Attachment:
         return partial, (self._inner,)
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
-        if self._plan is not None:
-            refuse_tracing(self._plan.name)
+        if (active := self._plan or self._compressing) is not None:
+            refuse_tracing(active.name)
         if not torch.compiler.is_compiling():
             return self._run(*args, **kwargs)
         self.called = True
-        if self._plan is None:
+        if active is None:
             return self._forward(*args, **kwargs)
-        if self._fits_a_graph(self._plan, args, kwargs):
+        if self._plan and not self._compressing and self._fits_a_graph(self._plan, args, kwargs):
             caught = stock_call(self.layer, args[0], self.layer.weight, self.layer.bias)  # type: ignore[arg-type]
             return self._linear_map(self._plan, True, None, caught)
         return torch.compiler.disable(self._run)(*args, **kwargs)
@@ -116,6 +124,14 @@ class Attachment:
             self._tripwire.remove()
             self._tripwire = None
         self.called = True
+        if (request := self._compressing) and request.compressor:
+            run = request.compressor.run
+            if torch.compiler.is_compiling():  # torch 2.9 may start a new graph at this frame
+                run = torch.compiler.disable(run)
+            return run(request.name, partial(self._run_plan, *args, **kwargs))
+        return self._run_plan(*args, **kwargs)
+
+    def _run_plan(self, /, *args: Any, **kwargs: Any) -> Any:
         plan = self._plan if torch.is_grad_enabled() else self._no_grad_plan
         if plan is None:
             return self._forward(*args, **kwargs)
@@ -177,6 +193,8 @@ class Attachment:
 
     def _replan(self) -> None:
         active = [request for request in self.requests.values() if not request.paused]
+        self._compressing = next((request for request in active if request.compressor), None)
+        active = [request for request in active if not request.compressor]
         # Weight rules run under no_grad whether or not they change the output: checkpointing needs
         # its two forward passes to draw the same random numbers.
         always = [r for r in active if r.weight_mask or r.rule.changes_forward]

@@ -12,12 +12,17 @@ from torch.optim import Optimizer
 from torch.utils.hooks import RemovableHandle
 
 from regrad.attachment import Attachment
-from regrad.errors import near
+from regrad.compression.reach import select_blocks
+from regrad.compression.scope import Compressor
+from regrad.errors import Unsupported, near
 from regrad.hold import Hold
-from regrad.layers import Layers, label, select_layers
+from regrad.layers import LINEAR_LAYERS, Layers, label, select_layers
 from regrad.methods import method_names
+from regrad.methods.auto import Choice
+from regrad.methods.packing import Packing
 from regrad.plan import KINDS, Request
 from regrad.rules.base import Rule, WeightRule, check_choice
+from regrad.rules.compress_saved import CompressSaved
 from regrad.table import table
 
 
@@ -27,16 +32,21 @@ def apply(
     """Change the backward pass of `layers` by `rule`, until the handle is removed.
 
     `layers` is a glob on module names, a module type, `fn(name, module) -> bool`, a list of those,
-    or None for every Linear layer and convolution. `method` is one name, or a dict by layer name
-    such as an earlier `handle.methods`. If any layer is refused, the model is left as it was.
+    or None for every Linear layer and convolution (for `CompressSaved`, the whole model). `method`
+    is one name, or a dict by layer name such as an earlier `handle.methods`. If any layer is
+    refused, the model is left as it was.
     """
-    chosen = select_layers(model, layers)
+    chosen = layers_for(rule, model, layers)
     by_layer = dict(method) if isinstance(method, Mapping) else dict.fromkeys(chosen, method)
     for name, asked in by_layer.items():
         if name not in chosen:
             raise ValueError(f"method names {name!r}, not a chosen layer. {near(name, chosen)}")
         check_choice("method", asked, method_names())
     return Handle(chosen, rule, {name: by_layer.get(name, "auto") for name in chosen})
+
+
+def layers_for(rule: Rule, model: nn.Module, layers: Layers) -> dict[str, nn.Module]:
+    return (select_blocks if isinstance(rule, CompressSaved) else select_layers)(model, layers)
 
 
 class Handle:
@@ -51,6 +61,12 @@ class Handle:
         self._attachments = {name: Attachment.of(layer) for name, layer in layers.items()}
         self._paused = self._removed = False
         self._hold = Hold(layers)
+        self._packings: dict[str, Packing] = {}
+        self._compressor: Compressor | None = None
+        # On a block, another rule would act on the block's output and miss the layers inside.
+        self._on_blocks = isinstance(rule, CompressSaved) and not all(
+            isinstance(layer, LINEAR_LAYERS) for layer in layers.values()
+        )
         self._schedule: RemovableHandle | None = None
         self.rule = rule
 
@@ -69,8 +85,18 @@ class Handle:
             )
         for name, layer in self._layers.items():
             rule.check_layer(name, layer)
+        packings, compressor = {}, None
+        if isinstance(rule, CompressSaved):
+            packings = {n: Packing(n, layer, self._asked[n]) for n, layer in self._layers.items()}
+            compressor = Compressor(rule.codec, packings)
+        elif self._on_blocks:
+            raise Unsupported(
+                f"this handle covers whole modules, for CompressSaved. {type(rule).__name__} "
+                "chooses other layers: remove the handle, and call regrad.apply again"
+            )
         requests = {
-            name: Request(name, rule, asked, self._paused) for name, asked in self._asked.items()
+            name: Request(name, rule, asked, self._paused, compressor=compressor)
+            for name, asked in self._asked.items()
         }
         choices = {name: self._attachments[name].check(self, requests[name]) for name in requests}
         masks = rule.bind(self._layers) if isinstance(rule, WeightRule) else None
@@ -81,11 +107,12 @@ class Handle:
             request = replace(request, rule=watched, weight_mask=masks and partial(masks, name))
             self._attachments[name].set(self, request, choices[name])
         self._rule: Rule = rule
+        self._packings, self._compressor = packings, compressor
 
     @property
     def methods(self) -> dict[str, str]:
         """Each layer's method. `auto` chooses again for a new shape, dtype or device."""
-        return {name: a.choice.method for name, a in self._attachments.items() if a.choice}
+        return {name: choice.method for name, choice in self._choices().items()}
 
     @property
     def paused(self) -> bool:
@@ -148,23 +175,27 @@ class Handle:
 
     def __getstate__(self) -> dict[str, object]:
         # A copy of a model has no rule, so a handle that is copied with it has nothing to hold.
-        emptied = {"_layers": {}, "_attachments": {}, "_hold": None, "_schedule": None}
-        return vars(self) | emptied | {"_removed": True}
+        emptied: dict[str, object] = {"_layers": {}, "_attachments": {}, "_packings": {}}
+        dropped = dict.fromkeys(("_hold", "_schedule", "_compressor"))
+        return vars(self) | emptied | dropped | {"_removed": True}
 
     def __repr__(self) -> str:
         state = " (removed)" if self._removed else " (paused)" if self._paused else ""
         # Once the model has run, a layer that was never called is one that the rule has missed.
-        ran = any(attachment.called for attachment in self._attachments.values())
+        called = {name for name, attachment in self._attachments.items() if attachment.called}
         rows = [
-            (label(name), *a.choice) if a.called or not ran else (label(name), "-", "never called")
-            for name, a in self._attachments.items()
-            if a.choice
+            (label(name), *(choice if name in called or not called else ("-", "never called")))
+            for name, choice in self._choices().items()
         ]
         return f"{self._rule}{state}\n{table(('layer', 'method', 'why'), rows)}"
 
     def _end_schedule(self) -> None:
         if self._schedule is not None:
             self._schedule.remove()
+
+    def _choices(self) -> dict[str, Choice]:
+        choosers = self._packings or self._attachments
+        return {name: chooser.choice for name, chooser in choosers.items() if chooser.choice}
 
     def _set_paused(self, paused: bool) -> None:
         self._check_attached()

@@ -7,14 +7,16 @@ from typing import TypeVar
 import torch
 from torch import Tensor, nn
 
+from regrad.compression.scope import Compressor
 from regrad.errors import Unsupported
 from regrad.layers import label
 from regrad.methods.auto import Choice, choose
 from regrad.methods.base import Job
 from regrad.rules.base import EditRule, GradientRule, Rule, SubstituteRule, WeightRule
+from regrad.rules.compress_saved import CompressSaved
 
 # From the outside in: the forward pass meets them in this order, and so does dL/dy.
-KINDS = (SubstituteRule, EditRule, GradientRule, WeightRule)
+KINDS = (CompressSaved, SubstituteRule, EditRule, GradientRule, WeightRule)
 
 R = TypeVar("R", bound=Rule)
 
@@ -28,6 +30,7 @@ class Request:
     method: str
     paused: bool
     weight_mask: Callable[[Tensor], Tensor | None] | None = None
+    compressor: Compressor | None = None  # has a method of its own, and is no part of a Plan
 
 
 class Plan:

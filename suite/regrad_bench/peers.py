@@ -5,13 +5,16 @@ from dataclasses import dataclass
 import torch
 from torch import nn
 
+from regrad_bench.checkpointing import checkpoint_blocks
+
 
 @dataclass(frozen=True)
 class Dense:
-    """Stock autograd: as it is, under bfloat16 autocast, or through `torch.compile`."""
+    """Stock autograd: as it is, under bfloat16 autocast, compiled, or with checkpointing."""
 
     autocast: bool = False
     compile: bool = False
+    checkpoint: bool = False
 
     def __post_init__(self) -> None:
         for name, value in vars(self).items():
@@ -19,6 +22,8 @@ class Dense:
                 raise TypeError(f"{name} must be true or false, not {value!r}")
 
     def attach(self, model: nn.Module) -> None:
+        if self.checkpoint:
+            checkpoint_blocks(model)
         if self.autocast:
             autocast = torch.autocast(next(model.parameters()).device.type, torch.bfloat16)
             inner = autocast(model.forward)

@@ -50,7 +50,7 @@ class Cell:
     data: str  # the data set's name, never its path
     size: int  # of an image's side, in pixels
     rule: RuleSpec
-    layers: tuple[str, ...]  # as asked for; empty: every Linear and convolution but the output
+    layers: tuple[str, ...]  # as asked for; empty: the default for the rule
     method: str
     device: str
     dtype: str
@@ -83,6 +83,7 @@ class Check:
     max_error: float | None
     layers: tuple[LayerCheck, ...]
     bypassed: tuple[str, ...] = ()  # chosen, but never called by the model, so left dense
+    cosine: float | None = None  # to the dense gradient, over all of the model's parameters
 
 
 @dataclass(frozen=True)
@@ -122,6 +123,9 @@ class Footprint:
 
     peak_bytes: int
     saved_bytes: int  # still alive when the forward pass ends
+    # The most that is allocated in each of some equal spans of time: as many for the forward pass
+    # as for backward. Unlike the rest it varies between runs, and is empty on a GPU.
+    timeline: tuple[int, ...] = field(default=(), compare=False)
 
 
 @dataclass(frozen=True)

@@ -118,6 +118,8 @@ def test_torch_compile_keeps_the_rule(rule, method, compiled_first):
 def refuses_create_graph(rule, method):
     if method in ("function", "auto") or isinstance(rule, EditRule | StraightThrough | Stop):
         return False
+    if isinstance(rule, regrad.CompressSaved):
+        return False
     return (method, type(rule)) != ("hooks", TopK)
 
 

@@ -35,7 +35,9 @@ def unwrapped(node: Node) -> Node:
 def saver_of(tensor: Tensor) -> int:
     """The number of the node that is saving `tensor`: the newest, but for a clone that it made."""
     newest, maker = torch.autograd._get_sequence_nr() - 1, tensor.grad_fn
-    return newest - bool(maker and (maker.name(), maker._sequence_nr()) == ("CloneBackward0", newest))
+    return newest - bool(
+        maker and (maker.name(), maker._sequence_nr()) == ("CloneBackward0", newest)
+    )
 
 
 def saved_by(node: Node, slot: str) -> Saved | None:

@@ -5,6 +5,7 @@ from typing import NamedTuple
 from torch import Tensor
 from torch.autograd.graph import saved_tensors_hooks
 
+from regrad.compression.hooks import check_version, outer_hooks
 from regrad.methods.base import Call, Job, Method, masked, refuse_second_order
 from regrad.ops import LinearOp
 
@@ -34,21 +35,18 @@ class SavedTensors(Method):
         # so the input is told by the identity of an alias that nobody else holds.
         x = call.input.view_as(call.input)
         input_id = id(x)
+        around = outer_hooks()  # CompressSaved's, say, which still gets the input
 
-        def pack(tensor: Tensor) -> _Packed:
-            return _Packed(
-                tensor.detach(), tensor._version, None if id(tensor) == input_id else mask
-            )
+        def pack(tensor: Tensor) -> object:
+            if id(tensor) != input_id:
+                return _Packed(tensor.detach(), tensor._version, mask)
+            return around[0](tensor) if around else _Packed(tensor.detach(), tensor._version, None)
 
-        def unpack(packed: _Packed) -> Tensor:
+        def unpack(packed: object) -> Tensor:
             refuse_second_order(name, "saved_tensors")
-            if packed.tensor._version != packed.version:  # hooks switch autograd's own check off
-                raise RuntimeError(
-                    "one of the variables needed for gradient computation has been modified by an "
-                    f"inplace operation: a tensor of shape {list(packed.tensor.shape)} saved by "
-                    f"layer {name!r} is at version {packed.tensor._version}; expected version "
-                    f"{packed.version} instead"
-                )
+            if not isinstance(packed, _Packed):
+                return around[1](packed)
+            check_version(name, packed.tensor, packed.version)
             return masked(packed.tensor, packed.mask)
 
         with saved_tensors_hooks(pack, unpack):

@@ -3,6 +3,7 @@
 from collections.abc import Mapping
 
 from regrad.rules.base import EditRule, Rule
+from regrad.rules.compress_saved import CompressSaved
 from regrad.rules.mask import Mask
 from regrad.rules.pruned_weights import PrunedWeights
 from regrad.rules.sample import Sample
@@ -13,6 +14,7 @@ from regrad.rules.transform import Transform
 
 __all__ = [
     "RULES",
+    "CompressSaved",
     "EditRule",
     "Mask",
     "PrunedWeights",
@@ -33,4 +35,5 @@ RULES: Mapping[str, type[Rule]] = {
     "transform": Transform,
     "straight_through": StraightThrough,
     "stop": Stop,
+    "compress_saved": CompressSaved,
 }

@@ -1,5 +1,6 @@
 """How far a layer's weight gradient is from the dense one. A measurement, not a gate."""
 
+from collections.abc import Iterable
 from typing import NamedTuple
 
 import torch
@@ -11,6 +12,37 @@ class Distance(NamedTuple):
     relative_error: float | None = None
     added_variance: float | None = None
     batch_variance: float | None = None
+
+
+class Step(NamedTuple):
+    """What one forward and backward pass gave."""
+
+    outputs: list[Tensor]
+    by_layer: dict[str, Tensor | None]
+    by_parameter: list[Tensor | None]
+
+    @staticmethod
+    def of(model: nn.Module, layers: Iterable[str], outputs: list[Tensor]) -> "Step":
+        by_layer = {name: weight_gradient(model.get_submodule(name)) for name in layers}
+        grads = [
+            p.grad if p.grad is None else p.grad.to_dense().clone() for p in model.parameters()
+        ]
+        return Step(outputs, by_layer, grads)
+
+
+def whole_cosine(ours: Step, dense: Step) -> float | None:
+    """Over all parameters. A gradient that the rule has stopped counts as zero."""
+    pairs = [
+        (torch.zeros_like(true) if found is None else found, true)
+        for found, true in zip(ours.by_parameter, dense.by_parameter, strict=True)
+        if true is not None
+    ]
+    if not pairs:
+        return None
+    found, true = (
+        torch.cat([g.flatten().cpu() for g in side]) for side in zip(*pairs, strict=True)
+    )
+    return distance(found, true, None).cosine
 
 
 def weight_gradient(layer: nn.Module) -> Tensor | None:

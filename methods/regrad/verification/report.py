@@ -2,9 +2,18 @@
 
 import math
 from dataclasses import dataclass
+from typing import NamedTuple
 
 from regrad.layers import label
 from regrad.table import table
+
+
+class Finding(NamedTuple):
+    """Whether the method computes the rule on one layer: the first fields of its LayerCheck."""
+
+    method: str
+    error: float
+    problem: str
 
 
 @dataclass(frozen=True)
@@ -26,6 +35,7 @@ class LayerCheck:
 class Report:
     layers: list[LayerCheck]
     bypassed: list[str]  # chosen, but never called by the model, so neither changed nor checked
+    cosine: float | None = None  # to the dense gradient, over all of the model's parameters
 
     @property
     def ok(self) -> bool:

@@ -2,18 +2,20 @@
 
 import warnings
 from collections.abc import Callable, Mapping
+from functools import partial
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 from torch.utils._pytree import tree_map_only
 
-from regrad.handle import Handle, apply
+from regrad.handle import Handle, apply, layers_for
 from regrad.invocation import tensors_in
-from regrad.layers import Layers, select_layers
-from regrad.rules import Stop, StraightThrough
+from regrad.layers import Layers
+from regrad.rules import CompressSaved, Stop, StraightThrough
 from regrad.rules.base import EditRule, GradientRule, Rule, SubstituteRule, WeightRule
-from regrad.verification.distance import alternate_signs, distance, weight_gradient
+from regrad.verification.compression import check_compression
+from regrad.verification.distance import Step, alternate_signs, distance, whole_cosine
 from regrad.verification.edits import check_edit
 from regrad.verification.recording import (
     LayerCall,
@@ -24,7 +26,7 @@ from regrad.verification.recording import (
     same_randomness,
 )
 from regrad.verification.replay import Verdict
-from regrad.verification.report import LayerCheck, Report
+from regrad.verification.report import Finding, LayerCheck, Report
 from regrad.verification.selections import check_selection
 from regrad.verification.substitutes import check_stop, check_straight_through
 
@@ -52,48 +54,59 @@ def verify(
     `x` is one input or a tuple of them. `loss` turns the output into a scalar; by default it is
     a fixed random projection. The model, its other rules and the random state are left alone.
     """
-    names = list(select_layers(model, layers))
+    names = list(layers_for(rule, model, layers))
     inputs: Any = (x if isinstance(x, tuple) else (x,), {})
 
-    def step(
-        copy: nn.Module, on_output: Callable[[Tensor], Tensor] = lambda t: t
-    ) -> dict[str, Any]:
+    def step(copy: nn.Module, on_output: Callable[[Tensor], Tensor] = lambda t: t) -> Step:
         copy.zero_grad()
         with same_randomness():
-            output = tree_map_only(Tensor, on_output, call_on_copies(copy, detached(inputs)))
-            value = (loss or _projection)(output)
+            output = call_on_copies(copy, detached(inputs))
+            outputs = [tensor.detach().clone() for tensor in tensors_in(output)]
+            value = (loss or _projection)(tree_map_only(Tensor, on_output, output))
             if not value.requires_grad:
                 raise ValueError("nothing needs a gradient: unfreeze a weight, or require one of x")
             value.backward()
-        return {name: weight_gradient(copy.get_submodule(name)) for name in names}
+        return Step.of(copy, names, outputs)
 
     ruled = independent_copy(model)
-    chosen = {name: ruled.get_submodule(name) for name in names}
-    checks, bypassed = [], []
     with warnings.catch_warnings():
         warnings.filterwarnings("ignore", "the rule does not reach")  # the report says so
-        handle = apply(ruled, rule, names, method)
-        with record_calls(chosen, handle) as calls:
-            ours = step(ruled)
-    with handle:
-        dense = step(independent_copy(model))
-        alternating = step(independent_copy(model), alternate_signs)
-        handle.pause()  # each layer is replayed on its own, also one that lies inside another
-        check_call = next(check for kind, check in _CHECKS.items() if isinstance(rule, kind))
-        for name, layer in chosen.items():
-            if not calls[name]:
-                bypassed.append(name)
-            if isinstance(rule, SubstituteRule):  # it may itself be why no gradient came
-                for call in calls[name]:
-                    call.invent_grad()
-            layer._forward_hooks.clear()  # the recorded dL/dy belongs to the output before them
-            if reached := [call for call in calls.pop(name) if call.grad is not None]:
-                results = [check_call(handle, layer, call) for call in reached]
-                error = max(error for error, _ in results)
-                problem = next((problem for _, problem in results if problem), "")
-                far = distance(ours[name], dense[name], alternating[name])
-                checks.append(LayerCheck(name, reached[-1].method, error, problem, *far))
-    return Report(checks, bypassed)
+        with apply(ruled, rule, names, method) as handle:
+            dense = step(independent_copy(model))
+            alternating = step(independent_copy(model), alternate_signs)
+            if isinstance(rule, CompressSaved):
+                ours, found, bypassed = check_compression(handle, partial(step, ruled), dense)
+            else:
+                chosen = {name: ruled.get_submodule(name) for name in names}
+                ours, found, bypassed = _check_calls(handle, chosen, partial(step, ruled))
+    steps = ours, dense, alternating
+    checks = [
+        LayerCheck(name, *finding, *distance(*(each.by_layer[name] for each in steps)))
+        for name, finding in found.items()
+    ]
+    return Report(checks, bypassed, whole_cosine(ours, dense))
+
+
+def _check_calls(
+    handle: Handle, chosen: Mapping[str, nn.Module], step: Callable[[], Step]
+) -> tuple[Step, dict[str, Finding], list[str]]:
+    """The step with the rule, what was found in each layer, and the layers never called."""
+    with record_calls(chosen, handle) as calls:
+        ours = step()
+    handle.pause()  # each layer is replayed on its own, also one that lies inside another
+    check_call = next(check for kind, check in _CHECKS.items() if isinstance(handle.rule, kind))
+    found, bypassed = {}, [name for name in chosen if not calls[name]]
+    for name, layer in chosen.items():
+        if isinstance(handle.rule, SubstituteRule):  # it may itself be why no gradient came
+            for call in calls[name]:
+                call.invent_grad()
+        layer._forward_hooks.clear()  # the recorded dL/dy belongs to the output before them
+        if reached := [call for call in calls.pop(name) if call.grad is not None]:
+            results = [check_call(handle, layer, call) for call in reached]
+            error = max(error for error, _ in results)
+            problem = next((problem for _, problem in results if problem), "")
+            found[name] = Finding(reached[-1].method, error, problem)
+    return ours, found, bypassed
 
 
 def _projection(output: Any) -> Tensor:

@@ -2,7 +2,9 @@
 
 import gc
 import os
-from itertools import accumulate
+from bisect import bisect_right
+from collections.abc import Sequence
+from itertools import accumulate, pairwise
 
 import torch
 from torch import nn
@@ -11,7 +13,8 @@ from torch.autograd.profiler import profile, record_function
 from regrad_bench.measure.workload import Attach, Batch, Workload
 from regrad_bench.records import Footprint, Memory
 
-_FORWARD = "regrad_bench::forward"
+_FORWARD, _BACKWARD = "regrad_bench::forward", "regrad_bench::backward"
+SPANS = 50  # of each pass, in a timeline
 
 
 def measure_memory(workload: Workload, attach: Attach) -> Memory:
@@ -45,21 +48,34 @@ def _from_profiler(model: nn.Module, batch: Batch) -> Footprint:
     with profile(profile_memory=True) as profiler:
         with record_function(_FORWARD):
             loss = batch.loss(model(batch.images))
-        loss.backward()
+        with record_function(_BACKWARD):
+            loss.backward()
         # The allocator forgets a block's size only if it is freed while a profile runs.
         del loss
         model.zero_grad()
 
     assert profiler.kineto_results is not None
     events = sorted(profiler.kineto_results.events(), key=lambda event: event.start_ns())
-    forward_end = next(event.end_ns() for event in events if event.name() == _FORWARD)
+    forward, backward = (event for event in events if event.name() in (_FORWARD, _BACKWARD))
     device = batch.images.device.type
     changes = [
         event
         for event in events
         if event.name() == "[memory]" and event.device_type().name.lower() == device
     ]
+    times = [event.start_ns() for event in changes]
+    totals = list(accumulate((event.nbytes() for event in changes), initial=0))
+    moments = forward.start_ns(), forward.end_ns(), backward.end_ns()
     return Footprint(
-        peak_bytes=max(accumulate(event.nbytes() for event in changes)),
-        saved_bytes=sum(event.nbytes() for event in changes if event.start_ns() <= forward_end),
+        peak_bytes=max(totals),
+        saved_bytes=totals[bisect_right(times, forward.end_ns())],
+        timeline=tuple(
+            size for span in pairwise(moments) for size in _highest(times, totals, *span)
+        ),
     )
+
+
+def _highest(times: Sequence[int], totals: Sequence[int], start: int, end: int) -> list[int]:
+    """The highest total in each span. `totals[i]` is the one before the change at `times[i]`."""
+    edges = [bisect_right(times, start + (end - start) * i // SPANS) for i in range(SPANS + 1)]
+    return [max(totals[first : last + 1]) for first, last in pairwise(edges)]

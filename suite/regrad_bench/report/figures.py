@@ -7,7 +7,7 @@ import matplotlib.style
 from matplotlib.figure import Figure
 
 from regrad_bench.records import Record
-from regrad_bench.report import bars, frontier, lines, rounds, style
+from regrad_bench.report import bars, frontier, lines, memory, rounds, style
 from regrad_bench.report.views import as_shown, of_one_size
 
 # Each is given all the `ok` records, and returns None if none has what it draws.
@@ -19,6 +19,8 @@ FIGURES: dict[str, Callable[[Sequence[Record]], Figure | None]] = {
     "speedup_vs_kept.png": lines.speedup_by_share,
     "step_time.png": bars.step_time,
     "memory.png": bars.peak_memory,
+    "memory_vs_time.png": memory.peak_by_step_time,
+    "memory_over_step.png": memory.memory_over_step,
     "cosine.png": lines.cosine_by_layer,
     "training.png": lines.training_curves,
 }

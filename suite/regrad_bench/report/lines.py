@@ -80,6 +80,7 @@ def cosine_by_layer(records: Sequence[Record]) -> Figure | None:
             axes.plot(values, marker=".", label=rule, color=colours[rule])
         shown = range(0, len(names), math.ceil(len(names) / MAX_LAYER_NAMES))
         labels = [names[i] if len(names[i]) < 24 else f"…{names[i][-22:]}" for i in shown]
+        labels = [label or "(model)" for label in labels]
         axes.set_xticks(shown, labels, rotation=45, ha="right", rotation_mode="anchor", size=8)
         axes.set(xlabel="layer", ylabel="cosine", ylim=(min(0, axes.get_ylim()[0]), 1.05))
         legend(axes)

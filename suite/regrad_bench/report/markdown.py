@@ -20,6 +20,7 @@ NOTES = (
     "A speed-up is dense autograd's time over the rule's, selection included: the median and its "
     "95% interval. Below 1× the rule is slower. Accuracy is on the test split: the mean ± the "
     "standard deviation over seeds, beside dense training with the same seeds and recipe. "
+    "The cosine is to the dense gradient, over all parameters. "
     "The error is the largest against the rule's float64 reference. The variance is what the rule "
     "adds to dL/dW in the untrained model, over that between batches. A dash means not measured."
 )
@@ -99,6 +100,9 @@ def _results(record: Record) -> dict[str, str]:
         ),
         "peak, MB": f"{memory.rule.peak_bytes / 1e6:,.1f}" if memory else "",
         "dense peak, MB": f"{memory.dense.peak_bytes / 1e6:,.1f}" if memory else "",
+        "saved, MB": f"{memory.rule.saved_bytes / 1e6:,.1f}" if memory else "",
+        "dense saved, MB": f"{memory.dense.saved_bytes / 1e6:,.1f}" if memory else "",
+        "cosine": f"{check.cosine:.4f}" if check and check.cosine is not None else "",
         "error": f"{check.max_error:.1e}" if check and check.max_error is not None else "",
         "added ÷ batch variance": _variance(check),
         "never called, so dense": counted(len(check.bypassed), "layer")

@@ -46,6 +46,7 @@ COLUMNS = {
     "accuracy_std": "accuracy.rule.std",
     "dense_accuracy": "accuracy.dense.mean",
     "dense_accuracy_std": "accuracy.dense.std",
+    "cosine": "check.cosine",
     "parameters": "pruning.last.parameters",
     "flops": "pruning.last.flops",
     "dense_parameters": "pruning.dense.parameters",

@@ -6,6 +6,7 @@ import pytest
 
 from regrad_bench import records as r
 
+PEAKS = 200_000_001, 150_000_001  # dense, and with the rule
 ENVIRONMENT = r.Environment(
     started="2026-01-02T03:04:05Z",
     command="regrad bench --model resnet18",
@@ -56,7 +57,9 @@ def build_record(
             rule=r.StepTimes(0.03, 0.06 / gain, 0.01),
             pairs=9,
         ),
-        "memory": r.Memory(r.Footprint(200_000_001, 10**8), r.Footprint(150_000_001, 10**8)),
+        "memory": r.Memory(
+            *(r.Footprint(peak, 10**8, (10**7, 10**8, peak, 10**7)) for peak in PEAKS)
+        ),
         "accuracy": r.Accuracy(scores(0.9), scores(0.7 + keep / 2), 100 * settings.recipe.epochs),
     }
     return r.Record(
