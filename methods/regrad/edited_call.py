@@ -2,6 +2,7 @@
 
 import weakref
 from collections.abc import Callable, Sequence
+from contextvars import ContextVar
 from dataclasses import dataclass
 from functools import partial
 from typing import Any
@@ -19,6 +20,9 @@ from regrad.ops import without_autocast
 from regrad.rules.base import EditRule, check_like
 
 Edits = Sequence[tuple[str, EditRule]]  # each with the name that its handle knows the layer by
+
+# True during a pass that only fills `ctx.grad_input`, which a capture must not add to its records.
+LOOKING_AHEAD = ContextVar("looking_ahead", default=False)
 
 _MISSING = {
     "call": "use_reentrant=True checkpointing repeats calls out of order. Pass use_reentrant=False",
@@ -106,9 +110,7 @@ class EditedCall:
             if self._stock_layer is not None and x is not None and weight is not None:
                 now.grad_input = _stock_grad_input(self._stock_layer, x, weight, now.grad_output)
             elif edges:
-                (now.grad_input,) = torch.autograd.grad(
-                    edges[:1], edges[1:], now.grad_output, retain_graph=True, allow_unused=True
-                )
+                now.grad_input = _look_ahead(edges, now.grad_output)
         return {"call": self._index, "input": x, **self._parameters, **vars(now)}[field]
 
 
@@ -142,6 +144,17 @@ def _edit(name: str, rule: EditRule, grad: Tensor, read: Callable[[str], Any]) -
                 "asks. Compare them, or detach them to treat them as constants"
             )
     return grad
+
+
+def _look_ahead(edges: Sequence[GradientEdge], grad: Tensor) -> Tensor | None:
+    """An extra backward pass through the module, from its output's edge to its input's."""
+    token = LOOKING_AHEAD.set(True)
+    try:
+        return torch.autograd.grad(
+            edges[:1], edges[1:], grad, retain_graph=True, allow_unused=True
+        )[0]
+    finally:
+        LOOKING_AHEAD.reset(token)
 
 
 def _stock_grad_input(layer: nn.Module, x: Tensor, weight: Tensor, grad: Tensor) -> Tensor:

@@ -29,6 +29,8 @@ def run_edited(
     stock = isinstance(call, StockInvocation)
     state = EditedCall(edits, call, counter, stock_backward and "grad_output" not in targets)
 
+    if "grad_input" in targets:
+        call.refuse_hidden()
     inputs = call.inputs()
     x = _the_one(call, "grad_input" in targets, "takes", inputs)
     x = inputs[0] if x is None and inputs else x
@@ -53,6 +55,8 @@ def run_edited(
         edges = [get_gradient_edge(x)] if stock_backward and not stock else []
 
     output = run()
+    if "grad_output" in targets:
+        call.refuse_hidden(output)
     y = _the_one(call, "grad_output" in targets, "returns", tensors_in(output))
     if y is None or not (curious or "grad_output" in targets):
         return output

@@ -13,6 +13,7 @@ from regrad.errors import Unsupported
 from regrad.layers import label
 from regrad.rules.base import GRADIENTS, Rule
 from regrad.rules.mask import Mask
+from regrad.steps import once_a_step
 
 
 @dataclass
@@ -49,8 +50,8 @@ class Hold:
         if not self._stepped_by(optimizer, mask):
             raise ValueError(f"the optimizer updates no {GRADIENTS[mask.on]} of the masked layers")
         self._hooks += [
-            optimizer.register_step_pre_hook(self._save),
-            optimizer.register_step_post_hook(self._restore),
+            optimizer.register_step_pre_hook(once_a_step(self._save)),
+            optimizer.register_step_post_hook(once_a_step(lambda _: self.restore())),
         ]
 
     def follow(self, rule: Rule) -> Rule:
@@ -94,7 +95,7 @@ class Hold:
         else:
             self._zeroed[name] = _Zeroed(so_far.always & zero, so_far.ever | zero)
 
-    def _save(self, optimizer: Optimizer, *_: object) -> None:
+    def _save(self, optimizer: Optimizer) -> None:
         # Whole tensors: a closure runs the backward pass, and so makes the masks, after this.
         self._before = []
         if self._rule is None or self.paused:
@@ -105,7 +106,8 @@ class Hold:
             self._before.append(_Before(name, parameter, parameter.detach().clone()))
 
     @torch.no_grad()
-    def _restore(self, *_: object) -> None:
+    def restore(self) -> None:
+        """End the step that is under way, if one is."""
         for name, parameter, values in self._before:
             if (held := self._held(name, parameter)) is not None:
                 parameter.copy_(values.where(held, parameter))
@@ -115,8 +117,10 @@ class Hold:
         if self._rule and isinstance(self._rule.mask, Tensor):
             return self._rule.mask == 0
         zeroed = self._zeroed.get(name)
-        if zeroed is None or zeroed.ever.shape != parameter.shape:
+        if zeroed is None:
             return None
+        if zeroed.ever.shape != parameter.shape:  # pruned since backward, and the gradient with it
+            return None if parameter.grad is None else parameter.grad.to_dense() == 0
         zeroed.stepped = True
         if parameter.grad is None:
             return zeroed.always

@@ -13,6 +13,7 @@ from torch.utils._pytree import tree_leaves, tree_map_only
 from regrad.errors import Unsupported
 from regrad.intercept import Caught, intercept, stock_call
 from regrad.layers import label
+from regrad.nested import tensors_by_path
 
 LinearMap = Callable[[Caught], Tensor]
 Replace = Callable[[Tensor], Tensor]
@@ -32,12 +33,24 @@ class Invocation:
     ) -> None:
         self.name, self.layer = name, layer
         self._forward, self._args, self._kwargs, self._lock = forward, args, kwargs, lock
+        self._given = *args, *kwargs.values()
         self._parameters: dict[str, Tensor | None] = {}
         self._replaced: set[str] = set()
         self._copies: list[tuple[Tensor, Tensor, int | None]] = []  # original, copy, its version
 
     def inputs(self) -> list[Tensor]:
         return tensors_in((self._args, self._kwargs))
+
+    def refuse_hidden(self, output: Any = None) -> None:
+        """Refuse a gradient in the output, or else in the inputs, that `swapped` cannot reach."""
+        structure = (self._args, self._kwargs) if output is None else output
+        reached = set(map(id, tensors_in(structure)))
+        if any(x.requires_grad and id(x) not in reached for _, x in tensors_by_path(structure, "")):
+            raise Unsupported(
+                f"layer {label(self.name)!r} {'takes' if output is None else 'returns'} a tensor "
+                "that needs a gradient inside an object that the rule cannot rebuild, such as a "
+                "dataclass. Use a tuple or a dict, or choose a layer inside it"
+            )
 
     def parameter(self, name: str) -> Tensor | None:
         """The "weight" or "bias" that the call will use. A parametrised one is computed once."""
@@ -65,6 +78,9 @@ class Invocation:
 
     def run(self, linear_map: LinearMap | None) -> Any:
         """The output, with `linear_map`, if given, computing each linear map of the weight."""
+        arguments = zip((*self._args, *self._kwargs.values()), self._given, strict=True)
+        rebuilt = [ours for ours, given in arguments if ours is not given]
+        contents = tree_leaves(rebuilt)
         with ExitStack() as stack:
             for name, tensor in self._parameters.items():
                 read_once = name in self._replaced or parametrize.is_parametrized(self.layer, name)
@@ -77,6 +93,11 @@ class Invocation:
             raise Unsupported(
                 f"layer {label(self.name)!r} does not pass its own weight to F.linear or a "
                 "convolution, so the rule cannot reach it. Leave it out of layers="
+            )
+        if list(map(id, contents)) != list(map(id, tree_leaves(rebuilt))):
+            raise Unsupported(
+                f"layer {label(self.name)!r} changes a list or dict that it is given, and under "
+                "this rule it gets a copy of it. Choose a layer inside it"
             )
         for original, copy, before in reversed(self._copies):
             if version(copy) != before:  # the caller expects to see what was done in place
@@ -110,6 +131,9 @@ class StockInvocation(Invocation):
 
     def inputs(self) -> list[Tensor]:
         return [self._args[0]]
+
+    def refuse_hidden(self, output: Any = None) -> None:
+        pass
 
     def replace_input(self, tensor: Tensor, replace: Replace) -> Tensor:
         self._args = (replace(tensor),)

@@ -18,6 +18,7 @@ def substitute_operands(rules: Sequence[SubstituteRule], call: Invocation) -> No
         if rule.on == "weight":
             call.replace_parameter("weight", substitute)
         elif rule.on == "input":
+            call.refuse_hidden()
             for tensor in _real(call, rule, call.inputs()):
                 call.replace_input(tensor, substitute)
 
@@ -25,6 +26,7 @@ def substitute_operands(rules: Sequence[SubstituteRule], call: Invocation) -> No
 def substitute_output(rules: Sequence[SubstituteRule], call: Invocation, output: Any) -> Any:
     for rule in rules:
         if rule.on == "output":
+            call.refuse_hidden(output)
             for tensor in _real(call, rule, tensors_in(output)):
                 output = swapped(output, tensor, rule.substitute(call.name, tensor))
     return output

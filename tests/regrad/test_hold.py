@@ -106,3 +106,30 @@ def test_what_cannot_be_held_is_refused():
     with pytest.raises(regrad.Unsupported, match="computed from other parameters"):
         regrad.apply(normed, Mask(FREE, "weight_grad")).hold(optim.SGD(normed.parameters()))
     assert not optimizer._optimizer_step_pre_hooks
+
+
+def test_weights_stay_held_when_pruning_comes_between_backward_and_step():
+    model, x = nn.Sequential(nn.Linear(3, 4), nn.Linear(4, 2)), torch.randn(5, 3)
+    optimizer = OPTIMIZERS["sgd"](model.parameters())
+    rule = Mask(lambda ctx: ctx.weight > 0, on="weight_grad")
+    with regrad.apply(model, rule, "0") as handle:
+        handle.hold(optimizer)
+        model(x).sum().backward()
+        regrad.prune_filters(model, x, 0.5, criterion="taylor", optimizer=optimizer)
+        before = model[0].weight.detach().clone()
+        optimizer.step()
+    assert torch.equal(model[0].weight != before, before > 0)
+
+
+def test_what_a_subclass_writes_after_its_parents_step_is_held_too():
+    class Shrinking(optim.SGD):
+        def step(self, closure):
+            super().step(closure)
+            layer.weight.data.mul_(0.5)
+
+    layer = nn.Linear(3, 2)
+    optim.SGD(layer.parameters())  # only now does torch put hooks around the parent's step
+    optimizer = Shrinking(layer.parameters())
+    with regrad.apply(layer, Mask(FREE, on="weight_grad")) as handle:
+        handle.hold(optimizer)
+        assert moved(layer, optimizer) == FREE.tolist()

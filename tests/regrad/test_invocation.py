@@ -1,6 +1,7 @@
 """Rules on modules whose own code has to run."""
 
 import copy
+from dataclasses import dataclass
 
 import pytest
 import torch
@@ -147,3 +148,43 @@ def test_a_copy_has_no_rule_and_a_resized_layer_keeps_its_own():
         layer(x).sum().backward()
         assert layer.weight.grad.any(1).tolist() == [True] + [False] * 4
         assert torch.equal(twin(x), F.linear(x, twin.weight))
+
+
+def test_a_module_that_changes_its_list_is_refused_a_copy_of_it():
+    class Appends(nn.Module):
+        def forward(self, features):
+            features.append(features[-1] * 2)
+            return features[-1]
+
+    layer, features = Appends(), [torch.ones(2, requires_grad=True)]
+    with regrad.apply(layer, Mask(HALF), ""):
+        layer(features)
+    assert len(features) == 2
+    with regrad.apply(layer, regrad.Stop(), ""), pytest.raises(regrad.Unsupported, match="list"):
+        layer(features)
+
+
+@pytest.mark.parametrize(
+    "rule", [regrad.Stop(), Mask(HALF, "grad_input"), Mask(HALF), StraightThrough(on="output")]
+)
+def test_a_gradient_in_a_dataclass_is_refused(rule):
+    @dataclass
+    class State:
+        hidden: torch.Tensor
+
+    class Cell(nn.Module):
+        def forward(self, x, state):
+            return x * 2, State(state.hidden * 2)
+
+    layer, (x, hidden) = Cell(), torch.ones(2, requires_grad=True)
+    with regrad.apply(layer, rule, ""), pytest.raises(regrad.Unsupported, match="dataclass"):
+        layer(x, State(hidden))
+
+
+@both_methods
+def test_reading_a_blocks_grad_input_leaves_a_capture_as_it_is(method):
+    model = nn.Sequential(nn.Linear(2, 2), nn.Sequential(nn.Linear(2, 2)))
+    rule = Transform(lambda grad, ctx: grad + 0 * ctx.grad_input)
+    with regrad.apply(model, rule, "1", method), regrad.capture(model) as captured:
+        model(torch.ones(1, 2)).sum().backward()
+    assert torch.equal(captured["1.0"][0].grad_output, torch.ones(1, 2))

@@ -13,12 +13,13 @@ from weakref import WeakKeyDictionary
 import torch
 from torch import Tensor, nn
 
-from regrad.capturing.nested import tensors_in
 from regrad.capturing.records import CallRecord, Capture, Gradients
 from regrad.capturing.taps import Taps
 from regrad.checkpointing import position
+from regrad.edited_call import LOOKING_AHEAD
 from regrad.errors import Unsupported
 from regrad.layers import Layers, label, select_layers
+from regrad.nested import tensors_by_path
 
 
 @contextmanager
@@ -68,6 +69,8 @@ class _Recorder:
                 self._undo.enter_context(hook)
 
     def _accumulated(self, parameter: Tensor) -> None:
+        if parameter not in self._parameters:  # pruning hands a parameter's hooks on
+            raise Unsupported("a parameter was replaced inside capture; prune outside its block")
         uncopied = self.capture._uncopied
         if not uncopied:  # all of them: another process may give one a gradient that had none here
             uncopied.update({path: (p, None) for p, path in self._parameters.items()})
@@ -78,7 +81,7 @@ class _Recorder:
             raise Unsupported(f"layer {label(name)!r}: capture does not work under torch.func")
         given = {names[i] if i < len(names) else f"args.{i}": arg for i, arg in enumerate(args)}
         given |= {key: kwargs[key] for key in names if key in kwargs} | kwargs
-        inputs = {path: x for key, arg in given.items() for path, x in tensors_in(arg, key)}
+        inputs = {path: x for key, arg in given.items() for path, x in tensors_by_path(arg, key)}
         taps = Taps(inputs if torch.is_grad_enabled() else {})
         self._open[threading.get_ident(), name].append((list(inputs), taps))
 
@@ -86,7 +89,7 @@ class _Recorder:
         paths, taps = self._open[threading.get_ident(), name].pop()
         tracked = torch.is_grad_enabled()
         output = taps.own_outputs(output) if tracked else output
-        outputs = dict(tensors_in(output, "output"))
+        outputs = dict(tensors_by_path(output, "output"))
         if tracked and (not outputs or any(map(taps.passes_through, outputs.values()))):
             raise Unsupported(
                 f"layer {label(name)!r} returns a {type(output).__name__}, in which capture cannot "
@@ -120,6 +123,8 @@ class _Recorder:
 
     @torch._disable_dynamo
     def _add(self, name: str, gradients: Gradients, path: str, grad: Tensor) -> None:
+        if LOOKING_AHEAD.get():
+            return
         if torch._C._functorch.is_legacy_batchedtensor(grad):
             raise Unsupported(f"layer {label(name)!r}: capture does not take batched gradients")
         self.got_gradient = True

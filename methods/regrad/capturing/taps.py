@@ -15,7 +15,7 @@ from torch.autograd.graph import get_gradient_edge
 from torch.utils._pytree import tree_map_only
 from torch.utils.hooks import RemovableHandle
 
-from regrad.capturing.nested import tensors_in
+from regrad.nested import tensors_by_path
 
 Sink = Callable[[str, Tensor], None]
 Edge = tuple[Any, int]
@@ -65,7 +65,7 @@ class Taps:
 
     def own_outputs(self, output: Any) -> Any:
         """The output, with a view in place of each tensor that was only passed through."""
-        if not any(self.passes_through(y) for _, y in tensors_in(output, "")):
+        if not any(self.passes_through(y) for _, y in tensors_by_path(output, "")):
             return output
         return tree_map_only(
             Tensor, lambda y: y.view_as(y) if self.passes_through(y) else y, output

@@ -11,6 +11,7 @@ from typing import Any, NamedTuple
 import torch
 from torch.overrides import TorchFunctionMode, _get_current_function_mode_stack
 
+from regrad import intercept
 from regrad.checkpointing import Region, dropping_hook, position
 from regrad.errors import Unsupported
 from regrad.overriding.gradient import Gradient, run
@@ -105,7 +106,7 @@ class _Block(TorchFunctionMode):
         name = next((name for name in names if name in self._table), None)
         if name or dropping_hook():  # compiled code saves other tensors outside a block
             self._follow_checkpoints(name)
-        is_conv = names == ("convolution",) and any(op.startswith("conv") for op in self._table)
+        is_conv = names == ("convolution",) and bool(name or _conv_name(args) in self._table)
         if (name or is_conv) and _called_by_a_rule():
             if is_conv or name == "linear":
                 raise Unsupported(
@@ -152,12 +153,22 @@ def _innermost() -> _Block | None:
     return next((m for m in modes if isinstance(m, _Block) and m.backward_pass == now), None)
 
 
+def _conv_name(args: Any) -> str | None:
+    """The layer's op, for which a method calls `torch.convolution`."""
+    if len(args) < 7:
+        return None
+    weight, transposed = args[1], args[6]
+    return f"conv{'_transpose' if transposed else ''}{weight.dim() - 2}d"
+
+
 def _called_by_a_rule() -> bool:
     """Whether the op is regrad's own arithmetic, which must keep its stock gradient."""
     frame: FrameType | None = sys._getframe(1)
     while frame and _hands_on(frame):
         frame = frame.f_back
-    return frame is not None and frame.f_code.co_filename.startswith(_REGRAD)
+    # intercept.py only makes the calls that the layer's own code would.
+    file = frame.f_code.co_filename if frame else ""
+    return file.startswith(_REGRAD) and file != intercept.__file__
 
 
 def _hands_on(frame: FrameType) -> bool:

@@ -209,3 +209,24 @@ def test_the_op_of_a_layer_with_a_rule_is_refused(method, op, make):
         handle.pause()
         with regrad.override({op: None}):
             assert not layer(x).requires_grad
+
+
+@pytest.mark.parametrize(
+    ("rule", "op"),
+    [
+        (regrad.Stop("weight"), F.conv1d),
+        (regrad.Mask(torch.ones(())), F.conv1d),
+        (regrad.TopK(keep=1), F.pad),
+    ],
+)
+def test_the_layers_own_ops_are_overridden_under_a_rule(rule, op):
+    layer, x = nn.Conv1d(2, 2, 3, padding=1, padding_mode="reflect"), torch.randn(2, 2, 4)
+    with regrad.apply(layer, rule), regrad.override({op: None}):
+        (layer(x.requires_grad_()).sum() + layer.bias.sum()).backward()
+    assert x.grad is None
+
+
+def test_another_kind_of_convolution_is_left_alone():
+    layer = nn.Conv2d(2, 2, 1)
+    with regrad.apply(layer, regrad.TopK(k=1)), regrad.override({F.conv1d: None}):
+        assert layer(torch.ones(1, 2, 2, 2)).requires_grad
