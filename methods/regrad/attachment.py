@@ -9,6 +9,7 @@ import torch
 from torch import Tensor, nn
 from torch.utils.hooks import RemovableHandle
 
+from regrad.compression.hooks import uncompiled
 from regrad.edited_call import CallCounter
 from regrad.editing import run_edited
 from regrad.errors import Unsupported
@@ -125,9 +126,7 @@ class Attachment:
             self._tripwire = None
         self.called = True
         if (request := self._compressing) and request.compressor:
-            run = request.compressor.run
-            if torch.compiler.is_compiling():  # torch 2.9 may start a new graph at this frame
-                run = torch.compiler.disable(run)
+            run = uncompiled(request.compressor.run)
             return run(request.name, partial(self._run_plan, *args, **kwargs))
         return self._run_plan(*args, **kwargs)
 

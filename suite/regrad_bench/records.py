@@ -124,8 +124,8 @@ class Footprint:
     peak_bytes: int
     saved_bytes: int  # still alive when the forward pass ends
     # The most that is allocated in each of some equal spans of time: as many for the forward pass
-    # as for backward. Unlike the rest it varies between runs, and is empty on a GPU.
-    timeline: tuple[int, ...] = field(default=(), compare=False)
+    # as for backward. Unlike the rest it varies between runs, and is None on a GPU.
+    timeline: tuple[int, ...] | None = field(default=None, compare=False)
 
 
 @dataclass(frozen=True)

@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator
 from fnmatch import fnmatchcase
+from typing import Any
 
 from torch import nn
 
@@ -13,7 +14,7 @@ def select_blocks(model: nn.Module, layers: Layers) -> dict[str, nn.Module]:
 
     Of those that lie inside one another, the outermost is enough.
     """
-    given = layers if isinstance(layers, list | tuple) else ["" if layers is None else layers]
+    given: Any = layers if isinstance(layers, list | tuple) else ["" if layers is None else layers]
     chosen = select_layers(model, [_of_any_kind(model, selector) for selector in given])
     blocks = {block for module in chosen.values() for block in _callable(module)}
     blocks -= {inner for block in blocks for inner in block.modules() if inner is not block}

@@ -20,7 +20,7 @@ from torch.utils._pytree import tree_leaves
 from regrad.compression import graph
 from regrad.compression.codecs import Codec, Quantized
 from regrad.compression.graph import Found, Node, new_nodes, saved_by, unwrapped
-from regrad.compression.hooks import outer_hooks
+from regrad.compression.hooks import outer_hooks, uncompiled
 from regrad.compression.layout import memory_order
 from regrad.compression.packed import Packed
 from regrad.compression.plans import PLANS, Form
@@ -62,7 +62,7 @@ class Compressor:
         self._called.add(layer)
         scope = _Scope(self, layer, seeds, self._packed)
         try:
-            with saved_tensors_hooks(scope.pack, scope.unpack):
+            with saved_tensors_hooks(uncompiled(scope.pack), scope.unpack):
                 output = forward()
             with torch.no_grad():
                 scope.finish([leaf for leaf in tree_leaves(output) if torch.is_tensor(leaf)])

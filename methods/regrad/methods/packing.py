@@ -21,10 +21,10 @@ class Packing:
 
     def __init__(self, name: str, layer: nn.Module, asked: str) -> None:
         self._name, self._asked = label(name), asked
+        self.choice = Choice(asked, "asked for by name")
         parameter = next(layer.parameters(), None)
-        if parameter is None:  # nothing tells yet where it will run
-            parameter = torch.empty(0, device="cpu")
-        self.choice = self._choose(parameter)
+        if parameter is not None or asked != "fused_cuda":  # else only a call tells the device
+            self.choice = self._choose(torch.empty(0) if parameter is None else parameter)
         if self.choice.reason == NOT_BUILT:
             message = f"regrad goes on with stock ops, because {NOT_BUILT}: {cpu.build_error()}"
             warnings.warn(message, RuntimeWarning, stacklevel=1)

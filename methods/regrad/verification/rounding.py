@@ -19,7 +19,7 @@ def storage_problem(packed: Packed, original: Tensor) -> str:
     """What is wrong with the stored values, or an empty string."""
     for number, (codec, parts, (values,)) in enumerate(packed.slices(original)):
         if isinstance(codec, Standardized):
-            codec, values = codec.inner, codec.standardize(values)
+            values, codec = codec.standardize(values), codec.inner
         values = flat(values)
         codec.decode(parts, packed.kernels, decoded := torch.empty_like(values))
         if not values.isfinite().all():

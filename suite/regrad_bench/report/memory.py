@@ -5,7 +5,7 @@ from collections.abc import Sequence
 import numpy as np
 from matplotlib.figure import Figure
 
-from regrad_bench.records import Record
+from regrad_bench.records import Footprint, Record
 from regrad_bench.report import style
 from regrad_bench.report.labels import rule_words
 from regrad_bench.report.lines import DENSE_POINT
@@ -57,13 +57,13 @@ def memory_over_step(records: Sequence[Record]) -> Figure | None:
     title = "Memory over one step"
     figure, rows = panel_rows(title, note, groups, IN_LEGEND, trained=False, columns=1)
     for group, (axes,) in zip(groups, rows, strict=True):
-        drawn = {}
+        drawn: dict[str, Footprint] = {}
         for record in group:
             assert record.memory
             drawn.setdefault("dense", record.memory.dense)
             drawn.setdefault(rule_words(record), record.memory.rule)  # by its first method
         for name, footprint in drawn.items():
-            sizes = np.array(footprint.timeline) / MB
+            sizes = np.array(footprint.timeline or ()) / MB
             edges = np.linspace(0, 2, len(sizes) + 1)
             axes.stairs(sizes, edges, baseline=None, color=colours[name], linewidth=1.5, label=name)
         axes.grid(False, axis="x")

@@ -171,6 +171,7 @@ def test_compiled_code_inside_warns_and_a_compiled_model_is_reached():
     )
     dense, found = dense_and_compressed(compiled, x)
     assert not torch.equal(found[2], dense[2])
+    torch.compiler.reset()
     outer = nn.Sequential(compiled)
     with regrad.apply(outer, COARSE), pytest.warns(RuntimeWarning, match="compiled code"):
         outer(x)

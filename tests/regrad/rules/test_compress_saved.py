@@ -1,10 +1,12 @@
 import copy
 import io
 import math
+from functools import partial
 
 import pytest
 import torch
 from torch import nn
+from torch.utils.checkpoint import checkpoint
 
 import regrad
 from regrad import CompressSaved
@@ -178,3 +180,20 @@ def test_it_composes_with_other_rules(other, method, layers):
     assert torch.equal(both[0], alone[0])
     assert cosine(both, alone) > 0.999
     assert not torch.equal(both[-1], alone[-1])
+
+
+@pytest.mark.parametrize("checkpointed", [False, True])
+def test_an_override_around_it_and_a_capture_work_as_without_it(checkpointed):
+    model = Code(lambda x, a, b: b((4 * a(x)).round().relu()), nn.Linear(8, 8), nn.Linear(8, 2))
+    x, call = torch.randn(16, 8), partial(checkpoint, model, use_reentrant=False)
+
+    def run(x):
+        with regrad.override({torch.round: "identity"}):
+            return call(x) if checkpointed else model(x)
+
+    dense = step(model, x, run=run)
+    with regrad.apply(model, CompressSaved(bits=8)), regrad.capture(model) as captured:
+        found = step(model, x, run=run)
+    assert dense[1].any()
+    assert 0.999 < cosine(found, dense) < 1
+    assert_same(captured["layers.0"][0].grad_input, dense[1])

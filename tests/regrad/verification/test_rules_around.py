@@ -23,7 +23,8 @@ def network():
 def test_every_rule_passes_on_every_layer(rule, method):
     report = regrad.verify(network(), rule, X, method=method)
     assert report.ok, report
-    assert [layer.name for layer in report.layers] == ["0", "4", "6"]
+    whole = isinstance(rule, regrad.CompressSaved)
+    assert [layer.name for layer in report.layers] == ([""] if whole else ["0", "4", "6"])
 
 
 @pytest.mark.parametrize(

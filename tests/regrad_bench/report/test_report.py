@@ -21,7 +21,8 @@ def test_figures_with_data_are_written_and_linked_and_stale_ones_removed(tmp_pat
     for name in ("speedup.png", "mine.png"):
         (tmp_path / name).touch()
     write_report(tmp_path)
-    assert {p.name for p in tmp_path.glob("*.png")} == {"memory.png", "cosine.png", "mine.png"}
+    drawn = {"memory.png", "memory_over_step.png", "cosine.png"}
+    assert {p.name for p in tmp_path.glob("*.png")} == {*drawn, "mine.png"}
     report = (tmp_path / "report.md").read_text(encoding="utf-8")
     assert "![Peak memory](memory.png)" in report
     assert "speedup.png" not in report

@@ -11,6 +11,9 @@ from pathlib import Path
 import pytest
 import torch
 
+import regrad
+from regrad.kernels.cpu import build
+
 HERE = Path(__file__).parent
 needs_triton = pytest.mark.skipif(not find_spec("triton"), reason="needs Triton")
 
@@ -58,3 +61,14 @@ def test_triton_on_a_gpu():
 @needs_triton
 def test_triton_compiles_for_two_generations_of_gpu():
     assert run(str(HERE / "compile_triton.py"), TRITON_INTERPRET="0") == "24 cubins\n"
+
+
+def test_without_a_compiler_auto_warns_and_packs_with_stock_ops(monkeypatch):
+    monkeypatch.setenv("CXX", "no-such-compiler")
+    monkeypatch.setattr(build, "library", build.library.__wrapped__)  # past the cache
+    layer, rule = torch.nn.Linear(4, 4), regrad.CompressSaved(bits=4)
+    with pytest.warns(RuntimeWarning, match="Install g"):
+        report = regrad.verify(layer, rule, torch.randn(2, 4))
+    assert (report.ok, report.layers[0].method) == (True, "saved_tensors")
+    with pytest.raises(regrad.Unsupported, match="could not be built"):
+        regrad.apply(layer, rule, method="fused_cpu")
