@@ -97,7 +97,7 @@ class Attachment:
             refuse_tracing(active.name)
         if not torch.compiler.is_compiling():
             return self._run(*args, **kwargs)
-        self.called = True
+        _note_call(self)
         if active is None:
             return self._forward(*args, **kwargs)
         if self._plan and not self._compressing and self._fits_a_graph(self._plan, args, kwargs):
@@ -106,14 +106,19 @@ class Attachment:
         return torch.compiler.disable(self._run)(*args, **kwargs)
 
     def _fits_a_graph(self, plan: Plan, args: tuple[Any, ...], kwargs: dict[str, Any]) -> bool:
-        """Whether the compiler can trace this call, with the method that was last chosen."""
-        return bool(
-            self.choice
+        """Never under `auto`, which chooses by shape and must be ready for create_graph."""
+        return (
+            plan.method != "auto"
             and not (plan.substitutes or plan.edits or plan.weight_rule or self.observer)
             and self._stock
-            and _is_one_tensor(args, kwargs)
-            and METHODS[self.choice.method].can_be_traced(args[0])
+            and self._is_plain_call(args, kwargs)
+            and METHODS[plan.method].can_be_traced(args[0])
         )
+
+    def _is_plain_call(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> bool:
+        """Whether a stock layer's settings alone say what it will do with these arguments."""
+        one_tensor = len(args) == 1 and not kwargs and isinstance(args[0], Tensor)
+        return one_tensor and "_conv_forward" not in vars(self.layer)
 
     def _forward(self, *args: Any, **kwargs: Any) -> Any:
         if self._inner is not None:
@@ -136,7 +141,7 @@ class Attachment:
             return self._forward(*args, **kwargs)
 
         stock = self._stock
-        kind = StockInvocation if stock and _is_one_tensor(args, kwargs) else Invocation
+        kind = StockInvocation if stock and self._is_plain_call(args, kwargs) else Invocation
         call = kind(plan.name, self.layer, self._forward, args, kwargs, self._lock)
         mask = None
         if plan.weight_mask and (weight := call.parameter("weight")) is not None:
@@ -161,7 +166,9 @@ class Attachment:
         by_method = plan.weight_rule or (rule and stock)
         output = call.run(partial(self._linear_map, plan, stock, mask) if by_method else None)
         if rule and not stock:
-            return hook_output(plan.name, self.layer, output, rule, self.observer)
+            return hook_output(
+                plan.name, self.layer, output, rule, self.observer, call.wrote(output)
+            )
         return output
 
     def _linear_map(self, plan: Plan, stock: bool, mask: Tensor | None, caught: Caught) -> Tensor:
@@ -209,8 +216,13 @@ class Attachment:
             self._tripwire.remove()
 
 
-def _is_one_tensor(args: tuple[Any, ...], kwargs: dict[str, Any]) -> bool:
-    return len(args) == 1 and not kwargs and isinstance(args[0], Tensor)
+def _note_call(attachment: Attachment) -> None:
+    attachment.called = True
+
+
+# What `torch.compiler.assume_constant_result` does, without importing the compiler: the call runs
+# while tracing, since a checkpoint in a graph may have no side effect.
+vars(_note_call)["_dynamo_marked_constant"] = True
 
 
 def _cast(tensor: Tensor, dtype: torch.dtype) -> Tensor:

@@ -31,7 +31,7 @@ class Position(NamedTuple):
 
 
 def position() -> Position:
-    regions = []
+    regions: list[Region] = []
     frame: FrameType | None = sys._getframe(1)
     while frame:
         code = frame.f_code

@@ -13,6 +13,7 @@ from regrad.errors import Unsupported
 from regrad.invocation import Invocation, StockInvocation, swapped, tensors_in
 from regrad.layers import label
 from regrad.methods.base import Method
+from regrad.methods.taps import tap_in_place
 
 
 def run_edited(
@@ -42,7 +43,8 @@ def run_edited(
         if not tensor.requires_grad:
             return tensor
         state.taps += 1
-        return method.tap(tensor, partial(state.change, on, edges), kept if on in curious else None)
+        how = tap_in_place if on == "grad_output" and call.wrote(tensor) else method.tap
+        return how(tensor, partial(state.change, on, edges), kept if on in curious else None)
 
     # Autograd runs the newest node first, so dL/dx is known by the time that dL/dW is edited.
     for on, name in ("weight_grad", "weight"), ("bias_grad", "bias"):
@@ -62,7 +64,7 @@ def run_edited(
         return output
     # Only this last tap holds the edges. One further up the graph would close a cycle.
     tapped = tap("grad_output", y, edges and [get_gradient_edge(y), *edges])
-    return swapped(output, y, call.safe_in_place(tapped))
+    return output if tapped is y else swapped(output, y, call.safe_in_place(tapped))
 
 
 def _watch_for_changes(tensor: Tensor) -> Callable[[], bool]:

@@ -21,8 +21,10 @@ from regrad.methods import method_names
 from regrad.methods.auto import Choice
 from regrad.methods.packing import Packing
 from regrad.plan import KINDS, Request
+from regrad.rules import Sample, TopK
 from regrad.rules.base import Rule, WeightRule, check_choice
 from regrad.rules.compress_saved import CompressSaved
+from regrad.steps import once_a_step
 from regrad.table import table
 
 
@@ -146,16 +148,19 @@ class Handle:
             raise TypeError(f"schedule takes an Optimizer, not {type(optimizer).__name__}")
         steps = count(start)
 
-        def advance(*_: object) -> None:
+        def advance(_: Optimizer) -> None:
+            self._hold.restore()  # by the old rule, whichever hook comes first
             rule = rule_at(next(steps))
-            if rule is not None and rule != self._rule:
+            # Only these two are sure to hold no tensor, and so to compare by their settings.
+            same = rule is self._rule or (isinstance(rule, TopK | Sample) and rule == self._rule)
+            if rule is not None and not same:
                 self.rule = rule
             if self._paused != (rule is None):
                 self._set_paused(rule is None)
 
-        advance()
+        advance(optimizer)
         self._end_schedule()
-        self._schedule = optimizer.register_step_post_hook(advance)
+        self._schedule = optimizer.register_step_post_hook(once_a_step(advance))
 
     def remove(self) -> None:
         """Take the rule off. Doing so twice is harmless."""

@@ -34,6 +34,7 @@ class Invocation:
         self.name, self.layer = name, layer
         self._forward, self._args, self._kwargs, self._lock = forward, args, kwargs, lock
         self._given = *args, *kwargs.values()
+        self._versions = {id(x): version(x) for x in self._given if isinstance(x, Tensor)}
         self._parameters: dict[str, Tensor | None] = {}
         self._replaced: set[str] = set()
         self._copies: list[tuple[Tensor, Tensor, int | None]] = []  # original, copy, its version
@@ -71,6 +72,15 @@ class Invocation:
         self._args = tuple(swapped(arg, tensor, copy) for arg in self._args)
         self._kwargs = {key: swapped(arg, tensor, copy) for key, arg in self._kwargs.items()}
         return copy
+
+    def wrote(self, output: object) -> bool:
+        """Whether the output is an input, changed in place. Its caller may ignore the result.
+
+        A hook on its node then sees every later use. Not so on a view, whose node can be replaced.
+        """
+        if not isinstance(output, Tensor) or id(output) not in self._versions:
+            return False
+        return self._versions[id(output)] != version(output) and not output._is_view()
 
     def safe_in_place(self, output: Tensor) -> Tensor:
         """The output as a tensor that can be modified in place without bypassing a tap."""

@@ -3,6 +3,7 @@
 import pytest
 import torch
 from torch import nn
+from torch.utils.checkpoint import checkpoint
 
 import regrad
 from regrad import Sample, TopK
@@ -37,7 +38,7 @@ def by_hooks(model, rule, x):
         (TopK(keep=0.2), "fused_cpu", "inductor"),
         (TopK(k=3, scope="channel", dense_bias=True), "fused_select", "aot_eager"),
         (Sample(0.3, scope="position"), "fused_cpu", "aot_eager"),
-        (Sample(variance=0.5, weight_keep=0.4), "auto", "aot_eager"),
+        (Sample(variance=0.5, weight_keep=0.4), "fused_cpu", "aot_eager"),
     ],
 )
 def test_the_whole_model_is_one_graph(rule, method, backend):
@@ -50,20 +51,30 @@ def test_the_whole_model_is_one_graph(rule, method, backend):
         assert "never called" not in str(handle)
 
 
-def test_the_graph_follows_a_swap_a_pause_and_a_new_dtype():
+def test_the_graph_follows_a_swap_and_a_pause_and_refuses_float64():
     model, x = network(), torch.randn(3, 2, 5, 5)
     compiled = torch.compile(model, backend="aot_eager")
     wanted = [by_hooks(model, TopK(k=k), x) for k in (2, 5)]
     dense = gradients(model, model, x)
-    with regrad.apply(model, TopK(k=2)) as handle:
+    with regrad.apply(model, TopK(k=2), method="fused_cpu") as handle:
         torch.testing.assert_close(gradients(model, compiled, x), wanted[0])
         handle.rule = TopK(k=5)
         torch.testing.assert_close(gradients(model, compiled, x), wanted[1])
         handle.pause()
         torch.testing.assert_close(gradients(model, compiled, x), dense)
         handle.resume()
-        found = gradients(model.double(), compiled, x.double())
-        torch.testing.assert_close(found, wanted[1], check_dtype=False, rtol=1e-4, atol=1e-6)
+        with pytest.raises(regrad.Unsupported, match="float64"):
+            gradients(model.double(), compiled, x.double())
+
+
+def test_a_first_call_inside_a_checkpoint():
+    model, x = network(), torch.randn(3, 2, 5, 5)
+    wanted = by_hooks(model, TopK(k=2), x)
+    run = torch.compile(
+        lambda x: checkpoint(model, x, use_reentrant=False), backend="aot_eager", fullgraph=True
+    )
+    with regrad.apply(model, TopK(k=2), method="fused_cpu"):
+        torch.testing.assert_close(gradients(model, run, x), wanted)
 
 
 def test_autocast_inside_the_graph():

@@ -133,3 +133,13 @@ def test_what_a_subclass_writes_after_its_parents_step_is_held_too():
     with regrad.apply(layer, Mask(FREE, on="weight_grad")) as handle:
         handle.hold(optimizer)
         assert moved(layer, optimizer) == FREE.tolist()
+
+
+def test_a_schedule_that_came_first_does_not_swap_the_mask_within_a_step():
+    layer = nn.Linear(3, 2)
+    optimizer = OPTIMIZERS["sgd"](layer.parameters())
+    with regrad.apply(layer, Mask(FREE, on="weight_grad")) as handle:
+        handle.schedule(optimizer, lambda step: Mask(~FREE if step else FREE, on="weight_grad"))
+        handle.hold(optimizer)
+        assert moved(layer, optimizer, steps=1) == FREE.tolist()
+        assert moved(layer, optimizer, steps=1) == (~FREE).tolist()

@@ -188,3 +188,21 @@ def test_reading_a_blocks_grad_input_leaves_a_capture_as_it_is(method):
     with regrad.apply(model, rule, "1", method), regrad.capture(model) as captured:
         model(torch.ones(1, 2)).sum().backward()
     assert torch.equal(captured["1.0"][0].grad_output, torch.ones(1, 2))
+
+
+@pytest.mark.parametrize("rule", [TopK(keep=1), Mask(torch.ones(())), regrad.PrunedWeights(0)])
+def test_a_conv_forward_of_the_instance_still_runs(rule):
+    layer, x = nn.Conv1d(2, 2, 1), torch.randn(1, 2, 3)
+    layer._conv_forward = lambda x, weight, bias: F.conv1d(x.flip(-1), weight, bias)
+    wanted = layer(x)
+    with regrad.apply(layer, rule):
+        assert torch.equal(layer(x), wanted)
+
+
+@pytest.mark.parametrize("rule", [Mask(torch.tensor([0.0, 1])), TopK(k=1)])
+def test_an_in_place_module_whose_result_is_ignored(rule):
+    layer, x = nn.ReLU(inplace=True), torch.ones(1, 2, requires_grad=True)
+    with regrad.apply(layer, rule, ""):
+        layer(y := x.clone())
+    y.backward(torch.tensor([[1.0, 2]]))
+    assert x.grad.tolist() == [[0, 2]]

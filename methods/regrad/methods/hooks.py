@@ -75,9 +75,14 @@ class Hooks(Method):
 
 
 def hook_output(
-    name: str, layer: nn.Module, output: object, rule: GradientRule, observer: Observer | None
+    name: str,
+    layer: nn.Module,
+    output: object,
+    rule: GradientRule,
+    observer: Observer | None,
+    in_place: bool,
 ) -> Tensor:
-    """Apply the rule to the gradient of any module's output."""
+    """Apply the rule to the gradient of any module's output, which may be its changed input."""
     if not isinstance(output, Tensor) or output.dim() == 0:
         returned = "a scalar" if isinstance(output, Tensor) else f"a {type(output).__name__}"
         raise Unsupported(f"layer {name!r} returns {returned}; a rule on dL/dy needs one batch")
@@ -89,6 +94,6 @@ def hook_output(
         return select(rule, batch, observer).input.of(batch).reshape(grad.shape)
 
     # The output may be a view, whose hooks an in-place op bypasses, or have other users.
-    output = output.clone()
+    output = output if in_place else output.clone()
     before_backward(output, change)
     return output

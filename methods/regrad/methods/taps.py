@@ -11,6 +11,11 @@ Change = Callable[[Tensor, Tensor | None], Tensor]
 
 
 def tap_by_hook(tensor: Tensor, change: Change, kept: Tensor | None) -> Tensor:
+    # The alias has no other user, so the hook sees this use alone.
+    return tap_in_place(tensor.view_as(tensor), change, kept)
+
+
+def tap_in_place(tensor: Tensor, change: Change, kept: Tensor | None) -> Tensor:
     def hook(grad: Tensor) -> Tensor:
         nonlocal kept
         given = kept
@@ -18,9 +23,8 @@ def tap_by_hook(tensor: Tensor, change: Change, kept: Tensor | None) -> Tensor:
             kept = None  # as autograd frees what it saved
         return change(grad, given)
 
-    alias = tensor.view_as(tensor)  # it has no other user, so the hook sees this use alone
-    before_backward(alias, hook)
-    return alias
+    before_backward(tensor, hook)
+    return tensor
 
 
 def before_backward(tensor: Tensor, change: Callable[[Tensor], Any]) -> None:

@@ -7,21 +7,7 @@
 #include "top_k.h"
 #include "weight_grad.h"
 
-namespace {
-
-enum Status : int { kOk, kOutOfMemory, kTooLarge };
-
-template <class Work>
-Status guarded(Work work) {
-  try {
-    work();
-    return kOk;
-  } catch (const std::bad_alloc&) {
-    return kOutOfMemory;
-  }
-}
-
-}  // namespace
+constexpr int kTooLarge = 2;  // beside the answers of status_of
 
 #define EXPORT extern "C" __attribute__((visibility("default")))
 
@@ -32,29 +18,29 @@ EXPORT int regrad_top_k(const Runtime* runtime, const Entries* out, float* grad,
   const auto select = scope == kExample ? top_k_of_examples
                       : scope == kMap   ? top_k_of_maps
                                         : top_k_of_channels;
-  return guarded([&] { select(*runtime, grad, k, *out); });
+  return status_of([&] { select(*runtime, grad, k, *out); });
 }
 
 EXPORT int regrad_threshold(const Runtime* runtime, const float* data, int64_t size,
                             Budget* budget) {
-  return guarded([&] { find_threshold(*runtime, data, size, *budget); });
+  return status_of([&] { find_threshold(*runtime, data, size, *budget); });
 }
 
 EXPORT int regrad_sample(const Runtime* runtime, const Entries* out, float* grad, Draw* draw) {
-  return guarded([&] { sample(*runtime, grad, *draw, *out); });
+  return status_of([&] { sample(*runtime, grad, *draw, *out); });
 }
 
 EXPORT int regrad_norms(const Runtime* runtime, const Entries* shape, float* grad, float* norms) {
-  return guarded([&] { position_norms(*runtime, grad, *shape, norms); });
+  return status_of([&] { position_norms(*runtime, grad, *shape, norms); });
 }
 
 EXPORT int regrad_expand(const Runtime* runtime, const Entries* out, float* grad,
                          const float* norms, const Entries* positions) {
-  return guarded([&] { expand_positions(*runtime, grad, norms, *positions, *out); });
+  return status_of([&] { expand_positions(*runtime, grad, norms, *positions, *out); });
 }
 
 EXPORT int regrad_to_dense(const Runtime* runtime, const Entries* entries, float* dense) {
-  return guarded([&] { to_dense(*runtime, *entries, dense); });
+  return status_of([&] { to_dense(*runtime, *entries, dense); });
 }
 
 EXPORT int regrad_backward(const Runtime* runtime, const Entries* entries,
@@ -68,7 +54,7 @@ EXPORT int regrad_backward(const Runtime* runtime, const Entries* entries,
     return kTooLarge;
   prefer_huge_pages(conv->input_grad, entries->examples * conv->in_channels * conv->input_pixels());
   prefer_huge_pages(conv->weight_grad, entries->channels * conv->group_width() * conv->taps());
-  return guarded([&] {
+  return status_of([&] {
     if (conv->bias_grad) bias_grad(*runtime, *entries, conv->bias_grad);
     if (conv->weight_grad && grouped) grouped_weight_grad(*runtime, *entries, *conv);
     if (conv->weight_grad && !grouped) weight_grad::Pass(*runtime, *entries, *conv, plan).run();
