@@ -16,7 +16,7 @@ def test_resnet18_layer(benchmark, channels, side, keep):
 
     def dense():
         stock = torch.ops.aten.convolution_backward
-        return stock(grad, x, weight, None, *window, False, (0, 0), 1, needs)
+        return stock(grad, x, weight, None, *window[:3], False, (0, 0), 1, needs)
 
     def sparse():
         entries = cpu.top_k(grad, round(keep * grad[0].numel()), "example")
