@@ -31,6 +31,7 @@ struct Candidates {
     Ints indices = lane_numbers();
     int64_t i = 0;
     for (; i + kLanes <= size; i += kLanes, indices += kLanes) {
+      prefetch_ahead(data + i);
       const Ints values = load<Ints>(data + i);
       local.append(indices, values, reaching(values, bound));
     }

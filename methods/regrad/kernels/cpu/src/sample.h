@@ -33,6 +33,7 @@ inline Candidates sample_example(const Planes example, const int32_t channels, c
   if (example.channel_stride == 1) {  // in memory order, which the pass for dL/dx need not sort
     for (int32_t row = 0; row < pixels * channels; row += channels)
       for (int32_t first = 0; first < channels; first += kLanes) {
+        prefetch_ahead(example.data + row + first);
         Ints sum = load<Ints>(sums + first);
         step(sum, row + first + lane_numbers(),
              load_first(example.data + row + first, std::min(kLanes, channels - first)));

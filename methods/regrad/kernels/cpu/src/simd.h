@@ -29,6 +29,7 @@ constexpr int kLanes = 4, kRegisters = 16;
 
 using Floats = float __attribute__((vector_size(4 * kLanes), may_alias));
 using Ints = int32_t __attribute__((vector_size(4 * kLanes), may_alias));
+using Doubles = double __attribute__((vector_size(4 * kLanes)));
 
 template <class Vector = Floats>
 INLINE Vector load(const void* from) {
@@ -48,6 +49,11 @@ template <class T>
 INLINE T* opaque(T* pointer) {
   asm("" : "+r"(pointer));
   return pointer;
+}
+
+// For a pass over data that is not in the cache. The hardware's own prefetch stops at each page.
+INLINE void prefetch_ahead(const float* at) {
+  __builtin_prefetch(reinterpret_cast<const void*>(reinterpret_cast<uintptr_t>(at) + 4096));
 }
 
 INLINE Ints lane_numbers() {
@@ -89,6 +95,18 @@ INLINE Ints round_to_even(Floats values) {
 #else
   for (int lane = 0; lane < kLanes; ++lane) values[lane] = __builtin_rintf(values[lane]);
   return __builtin_convertvector(values, Ints);
+#endif
+}
+
+// The low (kHalf = 0) or high half of the lanes. GCC's own conversion goes through the stack.
+template <int kHalf>
+INLINE Doubles widen(Floats values) {
+#if defined(__AVX512F__)
+  return _mm512_cvtps_pd((__m256)_mm512_extractf64x4_pd((__m512d)values, kHalf));
+#elif defined(__AVX2__)
+  return _mm256_cvtps_pd(_mm256_extractf128_ps(values, kHalf));
+#else
+  return Doubles{values[2 * kHalf], values[2 * kHalf + 1]};
 #endif
 }
 

@@ -37,28 +37,24 @@ struct Near {
 
 template <bool kSquares>
 Moments moments_of(const float* data, int64_t size, float cut, Near& near) {
-  using Half = float __attribute__((vector_size(2 * kLanes)));
-  using Doubles = double __attribute__((vector_size(4 * kLanes)));
   const int32_t cut_key = load<int32_t>(&cut), low = load<int32_t>(&near.low);
   const int32_t high = load<int32_t>(&near.high);
   float* const kept = near.sizes;
   const int64_t room = near.room;
   int64_t nonzero = 0, large = 0, count = 0;
-  Doubles sum[2] = {}, squares[2] = {}, all[2] = {};
-  auto widen = [](const Ints& keys, int half) {
-    return __builtin_convertvector(load<Half>((const float*)&keys + half * kLanes / 2), Doubles);
+  Doubles sum = {}, squares = {}, all = {};
+  auto squared = [](Floats sizes) ALWAYS_INLINE {
+    return widen<0>(sizes) * widen<0>(sizes) + widen<1>(sizes) * widen<1>(sizes);
   };
   for (int64_t i = 0; i < size; i += kLanes) {
+    prefetch_ahead(data + i);
     Ints keys = (Ints)load_first(data + i, std::min<int64_t>(kLanes, size - i)) & 0x7fffffff;
     keys = keys < kInfinity ? keys : 0;
-    const Ints small = keys <= cut_key ? keys : 0;
+    const Floats small = (Floats)(keys <= cut_key ? keys : 0);
     nonzero += __builtin_popcount(lanes_at_least(keys, 1));
     large += __builtin_popcount(lanes_at_least(keys, cut_key + 1));
-    UNROLL for (int half = 0; half < 2; ++half) {
-      sum[half] += widen(small, half);
-      if (kSquares) squares[half] += widen(small, half) * widen(small, half);
-      if (kSquares) all[half] += widen(keys, half) * widen(keys, half);
-    }
+    sum += widen<0>(small) + widen<1>(small);
+    if (kSquares) squares += squared(small), all += squared((Floats)keys);
     if (kept) {
       const unsigned inside = lanes_at_least(keys, low) & ~lanes_at_least(keys, high + 1);
       store(kept + std::min(count, room), compress(keys, inside));
@@ -68,8 +64,7 @@ Moments moments_of(const float* data, int64_t size, float cut, Near& near) {
   near.count = count;
   Moments moments{double(nonzero), double(large)};
   for (int lane = 0; lane < kLanes / 2; ++lane)
-    for (int half = 0; half < 2; ++half)
-      moments.add({0, 0, sum[half][lane], squares[half][lane], all[half][lane]});
+    moments.add({0, 0, sum[lane], squares[lane], all[lane]});
   return moments;
 }
 
