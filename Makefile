@@ -39,7 +39,8 @@ test-gpu: ## Test the Triton kernels on a GPU, with the installed torch
 	OMP_NUM_THREADS=1 $(IN_PLACE) -m pytest -q -o addopts=--import-mode=importlib \
 		$$($(PYTHON) -c 'import xdist; print("-n auto --maxprocesses 12")' 2>/dev/null) \
 		tests/regrad/kernels/test_cuda_*.py tests/regrad/methods/test_contract.py \
-		-k 'test_cuda_ or fused_cuda' $(ARGS)
+		tests/regrad/kernels/packing/test_packing_builds.py \
+		-k 'test_cuda_ or fused_cuda or on_a_gpu' $(ARGS)
 
 bench-gpu: ## Time the Triton kernels against cuDNN and cuBLAS, into results/gpu/
 	$(IN_PLACE) -m regrad_bench.gpu $(ARGS)
