@@ -58,10 +58,10 @@ def speedup_by_share(records: Sequence[Record]) -> Figure | None:
 
 
 def cosine_by_layer(records: Sequence[Record]) -> Figure | None:
-    checked = [
+    checked = [  # a rule on the whole model has one cosine, which the table gives
         record
         for record in records
-        if record.check and any(layer.cosine is not None for layer in record.check.layers)
+        if record.check and any(c.name and c.cosine is not None for c in record.check.layers)
     ]
     colours = style.rule_colours(records)
     groups = comparable([methods[0] for methods in grouped(checked, "method")], colours)

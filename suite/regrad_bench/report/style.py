@@ -40,7 +40,7 @@ METHODS = {
     "function": ("#E69F00", "^"),
     "hooks": ("#D55E00", "v"),
     "saved_tensors": ("#CC79A7", "D"),
-    NO_METHOD: ("#8C6D46", "h"),
+    NO_METHOD: ("#8C6D46", "<"),
 }
 OTHER_METHOD = ("#000000", "X")
 RULE_COLOURS = ["#CC6677", "#332288", "#117733", "#DDCC77", "#88CCEE", "#882255", "#44AA99"]

@@ -33,3 +33,4 @@ def test_a_run_records_the_saving_its_timeline_and_the_whole_cosine(
         assert footprint.saved_bytes <= min(footprint.timeline[49:51])
     write_report(tmp_path)
     assert "memory_over_step.png" in (tmp_path / "report.md").read_text()
+    assert not (tmp_path / "cosine.png").exists()  # one point for the model is no figure by layer
