@@ -55,6 +55,8 @@ def _by_speed(job: Job) -> list[Choice]:
         Choice("function", "stock ops, with no work repeated"),
         Choice("hooks", "reaches any layer"),
     ]
+    if job.sparse_rows:
+        return [Choice("function", "gives dL/dW as sparse rows")]
     rule = job.gradient_rule
     if not isinstance(rule, TopK | Sample) or not job.stock or job.device.type != "cpu":
         return stock_ops

@@ -16,6 +16,7 @@ from regrad.rules.base import GradientRule, Rule, Selection, WeightRule
 Observer = Callable[[Selection], None]
 
 OWN_CODE = "it is not a stock Linear layer or convolution, so only hooks can change its dL/dy"
+DENSE_ROWS = "it gives a dense dL/dW, and row_sparse asks for a sparse one"
 
 
 @dataclass(frozen=True)
@@ -34,6 +35,10 @@ class Job:
     @property
     def rules(self) -> list[Rule]:
         return [rule for rule in (self.gradient_rule, self.weight_rule, *self.around) if rule]
+
+    @property
+    def sparse_rows(self) -> bool:
+        return bool(self.gradient_rule and self.gradient_rule.gives_sparse_rows)
 
 
 @dataclass(frozen=True)

@@ -4,7 +4,7 @@ from dataclasses import replace
 from functools import partial
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
 from regrad.methods.base import OWN_CODE, Call, Job, select
 from regrad.methods.own_backward import OwnBackward, gradients_by_pick
@@ -14,6 +14,8 @@ from regrad.rules.base import Pick
 
 class Function(OwnBackward):
     def refusal(self, job: Job) -> str | None:
+        if job.sparse_rows:
+            return _refusal_of_sparse_rows(job)
         return OWN_CODE if job.gradient_rule and not job.stock else None
 
     def backward(self, call: Call, grad: Tensor, needs: Needs) -> Gradients:
@@ -24,13 +26,37 @@ class Function(OwnBackward):
         return gradients_by_pick(call, grad, needs, selection, partial(_on_pick, call, grad))
 
 
+def _refusal_of_sparse_rows(job: Job) -> str | None:
+    if not (isinstance(job.layer, nn.Linear) and job.stock):
+        return "row_sparse takes only a stock Linear layer"
+    if len(job.rules) > 1 or "weight" not in job.layer._parameters:
+        return "row_sparse must reach the weight itself, with no other rule or parametrisation"
+    return None
+
+
 def _on_pick(call: Call, grad: Tensor, pick: Pick, needs: Needs) -> Gradients:
     mask = pick.mask
+    if call.rule and call.rule.gives_sparse_rows:
+        return _on_touched_units(call, grad, pick, needs)
     if pick.probability is None and mask.numel() == mask.shape[1] == grad.shape[1]:
         return _on_channels(call, grad, mask.flatten(), needs)
     if isinstance(call.op, LinearOp) and mask.shape == (len(grad), 1):
         return _on_rows(call, grad, pick, needs)
     return call.op.backward(pick.of(grad), call.input, call.weight, needs)
+
+
+def _on_touched_units(call: Call, grad: Tensor, pick: Pick, needs: Needs) -> Gradients:
+    """A Linear layer's backward pass on the units that any example keeps, with a sparse dL/dW."""
+    units = pick.mask.any(0).nonzero()[:, 0]
+    kept = Pick(pick.mask[:, units]).of(grad[:, units])
+    dx, dw, db = call.op.backward(kept, call.input, call.weight[units], needs)
+    if dw is not None:
+        dw = torch.sparse_coo_tensor(
+            units[None], dw, call.weight.shape, is_coalesced=True, check_invariants=False
+        )
+    if db is not None:
+        db = db.new_zeros(grad.shape[1]).index_copy_(0, units, db)
+    return Gradients(dx, dw, db)
 
 
 def _on_rows(call: Call, grad: Tensor, pick: Pick, needs: Needs) -> Gradients:

@@ -77,6 +77,11 @@ class GradientRule(Rule, ABC):
         """Whether dL/db is exact; otherwise it follows from the pick for dL/dW."""
         return False
 
+    @property
+    def gives_sparse_rows(self) -> bool:
+        """Whether dL/dW is a sparse tensor of the rows that the pick touches."""
+        return False
+
 
 # (layer name, weight) -> a boolean mask of the weights that stay, or None for all of them.
 WeightMasks = Callable[[str, Tensor], Tensor | None]

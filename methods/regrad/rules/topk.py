@@ -17,13 +17,15 @@ class TopK(GradientRule):
 
     Give the share `keep` or the count `k`. `scope` says what competes: one example's whole output
     ("example"), each example's channel on its own ("map"), or whole channels for the whole batch,
-    by the sum of magnitudes ("channel"). With `dense_bias`, dL/db is exact.
+    by the sum of magnitudes ("channel"). With `dense_bias`, dL/db is exact. With `row_sparse`,
+    a Linear layer's dL/dW is a sparse tensor of the rows that some example has kept.
     """
 
     keep: float | None = None
     k: int | None = None
     scope: Literal["example", "map", "channel"] = "example"
     dense_bias: bool = False
+    row_sparse: bool = False
 
     def __post_init__(self) -> None:
         if (self.keep is None) == (self.k is None):
@@ -35,8 +37,9 @@ class TopK(GradientRule):
         elif self.k < 1:
             raise ValueError(f"k must be at least 1, not {self.k}")
         check_choice("scope", self.scope, ("example", "map", "channel"))
-        if not isinstance(self.dense_bias, bool):
-            raise TypeError(f"dense_bias must be True or False, not {self.dense_bias!r}")
+        for name in ("dense_bias", "row_sparse"):
+            if not isinstance(value := getattr(self, name), bool):
+                raise TypeError(f"{name} must be True or False, not {value!r}")
 
     def caveat(self, layer: nn.Module) -> str | None:
         if self.scope == "map" and isinstance(layer, nn.Linear):
@@ -88,6 +91,10 @@ class TopK(GradientRule):
     @property
     def treats_bias_apart(self) -> bool:
         return self.dense_bias
+
+    @property
+    def gives_sparse_rows(self) -> bool:
+        return self.row_sparse
 
     def _sizes(self, grad: Tensor) -> Tensor:
         if self.scope == "channel":

@@ -48,7 +48,8 @@ def whole_cosine(ours: Step, dense: Step) -> float | None:
 def weight_gradient(layer: nn.Module) -> Tensor | None:
     """The gradients of all the layer's parameters but its bias, as one vector."""
     named = layer.named_parameters()
-    parts = [p.grad.flatten() for name, p in named if name != "bias" and p.grad is not None]
+    grads = [p.grad for name, p in named if name != "bias" and p.grad is not None]
+    parts = [grad.to_dense().flatten() for grad in grads]
     return torch.cat(parts) if parts else None
 
 

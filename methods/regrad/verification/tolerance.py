@@ -35,7 +35,10 @@ def relative_error(
     """
     if found is None or wanted is None:
         return 0.0 if found is wanted else math.inf
-    distance, size = float((found.double() - wanted).norm()), float(wanted.norm())
+    distance, size = (
+        float((found.to_dense().double() - wanted.to_dense()).norm()),
+        float(wanted.norm()),
+    )
     if not math.isfinite(distance):
         return math.inf
     if distance > limit * size and (terms := magnitudes()) is not None:
