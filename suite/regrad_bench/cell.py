@@ -2,17 +2,17 @@
 
 from collections.abc import Iterator
 from dataclasses import replace
-from functools import lru_cache, partial
 
 import torch
 
 import regrad
-from regrad_bench.data import Data, resolve_data
+from regrad_bench.attack.stages import attack_stages
+from regrad_bench.data import load_data
 from regrad_bench.environment import on_device
 from regrad_bench.errors import UserError
 from regrad_bench.jobs import Job
 from regrad_bench.measure.accuracy import measure_accuracy
-from regrad_bench.measure.check import check_method
+from regrad_bench.measure.check import as_checked, with_check
 from regrad_bench.measure.memory import measure_memory
 from regrad_bench.measure.speed import faster_layout, measure_speed
 from regrad_bench.measure.workload import Attach, Workload
@@ -46,7 +46,10 @@ def run_cell(job: Job, layout: Layout | None, known: Trainings, environment: Env
 
 def _stages(record: Record, job: Job, known: Trainings) -> Iterator[Record]:
     """The record as it stands after each stage."""
-    workload = Workload(job.cell, _load(job.source, job.cell.size))
+    if job.cell.attack:
+        yield from attack_stages(record, job)
+        return
+    workload = Workload(job.cell, load_data(job.source, job.cell.size))
     workload = replace(workload, layout=record.layout or faster_layout(workload))
     yield (record := replace(record, layout=workload.layout))
 
@@ -58,14 +61,10 @@ def _stages(record: Record, job: Job, known: Trainings) -> Iterator[Record]:
     if isinstance(rule, Dense):  # torch's own gradients: there is no rule to check
         attach = rule.attach
     else:
-        check, failure = check_method(workload, rule)
-        methods = {layer.name: layer.method for layer in check.layers}
-        yield (record := replace(record, check=check, methods=methods))
-        if failure is not None:
-            yield replace(record, status="wrong", reason=failure)
+        yield (record := with_check(record, workload.model(), workload.first_batch(), rule))
+        if record.status == "wrong":
             return
-        # Naming each layer's method keeps `auto` from measuring a choice that was never checked.
-        attach = partial(regrad.apply, rule=rule, layers=list(methods), method=methods)
+        attach = as_checked(record, rule)
 
     if "speed" in job.measures:
         yield (record := replace(record, speed=measure_speed(workload, attach)))
@@ -74,8 +73,3 @@ def _stages(record: Record, job: Job, known: Trainings) -> Iterator[Record]:
     if "accuracy" in job.measures:
         accuracy = measure_accuracy(workload, attach, known, record.environment.commit)
         yield replace(record, accuracy=accuracy)
-
-
-@lru_cache(maxsize=1)
-def _load(source: str, size: int) -> Data:
-    return resolve_data(source).load(size)

@@ -45,6 +45,7 @@ _RUN_PARAMETERS = [
     _setting("measure", "LIST", "Any of speed, memory and accuracy, joined by commas."),
     _setting("epochs", "N", "Epochs of training, for accuracy.", type=_COUNT),
     _setting("lr", "RATE", "Peak learning rate.", type=click.FloatRange(min=0, min_open=True)),
+    _setting("optimizer", "NAME", "sgd, or adam at a constant rate."),
     _setting("seeds", "N", "How many seeds to train with.", type=_COUNT),
     click.option("--threads", metavar="N", type=_COUNT, help="CPU threads.  [default: torch's]"),
     click.option(
@@ -117,12 +118,75 @@ def report(folder: Path) -> None:
     click.echo(f"Report: {folder / 'report.md'}")
 
 
+@main.command()
+@click.argument("names", metavar="NAME...", nargs=-1, required=True)
+@click.option("--quick", is_flag=True, help="A short trial, too small for most verdicts.")
+@click.option("--full", is_flag=True, help="At the paper's scale, which wants a GPU.")
+@click.option(
+    "--data", metavar="[SET=]PATH", multiple=True, help="A copy of mnist, cifar10 or nips17."
+)
+@click.option(
+    "--weights",
+    metavar="MODEL=NAME|PATH",
+    multiple=True,
+    help="Another source for dwp's resnet18, resnet50 or vit.",
+)
+@click.option("--untimed", is_flag=True, help="Leave the timed cells for a later, quiet run.")
+@click.option("--device", metavar="DEVICE", default="cpu", help="Such as cpu or cuda.")
+@click.option("--threads", metavar="N", type=_COUNT, help="CPU threads.  [default: torch's]")
+@click.option("--out", metavar="DIR", type=Path, help="The run's folder, for one NAME.")
+def reproduce(
+    names: tuple[str, ...],
+    quick: bool,
+    full: bool,
+    data: tuple[str, ...],
+    weights: tuple[str, ...],
+    untimed: bool,
+    device: str,
+    threads: int | None,
+    out: Path | None,
+) -> None:
+    """Test a paper's claims, and give a verdict on each.
+
+    NAME is a paper from `regrad list`, or `all`. With no --out, the run goes to a folder of that
+    name under results/latest/. The same command resumes it.
+    """
+    from regrad_bench.environment import describe_environment
+    from regrad_bench.papers import reproduce as steps
+    from regrad_bench.papers.paper import Scale
+    from regrad_bench.runner import LATEST
+
+    if quick and full:
+        raise UserError("Choose one of --quick and --full.")
+    scale: Scale = "quick" if quick else "full" if full else "standard"
+    papers = steps.papers_named(names)
+    if out and len(papers) > 1:
+        raise UserError("--out holds one run, so it takes one NAME.")
+    given = {
+        "data": steps.given_inputs("data", data, papers),
+        "weights": steps.given_inputs("weights", weights, papers),
+    }
+    plans = [steps.plan(paper, scale, given["data"] | given["weights"], device) for paper in papers]
+    records = []
+    for paper, jobs in zip(papers, plans, strict=True):
+        flags: dict[str, Any] = {
+            key: steps.recorded_inputs(given[key], getattr(paper, key)) for key in given
+        }
+        flags |= {"quick": quick, "full": full, "untimed": untimed, "threads": threads}
+        line = _command_line("reproduce", paper.name, flags | {"device": device})
+        folder = out or LATEST / f"{paper.name}-{scale}".removesuffix("-standard")
+        environment = describe_environment(line, threads)
+        records += steps.reproduce(paper, jobs, folder, environment, untimed=untimed)
+    _exit_on_failure(records)
+
+
 @main.command(name="list")
 def list_names() -> None:
-    """List the rules, methods, models, data sets and grids."""
+    """List the rules, methods, models, data sets, grids and papers."""
     import regrad
     from regrad_bench.data import data_names
     from regrad_bench.models import model_names
+    from regrad_bench.papers import PAPERS
     from regrad_bench.rule_specs import RULES, setting_names
 
     sections = {
@@ -131,6 +195,7 @@ def list_names() -> None:
         "models": model_names(),
         "data": data_names(),
         "grids": grid_names(),
+        "papers": list(PAPERS),
     }
     formatter = click.HelpFormatter()
     formatter.write_dl([(title, ", ".join(names)) for title, names in sections.items()])
@@ -152,6 +217,7 @@ def _run(
     blocks = load_blocks(grid, flags)
     reused = [record for earlier in reuse for record in read_records(earlier)]
 
+    from regrad_bench.attack.pretrained import pretrained_label
     from regrad_bench.console import run_with_progress, tally
     from regrad_bench.environment import describe_environment
     from regrad_bench.jobs import plan_jobs
@@ -168,6 +234,8 @@ def _run(
     # The recorded command names no folder of this machine.
     if "data" in given:
         given["data"] = jobs[0].cell.data
+    if "model" in given:
+        given["model"] = tuple(map(pretrained_label, given["model"]))
     given |= {"threads": threads, "reuse": tuple(earlier.resolve().name for earlier in reuse)}
     line = _command_line(command, grid and Path(grid).name, given)
     records = run_with_progress(jobs, describe_environment(line, threads), reused, folder)
@@ -182,7 +250,9 @@ def _command_line(command: str, grid: str | None, flags: Mapping[str, Any]) -> s
     words = ["regrad", command, *([grid] if grid else [])]
     for key, values in flags.items():
         for value in values if isinstance(values, tuple) else [values]:
-            if value is not None:
+            if isinstance(value, bool):
+                words += [f"--{key}"] * value
+            elif value is not None:
                 words += [f"--{key}", str(value)]
     return shlex.join(words)
 

@@ -9,6 +9,7 @@ from tqdm import tqdm
 
 from regrad_bench.jobs import Job
 from regrad_bench.records import Environment, Record, append_record
+from regrad_bench.report.transfer import success_rate
 from regrad_bench.runner import run_jobs
 
 
@@ -42,6 +43,9 @@ def describe(record: Record) -> str:
         parts.append(f"peak memory {memory.rule.peak_bytes / memory.dense.peak_bytes:.2f}×")
     if accuracy := record.accuracy:
         parts.append(f"accuracy {accuracy.rule.mean:.1%} (dense {accuracy.dense.mean:.1%})")
+    if record.transfer and cell.attack:
+        rates = (f"{success_rate(record, name):.0%} on {name}" for name in cell.attack.victims)
+        parts.append(f"targeted success {', '.join(rates)}")
     if record.reason:
         parts.append(record.reason)
     return f"{cell.model}, batch {cell.batch}, {cell.rule}, {cell.shown_method}: {'; '.join(parts)}"

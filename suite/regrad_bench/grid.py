@@ -19,7 +19,7 @@ _Rate = Annotated[float, msgspec.Meta(gt=0, le=1e30)]  # the upper bound shuts o
 
 @dataclass(frozen=True)
 class Block:
-    """One cell for each combination of values; `layers` and `measure` apply whole to each cell."""
+    """One cell for each combination of values; `WHOLE_KEYS` apply whole to each cell."""
 
     model: tuple[str, ...]
     data: tuple[str | None, ...] = (None,)  # None: the shipped data set
@@ -34,10 +34,17 @@ class Block:
     seeds: tuple[_Count, ...] = (3,)  # how many: seeds 0, 1, ...
     layers: tuple[str, ...] = ()
     measure: tuple[str, ...] = ("speed", "memory")
+    optimizer: tuple[str, ...] = ("sgd",)
+    test_at: tuple[str, ...] = ("end",)
+    augment: tuple[bool, ...] = (False,)
+    victims: tuple[str, ...] = ()  # with these, a cell is an attack on a pretrained `model`
+    iterations: tuple[_Count, ...] = (100,)
+    images: tuple[_Count | None, ...] = (None,)  # how many to attack; None: all
 
 
 KEYS = [field.name for field in fields(Block)]
-PRODUCT_KEYS = [key for key in KEYS if key not in ("layers", "measure")]
+WHOLE_KEYS = ("layers", "measure", "victims")
+PRODUCT_KEYS = [key for key in KEYS if key not in WHOLE_KEYS]
 
 
 def grid_names() -> list[str]:

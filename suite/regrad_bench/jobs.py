@@ -1,7 +1,7 @@
 """From blocks to cells. Every name is checked here, before anything runs."""
 
 from collections.abc import Collection, Iterable, Iterator
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, fields, replace
 from functools import cache
 from itertools import product
 from typing import Any
@@ -9,15 +9,18 @@ from typing import Any
 import torch
 
 import regrad
+from regrad_bench.attack.images import DEFAULT_SIZE, find_targeted_images
+from regrad_bench.attack.pretrained import pretrained_label
 from regrad_bench.data import DEFAULT_DATA, resolve_data
 from regrad_bench.errors import UserError, unknown
 from regrad_bench.grid import PRODUCT_KEYS, Block
 from regrad_bench.layers import match_layers
+from regrad_bench.measure.optimizers import OPTIMIZERS
 from regrad_bench.models import build_model, check_model_name
-from regrad_bench.records import Cell, Recipe
+from regrad_bench.records import Attack, Cell, Recipe
 from regrad_bench.rule_specs import parse_rule
 
-MEASURES = ("speed", "memory", "accuracy")
+MEASURES = ("speed", "memory", "accuracy", "transfer")
 DTYPES = ("float32", "float64", "bfloat16", "float16")
 
 
@@ -28,6 +31,7 @@ class Job:
     cell: Cell
     source: str  # the data's name or path; the cell holds only its label
     measures: frozenset[str]
+    weights: tuple[str, ...] = ()  # names or paths of an attack's model and then its victims
 
     @property
     def layout_key(self) -> tuple[object, ...]:
@@ -51,9 +55,9 @@ def plan_jobs(blocks: Iterable[Block]) -> list[Job]:
     for block in blocks:
         _check_names(block)
         for job in _expand(block):
-            key = repr((job.cell, job.source))
+            key = repr((job.cell, job.source, job.weights))
             jobs[key] = replace(job, measures=job.measures | jobs.get(key, job).measures)
-    _check_layers(job.cell for job in jobs.values())
+    _check_layers(job.cell for job in jobs.values() if not job.cell.attack)
     return list(jobs.values())
 
 
@@ -61,25 +65,54 @@ def _expand(block: Block) -> Iterator[Job]:
     resolve = cache(resolve_data)  # a folder of images is walked once, not once a cell
     for values in product(*(getattr(block, key) for key in PRODUCT_KEYS)):
         choice: dict[str, Any] = dict(zip(PRODUCT_KEYS, values, strict=True))
+        if block.victims:
+            yield _attack_job(block, choice)
+            continue
         source = DEFAULT_DATA if choice["data"] is None else choice["data"]
-        cell = Cell(
-            model=choice["model"],
-            data=resolve(source).label,
-            size=choice["size"] or resolve(source).native_size,
-            rule=parse_rule(choice["rule"]),
-            layers=block.layers,
-            method=choice["method"],
-            device=choice["device"],
-            dtype=choice["dtype"],
-            batch=choice["batch"],
-            recipe=Recipe(choice["epochs"], choice["lr"], tuple(range(choice["seeds"]))),
-        )
+        cell = _cell(block, choice, resolve(source).label, resolve(source).native_size)
+        if cell.rule.settings.get("row_sparse") and cell.recipe.optimizer != "adam":
+            raise UserError(
+                f"{cell.rule} needs --optimizer adam: SGD's weight decay moves every row."
+            )
         yield Job(cell, source, frozenset(block.measure))
 
 
+def _attack_job(block: Block, choice: dict[str, Any]) -> Job:
+    images = find_targeted_images(choice["data"], choice["images"])
+    weights = (choice["model"], *block.victims)
+    model, *victims = labels = [pretrained_label(name) for name in weights]
+    if len(set(labels)) < len(labels):
+        raise UserError(f"An attack's models need different names, not {', '.join(labels)}.")
+    attack = Attack(tuple(victims), choice["iterations"], len(images.files))
+    cell = replace(_cell(block, choice, images.label, DEFAULT_SIZE), model=model, attack=attack)
+    return Job(cell, choice["data"], frozenset(block.measure), weights)
+
+
+def _cell(block: Block, choice: dict[str, Any], data: str, native_size: int) -> Cell:
+    recipe = {field.name: choice[field.name] for field in fields(Recipe)}
+    return Cell(
+        model=choice["model"],
+        data=data,
+        size=choice["size"] or native_size,
+        rule=parse_rule(choice["rule"]),
+        layers=block.layers,
+        method=choice["method"],
+        device=choice["device"],
+        dtype=choice["dtype"],
+        batch=choice["batch"],
+        recipe=Recipe(**recipe | {"seeds": tuple(range(choice["seeds"]))}),
+    )
+
+
 def _check_names(block: Block) -> None:
-    for model in block.model:
-        check_model_name(model)
+    if block.victims or "transfer" in block.measure:
+        if not block.victims or block.measure != ("transfer",):
+            raise UserError('An attack takes victims, and measure = "transfer" alone.')
+    else:
+        for model in block.model:
+            check_model_name(model)
+    _check_among("optimizer", block.optimizer, OPTIMIZERS)
+    _check_among("test_at", block.test_at, ("end", "best"))
     _check_among("method", block.method, regrad.method_names())
     _check_among("measure", block.measure, MEASURES)
     _check_among("dtype", block.dtype, DTYPES)

@@ -40,6 +40,18 @@ class Recipe:
     epochs: int
     lr: float
     seeds: tuple[int, ...]
+    optimizer: str = "sgd"  # with one cycle of the rate; "adam" keeps the rate constant
+    test_at: str = "end"  # or "best": where validation accuracy is highest
+    augment: bool = False  # random shifts and flips
+
+
+@dataclass(frozen=True)
+class Attack:
+    """A targeted attack on the cell's pretrained model, which takes the place of training."""
+
+    victims: tuple[str, ...]  # the models that the images are then shown to; never their paths
+    iterations: int
+    images: int
 
 
 @dataclass(frozen=True)
@@ -56,6 +68,7 @@ class Cell:
     dtype: str
     batch: int
     recipe: Recipe
+    attack: Attack | None = None
 
     @property
     def shown_method(self) -> str:
@@ -196,6 +209,21 @@ class Pruning:
 
 
 @dataclass(frozen=True)
+class Transfer:
+    """What one model makes of the attacked images."""
+
+    model: str  # a victim, or the attacked model itself
+    seed: int
+    iteration: int  # 0: the clean images
+    accuracy: float  # on the true labels
+    target_ranks: tuple[int, ...]  # of each image's target class; 1 is a success
+
+    @property
+    def successes(self) -> list[bool]:
+        return [rank == 1 for rank in self.target_ranks]
+
+
+@dataclass(frozen=True)
 class Environment:
     """The code and the machine behind a record."""
 
@@ -227,6 +255,7 @@ class Record:
     accuracy: Accuracy | None = None
     format_version: int = FORMAT_VERSION
     pruning: Pruning | None = None  # then speed, memory and accuracy are the last round's
+    transfer: tuple[Transfer, ...] = ()
 
 
 @dataclass(frozen=True)
@@ -246,10 +275,10 @@ def read_records(folder: Path) -> list[Record]:
     if not path.is_file():
         raise UserError(f"{folder} is not a run: it holds no {RECORDS_FILE}.")
     lines = enumerate(path.read_bytes().splitlines(), start=1)
-    return [_decode(line, f"{path}, line {number}") for number, line in lines if line.strip()]
+    return [decode_record(line, f"{path}, line {number}") for number, line in lines if line.strip()]
 
 
-def _decode(line: bytes, where: str) -> Record:
+def decode_record(line: bytes, where: str) -> Record:
     try:
         version = msgspec.json.decode(line, type=_Versioned).format_version
         if version != FORMAT_VERSION:

@@ -1,8 +1,8 @@
 """Rules as text: `topk:keep=0.05,scope=map`, or a user's own, `mine.py:MyRule:limit=1`."""
 
 import inspect
+import math
 from collections.abc import Callable
-from contextlib import suppress
 from typing import Any
 
 import torch
@@ -14,6 +14,7 @@ from regrad_bench.peers import Dense
 from regrad_bench.plugins import load_plugin, split_plugin
 from regrad_bench.pruning.settings import Prune
 from regrad_bench.records import RuleSpec
+from regrad_bench.settings import parse_settings
 
 Build = Callable[..., regrad.Rule | Dense]
 
@@ -30,11 +31,15 @@ def _identity(grad: Tensor, _: object) -> Tensor:
 
 
 def _straight_through(
-    fn: str = "round", on: str = "weight", clip: float | None = None
+    fn: str = "round", on: str = "weight", clip: float | None = None, step: float = 1
 ) -> regrad.Rule:
+    """`fn` in units of `step`."""
     if fn not in _ROUNDINGS:
         raise unknown("straight_through fn", str(fn), _ROUNDINGS)
-    return regrad.StraightThrough(getattr(torch, fn), on, clip)
+    if type(step) not in (int, float) or not 0 < step < math.inf:
+        raise ValueError(f"step must be a number above 0, not {step!r}")
+    rounding = getattr(torch, fn)
+    return regrad.StraightThrough(lambda tensor: step * rounding(tensor / step), on, clip)
 
 
 RULES: dict[str, Build] = {
@@ -74,18 +79,7 @@ def _builder(name: str) -> Build:
 def parse_rule(text: str) -> RuleSpec:
     """Read a rule and try its settings. They come back in the rule's own order."""
     name, rest = (part.strip() for part in split_plugin(text) or text.partition(":")[::2])
-    known = setting_names(name)
-    given = {}
-    for item in rest.split(",") if rest else ():
-        key, _, value = (part.strip() for part in item.partition("="))
-        if not key or not value:
-            raise UserError(f"Rule {text!r}: write each setting as name=value, not {item!r}.")
-        if key not in known:
-            raise unknown(f"{name} setting", key, known)
-        if key in given:
-            raise UserError(f"Rule {text!r} sets {key} twice.")
-        given[key] = _parse_value(value)
-    spec = RuleSpec(name, {key: given[key] for key in known if key in given})
+    spec = RuleSpec(name, parse_settings(f"Rule {text!r}", name, rest, setting_names(name)))
     try:
         build_rule(spec)
     except (TypeError, ValueError) as error:
@@ -95,10 +89,3 @@ def parse_rule(text: str) -> RuleSpec:
     except Exception as error:  # in the user's own code
         raise UserError(f"Rule {text!r}: {type(error).__name__}: {error}") from error
     return spec
-
-
-def _parse_value(text: str) -> bool | int | float | str:
-    for number in (int, float):
-        with suppress(ValueError):
-            return number(text)
-    return {"true": True, "false": False}.get(text.lower(), text)

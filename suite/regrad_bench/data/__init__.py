@@ -1,6 +1,6 @@
 """Labelled images, by name or by path."""
 
-from regrad_bench.data.sources import DEFAULT_DATA, data_names, resolve_data
+from regrad_bench.data.sources import DEFAULT_DATA, data_names, load_data, resolve_data
 from regrad_bench.data.splits import Data, DataSource, Split
 
-__all__ = ["DEFAULT_DATA", "Data", "DataSource", "Split", "data_names", "resolve_data"]
+__all__ = ["DEFAULT_DATA", "Data", "DataSource", "Split", "data_names", "load_data", "resolve_data"]

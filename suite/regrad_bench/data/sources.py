@@ -2,13 +2,13 @@
 
 import os
 from collections.abc import Callable
-from functools import partial
+from functools import lru_cache, partial
 from pathlib import Path
 
 from regrad_bench.data.downloads import download_source
 from regrad_bench.data.idx import idx_source
 from regrad_bench.data.image_folder import image_folder_source
-from regrad_bench.data.splits import DataSource
+from regrad_bench.data.splits import Data, DataSource
 from regrad_bench.errors import UserError, near_choices, unknown
 
 DEFAULT_DATA = "fashion-mini"
@@ -57,6 +57,12 @@ def resolve_data(name_or_path: str | Path) -> DataSource:
         raise _not_a_folder(path) if path.exists() else _not_found(str(name_or_path), path)
     except OSError as error:
         raise UserError(f"Cannot read {error.filename or path}: {error.strerror}.") from error
+
+
+@lru_cache(maxsize=1)
+def load_data(source: str, size: int) -> Data:
+    """The last set stays in memory, since the next cell most likely wants it too."""
+    return resolve_data(source).load(size)
 
 
 def _label(folder: Path) -> str:

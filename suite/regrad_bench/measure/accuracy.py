@@ -10,7 +10,8 @@ from torch import nn
 from tqdm import tqdm
 
 from regrad_bench.data import Split
-from regrad_bench.measure.workload import Attach, Workload, sgd
+from regrad_bench.measure.optimizers import denormals_flushed, rate_schedule
+from regrad_bench.measure.workload import Attach, Workload
 from regrad_bench.records import Accuracy, Cell, CurvePoint, Scores, Training
 from regrad_bench.trainings import Trainings, twin_of
 
@@ -48,9 +49,10 @@ def train(workload: Workload, attach: Attach | None, seed: int) -> Training:
     model = workload.model(attach, seed)
     order = torch.Generator().manual_seed(seed)  # its own, or a random rule would shift it
     kind = "with the rule" if attach else "dense"
-    return fit(workload, model, sgd(model, recipe.lr), order, recipe.epochs, kind)
+    return fit(workload, model, workload.optimizer(model), order, recipe.epochs, kind)
 
 
+@denormals_flushed()
 def fit(
     workload: Workload,
     model: nn.Module,
@@ -59,21 +61,20 @@ def fit(
     epochs: int,
     kind: str,
 ) -> Training:
-    """One cycle of the learning rate. `order` shuffles the data, and its seed is the training's."""
+    """Train by the cell's recipe. `order` shuffles the data, and its seed is the training's."""
     data, recipe, seed = workload.data, workload.cell.recipe, order.initial_seed()
     steps = torch.cat([workload.epoch(order) for _ in range(epochs)])
-    schedule = torch.optim.lr_scheduler.OneCycleLR(
-        optimizer, recipe.lr, total_steps=len(steps), cycle_momentum=False
-    )
+    schedule = rate_schedule(optimizer, recipe.lr, len(steps))
     points = max(epochs, FEWEST_POINTS)
     point_steps = {math.ceil(len(steps) * point / points) for point in range(1, points + 1)}
 
     curve: list[CurvePoint] = []
     losses: list[float] = []
+    best = test = -1.0
     label = f"training {kind}, seed {seed}"
     with tqdm(steps, label, unit="step", position=1, leave=False, disable=None) as bar:
         for step, indices in enumerate(bar, start=1):
-            batch = workload.batch(data.train, indices)
+            batch = workload.batch(data.train, indices, order if recipe.augment else None)
             loss = batch.loss(model(batch.images))
             losses.append(loss.item())
             if not math.isfinite(losses[-1]):
@@ -87,7 +88,9 @@ def fit(
                 validation = evaluate(workload, model, data.validation)
                 curve.append(CurvePoint(epoch, fmean(losses), validation))
                 losses.clear()
-    return Training(seed, evaluate(workload, model, data.test), diverged=False, curve=tuple(curve))
+                if validation > best if recipe.test_at == "best" else step == len(steps):
+                    best, test = validation, evaluate(workload, model, data.test)
+    return Training(seed, test, diverged=False, curve=tuple(curve))
 
 
 @torch.no_grad()

@@ -1,18 +1,21 @@
 """Does the method compute the rule, on the very model and batch that get measured?"""
 
 from collections.abc import Sequence
-from dataclasses import fields
+from dataclasses import fields, replace
+from functools import partial
 from typing import Any
+
+from torch import nn
 
 import regrad
 from regrad_bench.layers import LAYER_TYPES, hidden_layers, match_layers
-from regrad_bench.measure.workload import Workload
-from regrad_bench.records import Check, LayerCheck
+from regrad_bench.measure.workload import Attach, Batch
+from regrad_bench.records import Check, LayerCheck, Record
 
 
-def check_method(workload: Workload, rule: regrad.Rule) -> tuple[Check, str | None]:
-    """The errors by layer, and why the method is wrong (None if it is right)."""
-    cell, model, batch = workload.cell, workload.model(), workload.first_batch()
+def with_check(record: Record, model: nn.Module, batch: Batch, rule: regrad.Rule) -> Record:
+    """The record with the errors and methods by layer, and `wrong` if the check fails."""
+    cell = record.cell
     layers: Sequence[Any] | None
     if isinstance(rule, regrad.CompressSaved):  # it reads globs its own way, and covers the model
         layers = [LAYER_TYPES.get(pattern, pattern) for pattern in cell.layers] or None
@@ -26,4 +29,10 @@ def check_method(workload: Workload, rule: regrad.Rule) -> tuple[Check, str | No
         LayerCheck(*(getattr(layer, name) for name in kept)) for layer in report.layers
     )
     check = Check(report.max_error, by_layer, tuple(report.bypassed), report.cosine)
-    return check, None if report.ok else report.reason
+    record = replace(record, check=check, methods={each.name: each.method for each in by_layer})
+    return record if report.ok else replace(record, status="wrong", reason=report.reason)
+
+
+def as_checked(record: Record, rule: regrad.Rule) -> Attach:
+    """Naming each layer's method keeps `auto` from measuring a choice that was never checked."""
+    return partial(regrad.apply, rule=rule, layers=list(record.methods), method=record.methods)

@@ -4,10 +4,8 @@ from collections.abc import Callable, Sequence
 from dataclasses import replace
 from statistics import median
 
-from torch import nn
-
 from regrad_bench.measure.timing import Stopwatch, median_with_interval, time_pairs
-from regrad_bench.measure.workload import Attach, Batch, Workload, sgd
+from regrad_bench.measure.workload import Attach, Workload
 from regrad_bench.records import Layout, Speed, Speedup, StepTimes
 
 MIN_PAIRS = 10  # from nine on, the interval leaves out the most extreme pair at each end
@@ -19,8 +17,7 @@ TimedStep = Callable[[], StepTimes]
 
 
 def measure_speed(workload: Workload, attach: Attach) -> Speed:
-    batch = workload.first_batch()
-    dense, rule = timed_step(workload.model(), batch), timed_step(workload.model(attach), batch)
+    dense, rule = timed_step(workload), timed_step(workload, attach)
     return summarise(time_pairs(dense, rule, MIN_PAIRS, SECONDS))
 
 
@@ -30,20 +27,16 @@ def faster_layout(workload: Workload) -> Layout:
         replace(workload, layout="contiguous"),
         replace(workload, layout="channels_last"),
     )
-    pairs = time_pairs(
-        timed_step(first.model(), first.first_batch()),
-        timed_step(second.model(), second.first_batch()),
-        LAYOUT_PAIRS,
-        LAYOUT_SECONDS,
-    )
+    pairs = time_pairs(timed_step(first), timed_step(second), LAYOUT_PAIRS, LAYOUT_SECONDS)
     return second.layout if median(a.total / b.total for a, b in pairs) > 1 else first.layout
 
 
-def timed_step(model: nn.Module, batch: Batch) -> TimedStep:
+def timed_step(workload: Workload, attach: Attach | None = None) -> TimedStep:
     """A function that takes one training step and returns its times."""
+    model, batch = workload.model(attach), workload.first_batch()
     # At a rate of 0 the optimizer does all its work, yet the weights cannot drift towards NaN or
     # denormals, whose arithmetic runs at another speed.
-    optimizer = sgd(model, lr=0.0)
+    optimizer = workload.optimizer(model, lr=0.0)
     device = batch.images.device
 
     def step() -> StepTimes:

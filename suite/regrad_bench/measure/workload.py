@@ -9,12 +9,11 @@ from torch import Tensor, nn
 from torch.nn.functional import cross_entropy
 
 from regrad_bench.data import Data, Split
+from regrad_bench.data.augment import shift_and_flip
 from regrad_bench.errors import UserError
+from regrad_bench.measure.optimizers import OPTIMIZERS
 from regrad_bench.models import build_model
 from regrad_bench.records import Cell, Layout
-
-MOMENTUM = 0.9
-WEIGHT_DECAY = 5e-4
 
 MEMORY_FORMATS: dict[Layout, torch.memory_format] = {
     "contiguous": torch.contiguous_format,
@@ -61,8 +60,14 @@ class Workload:
             attach(model)
         return model
 
-    def batch(self, split: Split, indices: Tensor) -> Batch:
+    def optimizer(self, model: nn.Module, lr: float | None = None) -> torch.optim.Optimizer:
+        recipe = self.cell.recipe
+        return OPTIMIZERS[recipe.optimizer](model, recipe.lr if lr is None else lr)
+
+    def batch(self, split: Split, indices: Tensor, augment: torch.Generator | None = None) -> Batch:
         images, labels = split.batch(indices)
+        if augment:
+            images = shift_and_flip(images, augment)
         return Batch(images.to(**self._placement()), labels.to(self.cell.device))
 
     def epoch(self, order: torch.Generator) -> Tensor:
@@ -81,7 +86,3 @@ class Workload:
             "dtype": getattr(torch, self.cell.dtype),
             "memory_format": MEMORY_FORMATS[self.layout],
         }
-
-
-def sgd(model: nn.Module, lr: float) -> torch.optim.Optimizer:
-    return torch.optim.SGD(model.parameters(), lr, momentum=MOMENTUM, weight_decay=WEIGHT_DECAY)

@@ -1,20 +1,26 @@
 """Image classifiers by name: a few of our own, and all of torchvision's."""
 
+import inspect
 from collections.abc import Callable
+from typing import Any
 
 import torch
 from torch import nn
 
 from regrad_bench.errors import UserError, unknown
-from regrad_bench.models.small import mlp, small_cnn
+from regrad_bench.models.small import lenet, mlp, small_cnn
 from regrad_bench.models.zoo import build_zoo_model, vgg11_bn_half, zoo_names
+from regrad_bench.settings import parse_settings
 
 __all__ = ["build_model", "check_model_name", "model_names"]
 
-# A builder takes the keywords `num_classes`, `channels` and `size`.
+MAX_WIDTH = 32768
+
+# A builder takes the keywords `num_classes`, `channels` and `size`, and may have settings.
 BUILDERS: dict[str, Callable[..., nn.Module]] = {
     "small_cnn": small_cnn,
     "mlp": mlp,
+    "lenet": lenet,
     "vgg11_bn_half": vgg11_bn_half,
 }
 
@@ -23,16 +29,27 @@ def model_names() -> list[str]:
     return [*BUILDERS, *zoo_names()]
 
 
-def check_model_name(name: str) -> None:
-    """Raise a `UserError` with the near choices unless `name` is a model."""
+def check_model_name(text: str) -> tuple[str, dict[str, Any]]:
+    """The name and the settings in a text such as `mlp:width=20`, or a `UserError`."""
+    name, _, rest = text.partition(":")
     if name not in model_names():
         raise unknown("model", name, model_names())
+    parameters = inspect.signature(BUILDERS[name]).parameters.values() if name in BUILDERS else ()
+    defaults = {each.name: each.default for each in parameters if each.default is not each.empty}
+    settings = parse_settings(f"Model {text!r}", name, rest, list(defaults))
+    for key, value in settings.items():
+        if isinstance(defaults[key], bool):
+            if not isinstance(value, bool):
+                raise UserError(f"Model {text!r}: {key} is true or false.")
+        elif type(value) is not int or not 1 <= value <= MAX_WIDTH:
+            raise UserError(f"Model {text!r}: {key} is a whole number from 1 to {MAX_WIDTH}.")
+    return name, settings
 
 
 def build_model(name: str, *, num_classes: int, channels: int, size: int) -> nn.Module:
     """A new model in train mode that maps (N, channels, size, size) to (N, num_classes) logits."""
-    check_model_name(name)
-    shape = {"num_classes": num_classes, "channels": channels, "size": size}
+    name, settings = check_model_name(name)
+    shape = {"num_classes": num_classes, "channels": channels, "size": size, **settings}
     try:
         model = BUILDERS[name](**shape) if name in BUILDERS else build_zoo_model(name, **shape)
         # In eval mode this trial changes neither running statistics nor the random state.

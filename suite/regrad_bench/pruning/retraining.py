@@ -1,14 +1,21 @@
 """Train dense, then prune and retrain round by round, with one optimizer throughout."""
 
+import copy
 from dataclasses import dataclass, field, replace
 
 import torch
+from torch import nn
 
 import regrad
 from regrad_bench.measure.accuracy import evaluate, fit
-from regrad_bench.measure.workload import Workload, sgd
+from regrad_bench.measure.workload import Workload
 from regrad_bench.pruning.settings import Prune
 from regrad_bench.records import Training
+from regrad_bench.trainings import twin_of
+
+# What follows the dense training draws the same numbers whether or not that came from the cache,
+# and not those that made the initial weights.
+_SEED_OFFSET = 2**31
 
 
 @dataclass
@@ -20,24 +27,59 @@ class History:
     plans: list[regrad.PruningPlan] = field(default_factory=list)
 
 
-def prune_and_retrain(workload: Workload, prune: Prune, seed: int, commit: str | None) -> History:
-    recipe = workload.cell.recipe
-    model = workload.model(None, seed)
-    optimizer, order = sgd(model, recipe.lr), torch.Generator().manual_seed(seed)
+@dataclass
+class _Learner:
+    """All that a training needs to go on."""
 
-    def train(epochs: int, label: str) -> Training:
-        training = fit(workload, model, optimizer, order, epochs, label)
+    model: nn.Module
+    optimizer: torch.optim.Optimizer
+    order: torch.Generator
+
+    def train(self, workload: Workload, epochs: int, label: str, commit: str | None) -> Training:
+        training = fit(workload, self.model, self.optimizer, self.order, epochs, label)
         return replace(training, commit=commit)
 
-    history = History([train(recipe.epochs, "dense")])
+    def forget(self) -> None:
+        for module in self.model.modules():
+            if reset := getattr(module, "reset_parameters", None):
+                reset()
+        self.optimizer.state.clear()
+
+
+# The last twin's dense trainings by seed. Cells that differ only in how they prune share them.
+_TRAINED: dict[object, dict[int, tuple[_Learner, Training]]] = {}
+
+
+def _trained_dense(workload: Workload, seed: int, commit: str | None) -> tuple[_Learner, Training]:
+    twin = repr(twin_of(workload.cell)), workload.data, workload.layout
+    if twin not in _TRAINED:
+        _TRAINED.clear()
+    by_seed = _TRAINED.setdefault(twin, {})
+    if seed not in by_seed:
+        model = workload.model(None, seed)
+        learner = _Learner(model, workload.optimizer(model), torch.Generator().manual_seed(seed))
+        by_seed[seed] = (
+            learner,
+            learner.train(workload, workload.cell.recipe.epochs, "dense", commit),
+        )
+    return copy.deepcopy(by_seed[seed])
+
+
+def prune_and_retrain(workload: Workload, prune: Prune, seed: int, commit: str | None) -> History:
+    recipe = workload.cell.recipe
+    learner, dense = _trained_dense(workload, seed, commit)
+    torch.manual_seed(seed + _SEED_OFFSET)
+    history = History([dense])
     for number in range(prune.rounds):
         last = pruned = history.trainings[-1]
         if not last.diverged:
-            history.plans.append(prune.one_round(workload, model, optimizer))
-            accuracy = evaluate(workload, model, workload.data.test)
+            history.plans.append(prune.one_round(workload, learner.model, learner.optimizer))
+            if prune.reinit:
+                learner.forget()
+            accuracy = evaluate(workload, learner.model, workload.data.test)
             last = pruned = replace(last, test_accuracy=accuracy)
             if prune.retrain:
-                more = train(prune.retrain, f"after round {number + 1}")
+                more = learner.train(workload, prune.retrain, f"after round {number + 1}", commit)
                 start = recipe.epochs + number * prune.retrain
                 curve = (replace(point, epoch=start + point.epoch) for point in more.curve)
                 last = replace(more, curve=(*last.curve, *curve))

@@ -27,6 +27,7 @@ class Prune(regrad.Rule):
     scope: Literal["layer", "global"] = "layer"
     round_to: int = 1
     retrain: int = 1
+    reinit: bool = False  # start the pruned model again from random weights
 
     def __post_init__(self) -> None:
         if type(self.ratio) not in (int, float) or not 0 <= self.ratio < 1:
@@ -36,6 +37,8 @@ class Prune(regrad.Rule):
         for name, least in {"rounds": 1, "round_to": 1, "retrain": 0}.items():
             if type(value := getattr(self, name)) is not int or value < least:
                 raise ValueError(f"{name} must be an integer of at least {least}, not {value!r}")
+        if not isinstance(self.reinit, bool):
+            raise ValueError(f"reinit must be true or false, not {self.reinit!r}")
         if self.rounds > MAX_ROUNDS:
             raise ValueError(f"rounds is at most {MAX_ROUNDS}, not {self.rounds}")
         for name, choices in CHOICES.items():

@@ -7,7 +7,7 @@ import matplotlib.style
 from matplotlib.figure import Figure
 
 from regrad_bench.records import Record
-from regrad_bench.report import bars, frontier, lines, memory, rounds, style
+from regrad_bench.report import bars, frontier, lines, memory, rounds, style, transfer
 from regrad_bench.report.views import as_shown, of_one_size
 
 # Each is given all the `ok` records, and returns None if none has what it draws.
@@ -16,6 +16,7 @@ FIGURES: dict[str, Callable[[Sequence[Record]], Figure | None]] = {
     "accuracy_vs_speedup.png": lines.accuracy_by_speedup,
     "time_to_accuracy.png": lambda records: frontier.time_to_accuracy(of_one_size(records)),
     "pruning.png": rounds.pruning_by_round,
+    "transfer.png": transfer.transfer_by_iteration,
     "speedup_vs_kept.png": lines.speedup_by_share,
     "step_time.png": bars.step_time,
     "memory.png": bars.peak_memory,

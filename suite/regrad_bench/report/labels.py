@@ -4,7 +4,7 @@ from collections.abc import Collection, Sequence
 
 from regrad_bench.records import Record
 
-RECIPE = ("epochs", "lr", "seeds")
+RECIPE = ("epochs", "lr", "seeds", "optimizer", "test_at", "augment")
 
 
 def settings(record: Record, without: Collection[str] = ()) -> dict[str, str]:
@@ -24,13 +24,19 @@ def settings(record: Record, without: Collection[str] = ()) -> dict[str, str]:
         "epochs": counted(cell.recipe.epochs, "epoch"),
         "lr": f"lr {cell.recipe.lr:g}",
         "seeds": f"seeds {' '.join(map(str, cell.recipe.seeds))}",
+        "optimizer": "" if cell.recipe.optimizer == "sgd" else cell.recipe.optimizer,
+        "test_at": "tested at its best" if cell.recipe.test_at == "best" else "",
+        "augment": "augmented" if cell.recipe.augment else "",
         "cpu": environment.cpu,
         "threads": counted(environment.threads, "thread"),
     }
+    if attack := cell.attack:
+        words |= {"epochs": counted(attack.iterations, "iteration"), "lr": ""}
+        words |= {"data": f"{counted(attack.images, 'image')} of {cell.data}"}
     return {
         key: text
         for key, text in words.items()
-        if key not in without and key.partition(".")[0] not in without
+        if text and key not in without and key.partition(".")[0] not in without
     }
 
 

@@ -11,6 +11,7 @@ from regrad_bench.records import Check, Environment, Record, Scores, Speedup
 from regrad_bench.report.frontier import VARYING, Point, frontiers, target
 from regrad_bench.report.labels import RECIPE, counted, differences, idle_recipe, shared
 from regrad_bench.report.rounds import with_dense
+from regrad_bench.report.transfer import transfer_rows
 from regrad_bench.report.views import as_shown, of_one_size
 
 # An underscore inside a word, as in small_cnn, is plain text already.
@@ -28,6 +29,10 @@ ROUND_NOTES = (
     "Round 0 is the dense model, which has none of the epochs of retraining. FLOPs are those of "
     "one image's forward pass. The results above are the last round's."
 )
+TRANSFER_NOTES = (
+    "Iteration 0 is the clean images. Accuracy is on the true labels. The attacked model is asked "
+    "without the rule."
+)
 
 
 def render_markdown(records: Sequence[Record], figures: Mapping[str, str]) -> str:
@@ -36,7 +41,7 @@ def render_markdown(records: Sequence[Record], figures: Mapping[str, str]) -> st
         return "# Benchmark report\n\nThis run has no records.\n"
     records = as_shown(records)
     statuses = Counter(record.status for record in records)
-    trained = any(record.accuracy for record in records)
+    trained = any(record.accuracy or record.transfer for record in records)
     common = shared(records, () if trained else RECIPE)
     blocks = [
         "# Benchmark report",
@@ -44,16 +49,20 @@ def render_markdown(records: Sequence[Record], figures: Mapping[str, str]) -> st
         f"[summary.csv](summary.csv) has a row for each.",
     ]
     if common:
-        blocks.append(f"Every cell: {_text(', '.join(common.values()))}.")
+        blocks.append(f"Every cell: {plain_text(', '.join(common.values()))}.")
     with_recipe = differences(records, OWN_COLUMNS)
     brief = differences(records, [*OWN_COLUMNS, *idle_recipe(records)])
-    rows = [(r, (with_recipe if r.accuracy else brief)[i]) for i, r in enumerate(records)]
+    rows = [
+        (r, (with_recipe if r.accuracy or r.transfer else brief)[i]) for i, r in enumerate(records)
+    ]
     if passed := [_name(r, other) | _results(r) for r, other in rows if r.status == "ok"]:
         blocks += ["## Results", _table(passed), NOTES]
     if failed := [_name(r, other) | _failure(r) for r, other in rows if r.status != "ok"]:
         blocks += ["## Wrong, unsupported or in error", _table(failed)]
     if rounds := [_name(r, other) | row for r, other in rows for row in _rounds(r)]:
         blocks += ["## Pruning by round", _table(rounds), ROUND_NOTES]
+    if attacks := [_name(r, other) | row for r, other in rows for row in transfer_rows(r)]:
+        blocks += ["## Targeted transfer", _table(attacks), TRANSFER_NOTES]
     for group, points in frontiers(of_one_size(records)):
         blocks += _time_to_accuracy(group, points)
     if figures:
@@ -64,7 +73,7 @@ def render_markdown(records: Sequence[Record], figures: Mapping[str, str]) -> st
     return "\n\n".join(blocks) + "\n"
 
 
-def _text(text: str) -> str:
+def plain_text(text: str) -> str:
     """`text` on one line, with nothing left that Markdown or HTML would act on."""
     return MARKUP.sub(r"\\\g<0>", " ".join(text.split()))
 
@@ -72,7 +81,7 @@ def _text(text: str) -> str:
 def _table(rows: Sequence[Mapping[str, str]]) -> str:
     """Columns that are empty throughout are left out."""
     columns = [name for name in rows[0] if any(row[name] for row in rows)]
-    body = [[_text(row[name]) or "–" for name in columns] for row in rows]
+    body = [[plain_text(row[name]) or "–" for name in columns] for row in rows]
     return tabulate(body, columns, tablefmt="github", disable_numparse=True)
 
 
@@ -143,7 +152,7 @@ def _time_to_accuracy(group: Sequence[Record], points: Sequence[Point]) -> list[
         }
         for point in points
     ]
-    settings = _text(", ".join(shared(group, VARYING).values()))
+    settings = plain_text(", ".join(shared(group, VARYING).values()))
     note = f"{settings}. The target is a validation accuracy of {100 * goal:.2f}%."
     return ["## Time to accuracy", note, _table(rows)]
 
@@ -184,5 +193,5 @@ def _environment(environment: Environment) -> list[str]:
     }
     return [
         textwrap.indent(environment.command, "    "),
-        "\n".join(f"- {name}: {_text(value)}" for name, value in facts.items()),
+        "\n".join(f"- {name}: {plain_text(value)}" for name, value in facts.items()),
     ]

@@ -51,6 +51,9 @@ COLUMNS = {
     "flops": "pruning.last.flops",
     "dense_parameters": "pruning.dense.parameters",
     "dense_flops": "pruning.dense.flops",
+    "optimizer": "cell.recipe.optimizer",
+    "test_at": "cell.recipe.test_at",
+    "augment": "cell.recipe.augment",
 }
 FORMULA_START = r"^(?=\s*[=+\-@]|[\t\r])"
 

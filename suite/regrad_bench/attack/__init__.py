@@ -1,0 +1,1 @@
+"""Targeted transfer attacks, which stand in a cell where training would."""

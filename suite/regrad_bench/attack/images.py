@@ -1,0 +1,86 @@
+"""Images that each have a target class, laid out as in the NIPS 2017 competition."""
+
+from dataclasses import dataclass
+from pathlib import Path
+
+import pandas as pd
+import torch
+from PIL import Image, ImageOps
+from torch import Tensor
+from torchvision.transforms.v2.functional import pil_to_tensor
+
+from regrad_bench.data.splits import check_fits_in_memory
+from regrad_bench.errors import UserError
+
+DEFAULT_SIZE = 224
+TABLE, CLASS_COLUMNS = "images.csv", ("TrueLabel", "TargetClass")
+HOW_TO_GET = (
+    f"The NIPS 2017 images are the folder `dataset` of github.com/ZhengyuZhao/Targeted-Transfer, "
+    f"with {TABLE} and images/ in it. Pass that folder as --data."
+)
+
+
+@dataclass(frozen=True)
+class TargetedImages:
+    label: str
+    files: list[Path]
+    labels: Tensor  # from 0, as are the targets
+    targets: Tensor
+
+    def read(self, size: int) -> Tensor:
+        """As uint8 NCHW."""
+        check_fits_in_memory(self.label, 3 * size**2 * len(self.files), "Attack fewer images.")
+        return torch.stack([_read_image(file, size) for file in self.files])
+
+
+def find_targeted_images(source: str | None, count: int | None) -> TargetedImages:
+    """The first `count` images, or all of them. Their pixels are not read yet."""
+    if source is None:
+        raise UserError(f"An attack needs images with target classes. {HOW_TO_GET}")
+    folder = Path(source).expanduser()
+    table = _read_table(folder / TABLE)
+    if len(table) < (count or 1):
+        raise UserError(
+            f"{folder / TABLE} lists {len(table)} images, and the attack needs {count or 1}."
+        )
+    table = table[:count]
+    files = [folder / "images" / f"{name}.png" for name in table["ImageId"]]
+    if missing := [file for file in files if not file.is_file()]:
+        raise UserError(f"{TABLE} lists {missing[0]}, which is not there. {HOW_TO_GET}")
+    labels, targets = (_classes(table[column], folder / TABLE) for column in CLASS_COLUMNS)
+    return TargetedImages(folder.resolve().name, files, labels, targets)
+
+
+def _read_table(path: Path) -> pd.DataFrame:
+    if not path.is_file():
+        raise UserError(f"There is no {path}. {HOW_TO_GET}")
+    try:
+        # The columns that are read are ASCII, so the encoding of the authors' names is no matter.
+        table = pd.read_csv(
+            path,
+            dtype=str,
+            usecols=["ImageId", *CLASS_COLUMNS],
+            index_col=False,
+            skipinitialspace=True,
+            encoding_errors="replace",
+        )
+    except (OSError, ValueError) as error:
+        raise UserError(
+            f"{path} cannot be read as UTF-8 text with commas and the columns ImageId, "
+            f"{' and '.join(CLASS_COLUMNS)}: {error}"
+        ) from error
+    return table.dropna(how="all").fillna("").map(str.strip)
+
+
+def _classes(column: pd.Series, path: Path) -> Tensor:
+    if len(bad := column[~column.str.fullmatch("[1-9][0-9]{0,8}")]):
+        raise UserError(f"{path}: {column.name} counts classes from 1, and has {bad.iloc[0]!r}.")
+    return torch.tensor([int(text) - 1 for text in column])
+
+
+def _read_image(path: Path, size: int) -> Tensor:
+    try:
+        with Image.open(path) as image:
+            return pil_to_tensor(ImageOps.fit(image.convert("RGB"), (size, size)))
+    except (OSError, ValueError, Image.DecompressionBombError) as error:
+        raise UserError(f"Cannot read the image {path}: {error}") from error

@@ -1,0 +1,181 @@
+"""From records to a verdict. Accuracies are test accuracies, and differences are in points."""
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from statistics import fmean, stdev
+
+from scipy import stats
+
+from regrad_bench.papers.paper import Criterion, Finding, Verdict
+from regrad_bench.records import Record, RuleSpec, Scores, Speedup
+
+FEWEST_SEEDS = 3
+SHARE_OF_SPEEDUP = 0.8  # of the paper's: the hardware is not theirs
+FEWEST_IMAGES, FEWEST_ITERATIONS, FEWEST_SUCCESSES = 50, 100, 5
+NOT_RUN = Finding("not run", Verdict.UNTESTED)
+_ROUNDING = 1e-9  # a difference that is exactly the margin is within it
+
+
+@dataclass(frozen=True)
+class Setting:
+    """Picks a cell out of a run by what no scale and no path changes."""
+
+    rule: str  # as --rule takes it, less the epochs of retraining
+    model: str | None = None
+    batch: int | None = None
+    size: int | None = None
+
+    def find(self, records: Sequence[Record], measure: str) -> Record | None:
+        return next((r for r in records if self._fits(r) and getattr(r, measure)), None)
+
+    def scores(self, records: Sequence[Record]) -> Scores | None:
+        record = self.find(records, "accuracy")
+        return record.accuracy.rule if record and record.accuracy else None
+
+    def _fits(self, record: Record) -> bool:
+        cell = record.cell
+        settings = {k: v for k, v in cell.rule.settings.items() if k != "retrain"}
+        return (
+            record.status == "ok"
+            and str(RuleSpec(cell.rule.name, settings)).lower() == self.rule
+            and self.model in (None, cell.model)
+            and self.batch in (None, cell.batch)
+            and self.size in (None, cell.size)
+        )
+
+
+def matches(ours: Setting, other: Setting, margin: float) -> Criterion:
+    def verdict(gains: Sequence[float]) -> Verdict:
+        return Verdict.HOLDS if fmean(gains) >= -margin - _ROUNDING else Verdict.FAILS
+
+    words = f"holds if the mean is at most {margin:g} points lower"
+    return Criterion(words, lambda records: _compare(records, ours, other, verdict))
+
+
+def beats(ours: Setting, other: Setting) -> Criterion:
+    def verdict(gains: Sequence[float]) -> Verdict:
+        mean = fmean(gains)
+        if mean - stats.t.ppf(0.975, len(gains) - 1) * stats.sem(gains) > _ROUNDING:
+            return Verdict.HOLDS
+        return Verdict.IN_PART if mean > _ROUNDING else Verdict.FAILS
+
+    words = (
+        "holds if the 95% t-interval of the gain, seed by seed, is above 0; "
+        "in part if only its mean is"
+    )
+    return Criterion(words, lambda records: _compare(records, ours, other, verdict))
+
+
+def stays_under(ours: Setting, percent: float) -> Criterion:
+    def judge(records: Sequence[Record]) -> Finding:
+        if not (scores := ours.scores(records)):
+            return NOT_RUN
+        values = _percents(scores)
+        if len(values) < FEWEST_SEEDS:
+            return Finding(_spread(values), Verdict.UNTESTED)
+        return Finding(_spread(values), Verdict.HOLDS if max(values) < percent else Verdict.FAILS)
+
+    return Criterion(f"holds if every seed ends under {percent:g}%", judge)
+
+
+def speeds_up_backward(ours: Setting, published: float) -> Criterion:
+    def judge(records: Sequence[Record]) -> Finding:
+        if not ((record := ours.find(records, "speed")) and record.speed):
+            return NOT_RUN
+        speedup = record.speed.backward
+        if speedup.low >= SHARE_OF_SPEEDUP * published:
+            return Finding(_times(speedup), Verdict.HOLDS)
+        return Finding(_times(speedup), Verdict.IN_PART if speedup.low > 1 else Verdict.FAILS)
+
+    words = (
+        f"holds if the 95% interval is above {SHARE_OF_SPEEDUP:.0%} of the paper's figure; "
+        "in part if it is above 1×"
+    )
+    return Criterion(words, judge)
+
+
+def steps_faster(ours: Setting, other: Setting) -> Criterion:
+    def judge(records: Sequence[Record]) -> Finding:
+        first, second = (setting.find(records, "speed") for setting in (ours, other))
+        if not (first and first.speed and second and second.speed):
+            return NOT_RUN
+        faster, slower = first.speed.step, second.speed.step
+        text = f"{_times(faster)} against {_times(slower)}"
+        if faster.low > slower.high:
+            return Finding(text, Verdict.HOLDS)
+        return Finding(text, Verdict.IN_PART if faster.median > slower.median else Verdict.FAILS)
+
+    words = (
+        "holds if the 95% interval of the step's speed-up is above the other's; "
+        "in part if only the median is"
+    )
+    return Criterion(words, judge)
+
+
+def transfers_better(ours: Setting, other: Setting, victim: int, published: float) -> Criterion:
+    """`victim` counts from 0. `published` is the paper's gain in points."""
+
+    def judge(records: Sequence[Record]) -> Finding:
+        first, second = (setting.find(records, "transfer") for setting in (ours, other))
+        if not (first and second and (attack := first.cell.attack)):
+            return NOT_RUN
+        ruled, plain = _success_by_image(first, victim), _success_by_image(second, victim)
+        won = sum(a > b for a, b in zip(ruled, plain, strict=True))
+        lost = sum(a < b for a, b in zip(ruled, plain, strict=True))
+        text = f"{_rate(ruled)} against {_rate(plain)}"
+        too_small = attack.images < FEWEST_IMAGES or attack.iterations < FEWEST_ITERATIONS
+        if too_small or max(sum(ruled), sum(plain)) < FEWEST_SUCCESSES:
+            return Finding(text, Verdict.UNTESTED)
+        gain = 100 * (fmean(ruled) - fmean(plain))
+        if won > lost and stats.binomtest(won, won + lost).pvalue < 0.05:
+            return Finding(text, Verdict.HOLDS if gain >= published / 2 else Verdict.IN_PART)
+        return Finding(text, Verdict.IN_PART if gain >= published / 2 else Verdict.FAILS)
+
+    words = (
+        f"holds if the gain is at least {published / 2:g} points and a sign test over the images "
+        f"gives p < 0.05; in part if one of the two; not tested with under {FEWEST_IMAGES} images, "
+        f"{FEWEST_ITERATIONS} iterations or {FEWEST_SUCCESSES} successes on either side"
+    )
+    return Criterion(words, judge)
+
+
+def _compare(
+    records: Sequence[Record],
+    ours: Setting,
+    other: Setting,
+    verdict: Callable[[Sequence[float]], Verdict],
+) -> Finding:
+    first, second = ours.scores(records), other.scores(records)
+    if not (first and second):
+        return NOT_RUN
+    text = f"{_spread(_percents(first))} against {_spread(_percents(second))}"
+    gains = [a - b for a, b in zip(_percents(first), _percents(second), strict=True)]
+    return Finding(text, verdict(gains) if len(gains) >= FEWEST_SEEDS else Verdict.UNTESTED)
+
+
+def _success_by_image(record: Record, victim: int) -> list[float]:
+    """At the last iteration, as a mean over the seeds."""
+    attack = record.cell.attack
+    assert attack
+    wanted = attack.victims[victim], attack.iterations
+    by_seed = [each.successes for each in record.transfer if (each.model, each.iteration) == wanted]
+    return [fmean(seeds) for seeds in zip(*by_seed, strict=True)]
+
+
+def _percents(scores: Scores) -> list[float]:
+    return [100 * training.test_accuracy for training in scores.trainings]
+
+
+def _spread(values: Sequence[float]) -> str:
+    return f"{fmean(values):.2f}{f' ± {stdev(values):.2f}' if len(values) > 1 else ''}%"
+
+
+def _rate(successes: Sequence[float]) -> str:
+    low, high = stats.binomtest(round(sum(successes)), len(successes)).proportion_ci(
+        method="wilson"
+    )
+    return f"{100 * fmean(successes):.1f}% ({100 * low:.1f}–{100 * high:.1f})"
+
+
+def _times(speedup: Speedup) -> str:
+    return f"{speedup.median:.2f}× ({speedup.low:.2f}–{speedup.high:.2f})"
