@@ -2,11 +2,12 @@ PYTHON ?= python3
 BIN := .venv/bin
 READY := .venv/.installed
 # The newest run of `make bench`, or else the committed one.
-RUN ?= $(or $(lastword $(sort $(wildcard results/latest/*))),results/quick)
+RUN ?= $(or $(lastword $(sort $(wildcard results/latest/[0-9]*))),results/quick)
+PAPER ?= all
 # The GPU targets install nothing: they run the checkout with $(PYTHON)'s own packages.
 IN_PLACE := PYTHONPATH=$(CURDIR)/methods:$(CURDIR)/suite timeout 480 $(PYTHON)
 
-.PHONY: help bench bench-full plots test lint microbench test-gpu bench-gpu
+.PHONY: help bench bench-full reproduce plots test lint microbench test-gpu bench-gpu
 
 help: ## List these targets
 	@awk -F ':.*## ' '/^[a-z-]+:.*## / {printf "%-12s%s\n", $$1, $$2}' $(MAKEFILE_LIST)
@@ -16,6 +17,9 @@ bench: $(READY) ## Check, time and plot the quick grid, into results/latest/
 
 bench-full: $(READY) ## The headline grid: ResNet-18 at batch 64, with accuracy
 	$(BIN)/regrad bench full $(ARGS)
+
+reproduce: $(READY) ## Test the papers' claims (PAPER=name, ARGS="--data nips17=folder")
+	$(BIN)/regrad reproduce $(PAPER) $(ARGS)
 
 plots: $(READY) ## Draw a run's report and figures again (RUN=folder)
 	$(BIN)/regrad report $(RUN)

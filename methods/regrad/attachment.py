@@ -20,7 +20,7 @@ from regrad.methods import METHODS
 from regrad.methods.auto import Choice
 from regrad.methods.base import Call, Observer, masked
 from regrad.methods.hooks import hook_output
-from regrad.ops import as_op, autocast_dtype
+from regrad.ops import as_op, autocast_dtype, cast_operand
 from regrad.plan import Plan, Request
 from regrad.reach import block_fast_path, refuse_tracing, warn_if_bypassed
 from regrad.substitution import substitute_operands, substitute_output
@@ -180,8 +180,9 @@ class Attachment:
 
         # The casts that autocast would make inside the op come first, so methods see one dtype.
         if dtype := autocast_dtype(weight):
-            x, weight = _cast(x, dtype), _cast(weight, dtype)
-            bias = bias if bias is None else _cast(bias, dtype)
+            sparse = bool(plan.gradient_rule and plan.gradient_rule.gives_sparse_rows)
+            x, weight = cast_operand(x, dtype), cast_operand(weight, dtype, sparse)
+            bias = bias if bias is None else cast_operand(bias, dtype)
         op, batch, restore = as_op(settings, x, weight)
         seen = weight.dtype, weight.device, weight.shape, batch.shape
         if not torch.compiler.is_compiling() and self._chosen_for != seen:
@@ -223,8 +224,3 @@ def _note_call(attachment: Attachment) -> None:
 # What `torch.compiler.assume_constant_result` does, without importing the compiler: the call runs
 # while tracing, since a checkpoint in a graph may have no side effect.
 vars(_note_call)["_dynamo_marked_constant"] = True
-
-
-def _cast(tensor: Tensor, dtype: torch.dtype) -> Tensor:
-    eligible = tensor.is_floating_point() and tensor.dtype != torch.float64
-    return tensor.to(dtype) if eligible else tensor

@@ -160,3 +160,23 @@ def without_autocast(tensor: Tensor) -> AbstractContextManager[object]:
     if autocast_dtype(tensor) is None:  # far cheaper than switching off what is off
         return nullcontext()
     return torch.autocast(tensor.device.type, enabled=False)
+
+
+def cast_operand(tensor: Tensor, dtype: torch.dtype, sparse_grad: bool = False) -> Tensor:
+    """As autocast would cast it."""
+    if not tensor.is_floating_point() or tensor.dtype == torch.float64:
+        return tensor
+    return _SparseCast.apply(tensor, dtype) if sparse_grad else tensor.to(dtype)
+
+
+class _SparseCast(torch.autograd.Function):
+    """`Tensor.to`, whose own backward pass refuses a sparse gradient."""
+
+    @staticmethod
+    def forward(ctx: Any, tensor: Tensor, dtype: torch.dtype) -> Tensor:
+        ctx.dtype = tensor.dtype
+        return tensor.to(dtype)
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, None]:
+        return grad.to(ctx.dtype), None

@@ -90,6 +90,7 @@ def _attack_job(block: Block, choice: dict[str, Any]) -> Job:
 
 def _cell(block: Block, choice: dict[str, Any], data: str, native_size: int) -> Cell:
     recipe = {field.name: choice[field.name] for field in fields(Recipe)}
+    recipe["seeds"] = tuple(range(choice["seeds"]))
     return Cell(
         model=choice["model"],
         data=data,
@@ -100,7 +101,7 @@ def _cell(block: Block, choice: dict[str, Any], data: str, native_size: int) -> 
         device=choice["device"],
         dtype=choice["dtype"],
         batch=choice["batch"],
-        recipe=Recipe(**recipe | {"seeds": tuple(range(choice["seeds"]))}),
+        recipe=Recipe(**recipe),
     )
 
 

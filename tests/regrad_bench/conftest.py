@@ -4,8 +4,12 @@ import struct
 
 import numpy as np
 import pytest
+import torch
+from click.testing import CliRunner
+from PIL import Image
 
 from regrad_bench import runner
+from regrad_bench.cli import main
 from regrad_bench.data import resolve_data
 from regrad_bench.grid import load_blocks
 from regrad_bench.jobs import plan_jobs
@@ -64,3 +68,46 @@ def few_pairs(monkeypatch):
 def in_process(monkeypatch, few_pairs):
     """Cells run in the test's own process, where its patches reach them."""
     monkeypatch.setattr(runner.Worker, "call", lambda _, function, *args: function(*args))
+
+
+@pytest.fixture
+def regrad_command(in_process):
+    threads = torch.get_num_threads()
+    yield lambda line, *more: CliRunner().invoke(
+        main, [*line.split(), *map(str, more)], catch_exceptions=False
+    )
+    torch.set_num_threads(threads)
+
+
+@pytest.fixture(scope="session")
+def targeted(tmp_path_factory):
+    """Four noisy images, laid out as the NIPS 2017 set is."""
+    folder = tmp_path_factory.mktemp("attack") / "targeted"
+    (folder / "images").mkdir(parents=True)
+    random = np.random.default_rng(0)
+    lines = ["ImageId,URL,TrueLabel,TargetClass,Author"]
+    for number, name in enumerate(("0012", "1e10", "ab", "cd")):
+        pixels = random.integers(256, size=(40, 40, 3), dtype=np.uint8)
+        Image.fromarray(pixels).save(folder / "images" / f"{name}.png")
+        lines.append(f'{name},,{number + 1},{number + 2},"Café, Inc."')
+    (folder / "images.csv").write_text("\n".join(lines) + "\n", encoding="utf-8")
+    return folder
+
+
+@pytest.fixture(scope="session")
+def pretrained(tmp_path_factory):
+    """Folders of tiny classifiers with five classes, by their role in `dwp`."""
+    import transformers as hf
+
+    torch.manual_seed(0)
+    resnet = hf.ResNetConfig(embedding_size=8, hidden_sizes=[8, 16], depths=[1, 1], num_labels=5)
+    sizes = {"hidden_size": 8, "intermediate_size": 8, "num_hidden_layers": 1, "image_size": 32}
+    vit = hf.ViTConfig(num_attention_heads=2, num_labels=5, **sizes)
+    folders = {}
+    for role, config in {"resnet18": resnet, "resnet50": resnet, "vit": vit}.items():
+        folders[role] = folder = tmp_path_factory.mktemp("weights") / f"tiny-{role}"
+        hf.AutoModelForImageClassification.from_config(config).save_pretrained(folder)
+        hf.ViTImageProcessor(image_mean=[0.1, 0.2, 0.3], image_std=[0.5] * 3).save_pretrained(
+            folder
+        )
+    return folders

@@ -7,27 +7,16 @@ from unittest.mock import Mock
 
 import pytest
 import torch
-from click.testing import CliRunner
 
 import regrad
 from planted import FAULTS
 from regrad_bench import cell
-from regrad_bench.cli import main
 from regrad_bench.records import RECORDS_FILE, read_records
 
 
 @pytest.fixture(autouse=True)
 def empty_directory(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
-
-
-@pytest.fixture
-def regrad_command(in_process):
-    threads = torch.get_num_threads()
-    yield lambda line, *more: CliRunner().invoke(
-        main, [*line.split(), *map(str, more)], catch_exceptions=False
-    )
-    torch.set_num_threads(threads)
 
 
 @pytest.fixture

@@ -9,6 +9,7 @@ from torch import Tensor, nn
 from regrad.methods.base import OWN_CODE, Call, Job, select
 from regrad.methods.own_backward import OwnBackward, gradients_by_pick
 from regrad.ops import ConvOp, Gradients, LinearOp, Needs
+from regrad.pages import zeros_like
 from regrad.rules.base import Pick
 
 
@@ -100,7 +101,7 @@ def _on_channels(call: Call, grad: Tensor, kept: Tensor, needs: Needs) -> Gradie
         dx = torch.zeros_like(call.input).index_copy_(1, inputs, dx)
     if dw is not None:
         dw = _swap_channels(dw, len(live)) if transposed else dw
-        dw = torch.zeros_like(filters).index_copy_(0, outputs, dw)
+        dw = zeros_like(filters).index_copy_(0, outputs, dw)
         dw = _swap_channels(dw, groups) if transposed else dw
     if db is not None:
         db = db.new_zeros(len(kept)).index_copy_(0, outputs, db)

@@ -99,10 +99,11 @@ class TopK(GradientRule):
     def _sizes(self, grad: Tensor) -> Tensor:
         if self.scope == "channel":
             # float64 makes equal channels tie in any layout; slices keep the copy in the cache.
-            others = [0, *range(2, grad.dim())]
             slices = grad.detach().split(max(1, 2**17 // grad.shape[1:].numel()))
-            sums = [part.abs().sum(others, keepdim=True, dtype=torch.float64) for part in slices]
-            size = torch.stack(sums).sum(0)
+            total, wide = (torch.zeros_like(slices[0], dtype=torch.float64) for _ in range(2))
+            for part in slices:
+                total[: len(part)].add_(wide[: len(part)].copy_(part).abs_())
+            size = total.sum([0, *range(2, grad.dim())], keepdim=True)
         else:
             size = grad.detach().abs()
         return size.nan_to_num_(nan=math.inf, posinf=math.inf)

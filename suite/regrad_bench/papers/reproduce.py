@@ -75,6 +75,7 @@ def reproduce(
         torch.set_num_threads(environment.threads)
         time = tqdm.format_interval(estimate_seconds(left, done))
         click.echo(f"{paper.name}: {len(done)} cells done, {len(left)} to run in about {time}.")
+        click.echo(f"Data: {', '.join(dict.fromkeys(job.cell.data for job in jobs))}.")
         click.echo(f"Records go to {folder} as cells end. The same command resumes.")
         run_with_progress(left, environment, finished, folder)
         records = read_records(folder)

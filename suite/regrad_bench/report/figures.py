@@ -7,13 +7,15 @@ import matplotlib.style
 from matplotlib.figure import Figure
 
 from regrad_bench.records import Record
-from regrad_bench.report import bars, frontier, lines, memory, rounds, style, transfer
+from regrad_bench.report import accuracy, bars, frontier, lines, memory, rounds, style, transfer
 from regrad_bench.report.views import as_shown, of_one_size
 
 # Each is given all the `ok` records, and returns None if none has what it draws.
 FIGURES: dict[str, Callable[[Sequence[Record]], Figure | None]] = {
     "speedup.png": bars.speedup_by_method,
     "accuracy_vs_speedup.png": lines.accuracy_by_speedup,
+    "accuracy.png": accuracy.accuracy_by_setting,
+    "against_k.png": accuracy.against_k,
     "time_to_accuracy.png": lambda records: frontier.time_to_accuracy(of_one_size(records)),
     "pruning.png": rounds.pruning_by_round,
     "transfer.png": transfer.transfer_by_iteration,

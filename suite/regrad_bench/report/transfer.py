@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 from statistics import fmean, median
+from typing import Any
 
 from matplotlib.figure import Figure
 
@@ -55,7 +56,7 @@ def transfer_by_iteration(records: Sequence[Record]) -> Figure | None:
     for (group, model), (success, rank) in zip(panels, rows, strict=True):
         for record in (record for record in group if model in judges(record)):
             steps, rule = iterations(record), rule_words(record)
-            look = {"marker": "o", "color": colours[rule], "label": rule}
+            look: dict[str, Any] = {"marker": "o", "color": colours[rule], "label": rule}
             success.plot(steps, [100 * success_rate(record, model, at) for at in steps], **look)
             rank.plot(steps, [median_rank(record, model, at) for at in steps], **look)
         role = "attacked" if model == group[0].cell.model else "victim"

@@ -2,11 +2,9 @@ from unittest.mock import Mock
 
 import pytest
 import torch
-from torch import nn
 from torch.optim.optimizer import register_optimizer_step_post_hook
 
 from regrad_bench.measure import speed, timing
-from regrad_bench.measure.workload import Batch
 from regrad_bench.records import Speedup, StepTimes
 
 
@@ -54,21 +52,23 @@ def test_speed_ups_are_medians_of_ratios_with_the_sign_test_interval():
     assert (result.dense, result.rule) == (StepTimes(2, 5.5, 1), StepTimes(2, 1, 1))
 
 
-def test_each_part_of_a_step_gets_its_own_time(clock):
-    model = nn.Linear(3, 2)
-    model.register_forward_hook(lambda *_: clock.spend(1))
-    model.weight.register_hook(lambda _: clock.spend(20))
-    step = speed.timed_step(model, Batch(torch.randn(4, 3), torch.tensor([0, 1, 1, 0])))
+def test_each_part_of_a_step_gets_its_own_time(clock, make_workload):
+    def attach(model):
+        model.register_forward_hook(lambda *_: clock.spend(1))
+        model.fc1.weight.register_hook(lambda _: clock.spend(20))
+
+    step = speed.timed_step(make_workload(), attach)
     with register_optimizer_step_post_hook(lambda *_: clock.spend(300)):
         assert step() == StepTimes(forward=1, backward=20, optimizer=300)
 
 
-def test_timing_leaves_the_weights_where_they_are(make_workload):
-    workload = make_workload()
-    model = workload.model()
-    step = speed.timed_step(model, workload.first_batch())
+@pytest.mark.parametrize("optimizer", ["sgd", "adam"])
+def test_timing_leaves_the_weights_where_they_are(make_workload, optimizer):
+    workload, models = make_workload(optimizer=optimizer), []
+    step = speed.timed_step(workload, models.append)
     for _ in range(3):
         step()
+    (model,) = models
     torch.testing.assert_close(model.state_dict(), workload.model().state_dict(), rtol=0, atol=0)
 
 
@@ -82,7 +82,8 @@ def test_the_rule_is_on_one_side_only(make_workload, clock, few_pairs, monkeypat
 
 @pytest.mark.parametrize("faster", ["contiguous", "channels_last"])
 def test_the_faster_layout_wins(make_workload, few_pairs, monkeypatch, faster):
-    def timed_step(model, _batch):
+    def timed_step(workload):
+        model = workload.model()
         layout = "contiguous" if model.conv2.weight.is_contiguous() else "channels_last"
         return lambda: StepTimes(1, 1 if layout == faster else 2, 1)
 

@@ -90,6 +90,23 @@ def build_pruned(criterion="l1", **settings):
     return replace(record, pruning=r.Pruning(r.Size(4000, 10**7), tuple(rounds)))
 
 
+def build_attacked(rule, hits):
+    """`hits` of 20 images reach their target on the victim; the others leave it in 9th place."""
+    attack = r.Attack(("victim",), iterations=100, images=20)
+    record = build_record(rule=r.RuleSpec(rule, {}), measures=[], attack=attack)
+    transfer = [
+        r.Transfer(model, 0, at, 0.5, (1,) * count + (9,) * (20 - count))
+        for model, last in (("resnet18", 20), ("victim", hits))
+        for at, count in ((0, 0), (100, last))
+    ]
+    return replace(record, transfer=tuple(transfer))
+
+
+@pytest.fixture
+def make_attacked():
+    return build_attacked
+
+
 @pytest.fixture
 def make_pruned():
     return build_pruned

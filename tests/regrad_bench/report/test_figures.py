@@ -27,11 +27,26 @@ def series(axes):
 
 @pytest.mark.parametrize("name", FIGURES)
 def test_with_thirty_cells_no_text_overlaps_or_is_clipped(
-    name, thirty_records, make_record, make_pruned
+    name, thirty_records, make_record, make_pruned, make_attacked
 ):
-    longer = [make_record(recipe=Recipe(9, 0.05, (0, 1)))] if name == "time_to_accuracy.png" else []
-    pruned = [make_pruned(), make_pruned("random"), make_pruned(model="mlp", measures=["speed"])]
-    figure = FIGURES[name](thirty_records + longer + pruned * (name == "pruning.png"))
+    by_k = [
+        make_record(rule=RuleSpec("topk", {"k": k, "scope": scope}), measures=[measure])
+        for k in (5, 20, 80)
+        for scope in ("example", "channel")
+        for measure in ("speed", "accuracy")
+    ]
+    more = {
+        "time_to_accuracy.png": [make_record(recipe=Recipe(9, 0.05, (0, 1)))],
+        "pruning.png": [
+            make_pruned(),
+            make_pruned("random"),
+            make_pruned(model="mlp", measures=["speed"]),
+        ],
+        "accuracy.png": by_k,
+        "against_k.png": by_k,
+        "transfer.png": [make_attacked("dense", 3), make_attacked("pruned_weights", 9)],
+    }
+    figure = FIGURES[name](thirty_records + more.get(name, []))
     renderer = FigureCanvasAgg(figure).get_renderer()
     figure.get_layout_engine().execute(figure)
     parts = [*figure.texts, *figure.legends, *figure.axes]

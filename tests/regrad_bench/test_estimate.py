@@ -1,0 +1,10 @@
+from regrad_bench import estimate
+
+
+def test_a_dense_twin_counts_once_and_not_at_all_when_it_is_finished(make_jobs, monkeypatch):
+    monkeypatch.setattr(estimate, "_seconds_of", lambda _: 0.5)
+    rules = ["dense", "topk:k=1", "prune:rounds=2,retrain=2"]
+    jobs = make_jobs(rule=rules, epochs=3, seeds=2, measure="accuracy")
+    epoch = 0.5 * (144 // 16)
+    assert estimate.estimate_seconds(jobs) == 2 * epoch * (3 + 3 + 4)
+    assert estimate.estimate_seconds(jobs[1:2], jobs[:1]) == 2 * epoch * 3

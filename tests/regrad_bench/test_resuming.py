@@ -1,0 +1,55 @@
+import pytest
+
+from regrad_bench.errors import UserError
+from regrad_bench.records import RECORDS_FILE, Record, append_record
+from regrad_bench.resuming import resumed
+
+
+@pytest.fixture
+def run(tmp_path, make_jobs, environment):
+    """Three jobs, their records' lines, and the file that holds them. The second failed."""
+    jobs = make_jobs(batch=[2, 4, 8])
+    for job, status in zip(jobs, ("ok", "error", "wrong"), strict=True):
+        append_record(tmp_path, Record(job.cell, status, environment))
+    path = tmp_path / RECORDS_FILE
+    return jobs, path.read_bytes().splitlines(keepends=True), path
+
+
+@pytest.mark.parametrize(("cut", "kept"), [(0, [0, 2]), (1, [0, 2]), (2, [0]), (99, [0])])
+def test_errors_and_a_torn_line_are_dropped_and_the_rest_stays(run, cut, kept):
+    jobs, lines, path = run
+    path.write_bytes(b"".join(lines)[: -cut or None])
+    with resumed(path.parent, jobs) as finished:
+        assert [record.cell for record in finished] == [jobs[i].cell for i in kept]
+    assert path.read_bytes() == b"".join(lines[i] for i in kept)
+
+
+@pytest.mark.parametrize("damaged", [False, True])
+def test_another_grid_or_a_damaged_record_is_refused_and_left_alone(run, damaged):
+    jobs, lines, path = run
+    path.write_bytes(before := b"".join([*lines, b"{\n" * damaged]))
+    message = "line 4" if damaged else "other settings"
+    with (
+        pytest.raises(UserError, match=message),
+        resumed(path.parent, jobs if damaged else jobs[:2]),
+    ):
+        pass
+    assert path.read_bytes() == before
+
+
+def test_a_second_writer_is_refused_while_the_first_runs(tmp_path):
+    with (
+        resumed(tmp_path, []),
+        pytest.raises(UserError, match="Another run"),
+        resumed(tmp_path, []),
+    ):
+        pass
+    with resumed(tmp_path, []) as finished:
+        assert finished == []
+
+
+def test_a_folder_of_other_files_is_refused(tmp_path):
+    (tmp_path / "report.md").write_text("mine")
+    with pytest.raises(UserError, match="neither empty nor a run"), resumed(tmp_path, []):
+        pass
+    assert [path.name for path in tmp_path.iterdir()] == ["report.md"]
