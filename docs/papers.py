@@ -11,11 +11,16 @@ from regrad_bench.records import read_records
 
 PAGE = Path(__file__).with_suffix(".md")
 RESULTS = PAGE.parents[1] / "results"
+JPEG = "CIFAR-10 (JPEG copy)"  # what the committed runs had
+
+
+def run_link(name):
+    return f"[`{name}`](../results/{name}/verdicts.md)"
 
 
 def verdicts():
     rows = [
-        (f"[`{name}`](../results/{name}/verdicts.md)" if number == 0 else "", *row)
+        (run_link(name) if number == 0 else "", row[0].replace("CIFAR-10", JPEG), *row[1:])
         for name, paper in PAPERS.items()
         for number, row in enumerate(verdict_rows(paper, read_records(RESULTS / name)))
     ]

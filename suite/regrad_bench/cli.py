@@ -162,22 +162,18 @@ def reproduce(
     papers = steps.papers_named(names)
     if out and len(papers) > 1:
         raise UserError("--out holds one run, so it takes one NAME.")
-    given = {
-        "data": steps.given_inputs("data", data, papers),
-        "weights": steps.given_inputs("weights", weights, papers),
-    }
-    plans = [steps.plan(paper, scale, given["data"] | given["weights"], device) for paper in papers]
-    records = []
-    for paper, jobs in zip(papers, plans, strict=True):
-        flags: dict[str, Any] = {
-            key: steps.recorded_inputs(given[key], getattr(paper, key)) for key in given
-        }
-        flags |= {"quick": quick, "full": full, "untimed": untimed, "threads": threads}
-        line = _command_line("reproduce", paper.name, flags | {"device": device})
+    given = steps.given_inputs("data", data, papers) | steps.given_inputs(
+        "weights", weights, papers
+    )
+    switches = {"quick": quick, "full": full, "untimed": untimed, "threads": threads}
+    runs = []
+    for paper in papers:
+        jobs = steps.plan(paper, scale, given, device)
+        flags = {**steps.recorded_inputs(paper, given), **switches, "device": device}
+        environment = describe_environment(_command_line("reproduce", paper.name, flags), threads)
         folder = out or LATEST / f"{paper.name}-{scale}".removesuffix("-standard")
-        environment = describe_environment(line, threads)
-        records += steps.reproduce(paper, jobs, folder, environment, untimed=untimed)
-    _exit_on_failure(records)
+        runs.append(steps.Run(paper, jobs, folder, environment))
+    _exit_on_failure(steps.reproduce(runs, untimed=untimed))
 
 
 @main.command(name="list")
@@ -217,7 +213,6 @@ def _run(
     blocks = load_blocks(grid, flags)
     reused = [record for earlier in reuse for record in read_records(earlier)]
 
-    from regrad_bench.attack.pretrained import pretrained_label
     from regrad_bench.console import run_with_progress, tally
     from regrad_bench.environment import describe_environment
     from regrad_bench.jobs import plan_jobs
@@ -235,7 +230,7 @@ def _run(
     if "data" in given:
         given["data"] = jobs[0].cell.data
     if "model" in given:
-        given["model"] = tuple(map(pretrained_label, given["model"]))
+        given["model"] = tuple(dict.fromkeys(job.cell.model for job in jobs))
     given |= {"threads": threads, "reuse": tuple(earlier.resolve().name for earlier in reuse)}
     line = _command_line(command, grid and Path(grid).name, given)
     records = run_with_progress(jobs, describe_environment(line, threads), reused, folder)

@@ -69,7 +69,10 @@ class _Replaced(torch.autograd.Function):
         needs = Needs(*ctx.needs_input_grad[:3])
         with without_autocast(grad):
             if grad.numel() == 0:
-                return *call.op.backward(grad, x, weight, needs), None, None
+                dx, dw, db = call.op.backward(grad, x, weight, needs)
+                if dw is not None and call.rule and call.rule.gives_sparse_rows:
+                    dw = dw.to_sparse(1)
+                return dx, dw, db, None, None
             return *ctx.method.backward(call, grad, needs), None, None
 
 

@@ -54,7 +54,7 @@ def _taylor(family: Family) -> Tensor:
                 "which has none. Prune after backward() and before zero_grad(); if the layer is "
                 f"frozen, leave {label(family.name)!r} out of layers="
             )
-        changes.append((_rows(member, _weight(member)) * _rows(member, grad)).sum(1))
+        changes.append((_rows(member, _weight(member)) * _rows(member, grad.to_dense())).sum(1))
     return _sum(family, members, changes).abs()
 
 

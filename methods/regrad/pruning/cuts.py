@@ -115,6 +115,8 @@ def cut_tensors(layer: nn.Module, cut: Cut) -> Iterator[tuple[str, Tensor]]:
 
 def sliced(layer: Any, cut: Cut, tensor: Tensor) -> Tensor:
     """What is left of one of the layer's tensors, or of its gradient or optimizer state."""
+    if tensor.is_sparse:
+        return sliced(layer, cut, tensor.to_dense()).to_sparse(tensor.sparse_dim())
     if tensor.dim() == 1 or not mixes_channels(layer):
         return without(tensor, 0, cut.removed_outputs)
     rows, columns = cut.removed_outputs, cut.removed_inputs

@@ -20,6 +20,7 @@ _ELEMENTWISE = (
     optim.SGD,
     optim.Adam,
     optim.AdamW,
+    optim.SparseAdam,
     optim.RMSprop,
     optim.Adagrad,
     optim.Adadelta,

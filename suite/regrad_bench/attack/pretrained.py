@@ -1,5 +1,6 @@
 """Pretrained classifiers, by their name on the Hugging Face Hub or from a folder."""
 
+import re
 from pathlib import Path
 from typing import Any
 
@@ -8,6 +9,12 @@ from torch import Tensor, nn
 from torchvision.transforms.v2.functional import normalize, resize
 
 from regrad_bench.errors import UserError
+
+_HUB_NAME = re.compile(r"\w[\w.-]*(/\w[\w.-]*)?")
+_HOW_TO_GET = (
+    "Name an image classifier on huggingface.co, or a folder made by "
+    "`hf download NAME --local-dir FOLDER`."
+)
 
 
 class Pretrained(nn.Module):
@@ -28,7 +35,11 @@ class Pretrained(nn.Module):
 def pretrained_label(source: str) -> str:
     """What a record calls the model: never a path."""
     path = Path(source).expanduser()
-    return path.resolve().name if path.is_dir() else source
+    if path.is_dir():
+        return path.resolve().name
+    if path.exists() or not _HUB_NAME.fullmatch(source):
+        raise UserError(f"{source} is neither a folder nor a model's name. {_HOW_TO_GET}")
+    return source
 
 
 def load_pretrained(source: str, device: str, dtype: str) -> Pretrained:
@@ -52,8 +63,7 @@ def load_pretrained(source: str, device: str, dtype: str) -> Pretrained:
     except Exception as error:  # the hub, the file system and safetensors each have their own
         cause = str(error).strip().partition("\n")[0]
         raise UserError(
-            f"Cannot load the pretrained model {source} ({cause}). Name an image classifier on "
-            "huggingface.co, or a folder made by `hf download NAME --local-dir FOLDER`."
+            f"Cannot load the pretrained model {source} ({cause}). {_HOW_TO_GET}"
         ) from error
     if missing := sorted(loading["missing_keys"]):
         raise UserError(f"{source} has no weights for {missing[0]}, which would stay random.")

@@ -12,7 +12,6 @@ from regrad_bench.records import Record, RuleSpec, Scores, Speedup
 FEWEST_SEEDS = 3
 SHARE_OF_SPEEDUP = 0.8  # of the paper's: the hardware is not theirs
 FEWEST_IMAGES, FEWEST_ITERATIONS, FEWEST_SUCCESSES = 50, 100, 5
-NOT_RUN = Finding("not run", Verdict.UNTESTED)
 _ROUNDING = 1e-9  # a difference that is exactly the margin is within it
 
 
@@ -26,18 +25,18 @@ class Setting:
     size: int | None = None
 
     def find(self, records: Sequence[Record], measure: str) -> Record | None:
-        return next((r for r in records if self._fits(r) and getattr(r, measure)), None)
+        passed = (record for record in records if self.fits(record) and record.status == "ok")
+        return next((record for record in passed if getattr(record, measure)), None)
 
     def scores(self, records: Sequence[Record]) -> Scores | None:
         record = self.find(records, "accuracy")
         return record.accuracy.rule if record and record.accuracy else None
 
-    def _fits(self, record: Record) -> bool:
+    def fits(self, record: Record) -> bool:
         cell = record.cell
         settings = {k: v for k, v in cell.rule.settings.items() if k != "retrain"}
         return (
-            record.status == "ok"
-            and str(RuleSpec(cell.rule.name, settings)).lower() == self.rule
+            str(RuleSpec(cell.rule.name, settings)).lower() == self.rule
             and self.model in (None, cell.model)
             and self.batch in (None, cell.batch)
             and self.size in (None, cell.size)
@@ -69,7 +68,7 @@ def beats(ours: Setting, other: Setting) -> Criterion:
 def stays_under(ours: Setting, percent: float) -> Criterion:
     def judge(records: Sequence[Record]) -> Finding:
         if not (scores := ours.scores(records)):
-            return NOT_RUN
+            return _missing(records, ours)
         values = _percents(scores)
         if len(values) < FEWEST_SEEDS:
             return Finding(_spread(values), Verdict.UNTESTED)
@@ -78,19 +77,20 @@ def stays_under(ours: Setting, percent: float) -> Criterion:
     return Criterion(f"holds if every seed ends under {percent:g}%", judge)
 
 
-def speeds_up_backward(ours: Setting, published: float) -> Criterion:
+def speeds_up_backward(
+    ours: Setting, published: float, share: float = SHARE_OF_SPEEDUP
+) -> Criterion:
+    """It holds from `share` of the `published` speed-up."""
+
     def judge(records: Sequence[Record]) -> Finding:
         if not ((record := ours.find(records, "speed")) and record.speed):
-            return NOT_RUN
+            return _missing(records, ours)
         speedup = record.speed.backward
-        if speedup.low >= SHARE_OF_SPEEDUP * published:
+        if speedup.low >= share * published:
             return Finding(_times(speedup), Verdict.HOLDS)
         return Finding(_times(speedup), Verdict.IN_PART if speedup.low > 1 else Verdict.FAILS)
 
-    words = (
-        f"holds if the 95% interval is above {SHARE_OF_SPEEDUP:.0%} of the paper's figure; "
-        "in part if it is above 1×"
-    )
+    words = f"holds if the 95% interval is above {share * published:.3g}×; in part if above 1×"
     return Criterion(words, judge)
 
 
@@ -98,7 +98,7 @@ def steps_faster(ours: Setting, other: Setting) -> Criterion:
     def judge(records: Sequence[Record]) -> Finding:
         first, second = (setting.find(records, "speed") for setting in (ours, other))
         if not (first and first.speed and second and second.speed):
-            return NOT_RUN
+            return _missing(records, ours, other)
         faster, slower = first.speed.step, second.speed.step
         text = f"{_times(faster)} against {_times(slower)}"
         if faster.low > slower.high:
@@ -118,7 +118,7 @@ def transfers_better(ours: Setting, other: Setting, victim: int, published: floa
     def judge(records: Sequence[Record]) -> Finding:
         first, second = (setting.find(records, "transfer") for setting in (ours, other))
         if not (first and second and (attack := first.cell.attack)):
-            return NOT_RUN
+            return _missing(records, ours, other)
         ruled, plain = _success_by_image(first, victim), _success_by_image(second, victim)
         won = sum(a > b for a, b in zip(ruled, plain, strict=True))
         lost = sum(a < b for a, b in zip(ruled, plain, strict=True))
@@ -133,10 +133,15 @@ def transfers_better(ours: Setting, other: Setting, victim: int, published: floa
 
     words = (
         f"holds if the gain is at least {published / 2:g} points and a sign test over the images "
-        f"gives p < 0.05; in part if one of the two; not tested with under {FEWEST_IMAGES} images, "
-        f"{FEWEST_ITERATIONS} iterations or {FEWEST_SUCCESSES} successes on either side"
+        f"gives p < 0.05; in part if one of the two; not tested with under {FEWEST_IMAGES} images "
+        f"or {FEWEST_ITERATIONS} iterations, or if neither side has {FEWEST_SUCCESSES} successes"
     )
     return Criterion(words, judge)
+
+
+def _missing(records: Sequence[Record], *settings: Setting) -> Finding:
+    failed = [r.status for r in records if r.status != "ok" and any(s.fits(r) for s in settings)]
+    return Finding(f"a cell ended as `{failed[0]}`" if failed else "not run", Verdict.UNTESTED)
 
 
 def _compare(
@@ -147,8 +152,10 @@ def _compare(
 ) -> Finding:
     first, second = ours.scores(records), other.scores(records)
     if not (first and second):
-        return NOT_RUN
+        return _missing(records, ours, other)
     text = f"{_spread(_percents(first))} against {_spread(_percents(second))}"
+    if any(training.diverged for training in second.trainings):
+        return Finding(f"{text}, which diverged", Verdict.UNTESTED)
     gains = [a - b for a, b in zip(_percents(first), _percents(second), strict=True)]
     return Finding(text, verdict(gains) if len(gains) >= FEWEST_SEEDS else Verdict.UNTESTED)
 

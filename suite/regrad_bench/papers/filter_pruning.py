@@ -39,17 +39,17 @@ PAPER = Paper(
     data={"cifar10": "cifar10"},
     claims=(
         Claim(
-            "a third fewer FLOPs cost no accuracy after retraining",
+            "a third fewer FLOPs cost no accuracy on CIFAR-10, after retraining",
             "93.40% against 93.25%",
             matches(Setting(L1), Setting(UNPRUNED), 0.5),
         ),
         Claim(
-            "that beats the same small network trained from scratch",
+            "on CIFAR-10, that beats the same small network trained from scratch",
             "93.40% against 93.12%",
             beats(Setting(L1), Setting(SCRATCH)),
         ),
         Claim(
-            "removing the smallest filters beats removing random ones, after retraining",
+            "on CIFAR-10, the smallest filters are a better choice than random ones",
             "no figure",
             beats(Setting(L1), Setting(RANDOM)),
         ),

@@ -9,7 +9,7 @@ from regrad_bench.papers.paper import Claim, Inputs, Paper, Scale
 BATCH, UNIFIED_BATCH, WIDE_BATCH = 10, 50, 1024
 NARROW, WIDE = "mlp:width=20", "mlp:width=8192"
 WIDE_SPEEDUPS = {8: 11.8, 64: 9.7, 512: 3.6}  # by k, on a GTX 1080
-MARGIN = 0.2
+MARGIN, GOAL = 0.2, 10
 
 
 def per_example(k: int) -> str:
@@ -107,6 +107,14 @@ PAPER = Paper(
                 speeds_up_backward(_at(unified(k), WIDE_BATCH), speedup),
             )
             for k, speedup in WIDE_SPEEDUPS.items()
+        ),
+        *(
+            Claim(
+                f"there, k=64 reaches our own goal of {GOAL}×, with a {kind} weight gradient",
+                "no figure",
+                speeds_up_backward(_at(unified(64, row_sparse), WIDE_BATCH), GOAL, share=1),
+            )
+            for kind, row_sparse in {"dense": False, "row-sparse": True}.items()
         ),
         Claim(
             "there, at k=64, updating only the touched rows speeds up the step further",

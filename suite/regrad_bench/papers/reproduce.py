@@ -1,7 +1,8 @@
 """`regrad reproduce`: a paper's grid, run or resumed, and its verdicts."""
 
-from collections.abc import Mapping, Sequence
-from dataclasses import replace
+from collections.abc import Callable, Mapping, Sequence
+from contextlib import ExitStack
+from dataclasses import dataclass, replace
 from pathlib import Path
 
 import click
@@ -21,6 +22,14 @@ from regrad_bench.papers.verdicts import COLUMNS, VERDICTS_FILE, render_verdicts
 from regrad_bench.records import Environment, Record, read_records
 from regrad_bench.report import write_report
 from regrad_bench.resuming import resumed
+
+
+@dataclass(frozen=True)
+class Run:
+    paper: Paper
+    jobs: Sequence[Job]
+    folder: Path
+    environment: Environment
 
 
 def papers_named(names: Sequence[str]) -> list[Paper]:
@@ -62,31 +71,55 @@ def plan(paper: Paper, scale: Scale, given: Inputs, device: str) -> list[Job]:
     return plan_jobs(replace(block, device=(device,)) for block in blocks)
 
 
-def reproduce(
-    paper: Paper, jobs: Sequence[Job], folder: Path, environment: Environment, *, untimed: bool
-) -> list[Record]:
-    """Run the cells that the folder lacks. Gives all its records."""
-    with resumed(folder, jobs) as finished:
-        cells = [record.cell for record in finished]
-        done = [job for job in jobs if job.cell in cells]
-        left = [
-            job for job in jobs if job not in done and not (untimed and "speed" in job.measures)
-        ]
-        torch.set_num_threads(environment.threads)
-        time = tqdm.format_interval(estimate_seconds(left, done))
-        click.echo(f"{paper.name}: {len(done)} cells done, {len(left)} to run in about {time}.")
-        click.echo(f"Data: {', '.join(dict.fromkeys(job.cell.data for job in jobs))}.")
-        click.echo(f"Records go to {folder} as cells end. The same command resumes.")
-        run_with_progress(left, environment, finished, folder)
-        records = read_records(folder)
-        write_report(folder)
-        (folder / VERDICTS_FILE).write_text(render_verdicts(paper, records), encoding="utf-8")
+def recorded_inputs(paper: Paper, given: Mapping[str, str]) -> dict[str, tuple[str, ...]]:
+    """The flags that concern this paper, with no folder of this machine."""
+
+    def named(roles: Inputs, label: Callable[[str], str]) -> tuple[str, ...]:
+        return tuple(f"{role}={label(given[role])}" for role in roles if role in given)
+
+    return {
+        "data": named(paper.data, lambda source: Path(source).resolve().name),
+        "weights": named(paper.weights, pretrained_label),
+    }
+
+
+def reproduce(runs: Sequence[Run], *, untimed: bool) -> list[Record]:
+    """Run the cells that the folders lack, and give all their records.
+
+    Every estimate comes first, so that missing data or weights show before hours are spent.
+    """
+    with ExitStack() as folders:
+        finished = [folders.enter_context(resumed(run.folder, run.jobs)) for run in runs]
+        left = [_announce(run, done, untimed) for run, done in zip(runs, finished, strict=True)]
+        by_run = [_finish(*each) for each in zip(runs, left, finished, strict=True)]
+    return [record for records in by_run for record in records]
+
+
+def _announce(run: Run, finished: Sequence[Record], untimed: bool) -> list[Job]:
+    """The jobs that are left."""
+    cells, threads = [record.cell for record in finished], run.environment.threads
+    done = [job for job in run.jobs if job.cell in cells]
+    left = [job for job in run.jobs if job not in done]
+    left = [job for job in left if not (untimed and "speed" in job.measures)]
+    others = {record.environment.threads for record in finished if record.speed} - {threads}
+    if others and any("speed" in job.measures for job in left):
+        raise UserError(f"{run.folder} was timed with --threads {others.pop()}. Give the same.")
+    torch.set_num_threads(threads)
+    time = tqdm.format_interval(estimate_seconds(left, done))
+    data = " and ".join(dict.fromkeys(job.cell.data for job in run.jobs))
+    click.echo(
+        f"{run.paper.name} on {data}: {len(done)} cells done, {len(left)} to run in about {time}."
+    )
+    return left
+
+
+def _finish(run: Run, left: Sequence[Job], finished: Sequence[Record]) -> list[Record]:
+    click.echo(f"\nRecords go to {run.folder} as cells end. The same command resumes.")
+    run_with_progress(left, run.environment, finished, run.folder)
+    records, page = read_records(run.folder), run.folder / VERDICTS_FILE
+    write_report(run.folder)
+    page.write_text(render_verdicts(run.paper, records), encoding="utf-8")
     click.echo(f"{tally(records)}.\n")
-    click.echo(tabulate(verdict_rows(paper, records), COLUMNS, maxcolwidths=[40, 24, 24, None]))
-    click.echo(f"\nVerdicts: {folder / VERDICTS_FILE}")
+    click.echo(tabulate(verdict_rows(run.paper, records), COLUMNS, maxcolwidths=[40, 24, 24, None]))
+    click.echo(f"\nVerdicts: {page}")
     return records
-
-
-def recorded_inputs(given: Mapping[str, str], roles: Inputs) -> tuple[str, ...]:
-    """As `role=name`, with no folder of this machine."""
-    return tuple(f"{role}={pretrained_label(given[role])}" for role in roles if role in given)

@@ -63,5 +63,6 @@ PAPER = Paper(
         "The protocol is ours: meProp's MLP and optimizer on MNIST, at batch 100.",
         "Every layer's weights are multiples of 1/32, or ±1/32. The network has no biases, which "
         "would learn on their own.",
+        "The true gradient is `clip=0`: zero for every weight but an exact 0, as autograd gives.",
     ),
 )

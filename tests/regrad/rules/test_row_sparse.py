@@ -1,4 +1,5 @@
 import copy
+from functools import partial
 
 import pytest
 import torch
@@ -76,3 +77,27 @@ def test_large_zeros_keep_the_layout():
     like = torch.empty(2**12, 2**11 + 1).T
     zeros = pages.zeros_like(like)
     assert (zeros.shape, zeros.stride(), zeros.count_nonzero()) == (like.shape, like.stride(), 0)
+
+
+@pytest.mark.parametrize("kind", [torch.optim.SparseAdam, partial(torch.optim.SGD, momentum=0.9)])
+def test_filters_can_be_removed_between_a_sparse_gradient_and_its_step(kind):
+    whole = nn.Sequential(nn.Linear(3, 6), nn.Linear(6, 2))
+    pruned, x = copy.deepcopy(whole), torch.randn(4, 3)
+    for model in (whole, pruned):
+        regrad.apply(model, regrad.TopK(k=2, row_sparse=True), "0")
+        optimizer = kind([model[0].weight], lr=0.1)
+        model(x).square().sum().backward()
+        optimizer.step()
+        if model is pruned:
+            regrad.prune_filters(model, x, filters={"0": [1, 4]}, optimizer=optimizer)
+        optimizer.step()
+    torch.testing.assert_close(pruned[0].weight, whole[0].weight[[0, 2, 3, 5]])
+    regrad.prune_filters(pruned, x, 0.5, criterion="taylor")
+    assert pruned[0].weight.grad.is_sparse
+
+
+def test_an_empty_batch_touches_no_row():
+    layer = nn.Linear(3, 4)
+    with regrad.apply(layer, regrad.TopK(k=1, row_sparse=True)):
+        layer(torch.empty(0, 3)).sum().backward()
+    assert layer.weight.grad.coalesce().indices().numel() == 0

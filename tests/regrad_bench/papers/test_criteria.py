@@ -26,7 +26,9 @@ def pair(make_jobs, environment):
 
 
 def trained(percents):
-    scores = scores_of([r.Training(i, each / 100, False, ()) for i, each in enumerate(percents)])
+    scores = scores_of(
+        [r.Training(i, each / 100, each == 0, ()) for i, each in enumerate(percents)]
+    )
     return {"accuracy": r.Accuracy(scores, scores)}
 
 
@@ -99,5 +101,12 @@ def test_verdicts_on_transfer(pair, ours, other, published, verdict):
 
 def test_a_cell_that_failed_or_is_missing_gives_no_verdict(pair):
     ours, other = pair(trained, [1, 2, 3], [1, 2, 3])
-    for records in ([other], [replace(ours, status="error"), other]):
-        assert criteria.matches(OURS, OTHER, 1).judge(records) == ("not run", UNTESTED)
+    judge = criteria.matches(OURS, OTHER, 1).judge
+    assert judge([other]) == ("not run", UNTESTED)
+    assert judge([replace(ours, status="wrong"), other]) == ("a cell ended as `wrong`", UNTESTED)
+
+
+def test_divergence_counts_against_the_rule_but_never_for_it(pair):
+    judge = criteria.matches(OURS, OTHER, 1).judge
+    assert judge(pair(trained, [90, 90, 0], [90, 90, 90])).verdict == FAILS
+    assert judge(pair(trained, [70, 70, 70], [90, 90, 0])).verdict == UNTESTED

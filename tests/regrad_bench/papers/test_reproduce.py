@@ -47,6 +47,18 @@ def test_a_second_call_runs_only_what_is_left(regrad_command, stripes):
     assert Path("run", RECORDS_FILE).read_bytes().startswith(before)
     assert len(read_records(Path("run"))) == 9
 
+    Path("run", RECORDS_FILE).write_bytes(Path("run", RECORDS_FILE).read_bytes()[:-9])
+    assert "was timed with --threads" in regrad_command(line, stripes, "--threads", 99).output
+
+
+def test_missing_weights_show_before_any_paper_runs(regrad_command, inputs):
+    others = [flag for flag in inputs if "=vit=" not in flag]
+    Path("empty").mkdir()
+    for source in ("empty", "/nowhere/vit"):
+        result = regrad_command(f"reproduce meprop dwp --quick --weights vit={source}", *others)
+        assert (result.exit_code, "hf download" in result.output) == (2, True)
+        assert not any(path.read_bytes() for path in Path().rglob(RECORDS_FILE))
+
 
 @pytest.mark.parametrize("name", [name for name in PAPERS if name != "dwp"])
 def test_the_full_protocol_can_be_planned_and_is_longer(name):
