@@ -1,5 +1,6 @@
 """Images that each have a target class, laid out as in the NIPS 2017 competition."""
 
+import csv
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -56,20 +57,16 @@ def _read_table(path: Path) -> pd.DataFrame:
         raise UserError(f"There is no {path}. {HOW_TO_GET}")
     try:
         # The columns that are read are ASCII, so the encoding of the authors' names is no matter.
-        table = pd.read_csv(
-            path,
-            dtype=str,
-            usecols=["ImageId", *CLASS_COLUMNS],
-            index_col=False,
-            skipinitialspace=True,
-            encoding_errors="replace",
-        )
-    except (OSError, ValueError) as error:
-        raise UserError(
-            f"{path} cannot be read as UTF-8 text with commas and the columns ImageId, "
-            f"{' and '.join(CLASS_COLUMNS)}: {error}"
-        ) from error
-    return table.dropna(how="all").fillna("").map(str.strip)
+        with path.open(encoding="utf-8-sig", errors="replace", newline="") as file:
+            table = pd.read_csv(file, sep=None, engine="python", dtype=str, index_col=False)
+    except (OSError, ValueError, csv.Error) as error:
+        raise UserError(f"{path} cannot be read as a table in UTF-8: {error}") from error
+    spelling = {name.lower(): name for name in ("ImageId", *CLASS_COLUMNS)}
+    table = table.rename(columns=lambda name: spelling.get(name.strip().lower(), name))
+    for name in spelling.values():
+        if list(table.columns).count(name) != 1:
+            raise UserError(f"The first line of {path} must name one column {name}, in UTF-8.")
+    return table[list(spelling.values())].dropna(how="all").fillna("").map(str.strip)
 
 
 def _classes(column: pd.Series, path: Path) -> Tensor:

@@ -54,11 +54,15 @@ def test_pickled_weights_are_never_read(pretrained, tmp_path, monkeypatch):
 
 
 @pytest.mark.parametrize(
-    ("encoding", "newline"), [("utf-8", "\n"), ("utf-8-sig", "\r\n"), ("cp1252", "\r\n")]
+    ("encoding", "newline", "comma"),
+    [("utf-8", "\n", ", "), ("utf-8-sig", "\r\n", "\t"), ("cp1252", "\r\n", ";")],
 )
-def test_the_table_reads_the_same_however_it_was_saved(targeted, tmp_path, encoding, newline):
+def test_the_table_reads_the_same_however_it_was_saved(
+    targeted, tmp_path, encoding, newline, comma
+):
     folder = shutil.copytree(targeted, tmp_path / "copy")
     text = (folder / "images.csv").read_text("utf-8") + ",,,,\n\n"
+    text = text.replace("TrueLabel", "truelabel").replace("é, ", "é ").replace(",", comma)
     (folder / "images.csv").write_text(text, encoding, newline=newline)
     found = find_targeted_images(str(folder), None)
     assert [file.stem for file in found.files] == ["0012", "1e10", "ab", "cd"]
