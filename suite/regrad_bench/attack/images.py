@@ -66,7 +66,8 @@ def _read_table(path: Path) -> pd.DataFrame:
     for name in spelling.values():
         if list(table.columns).count(name) != 1:
             raise UserError(f"The first line of {path} must name one column {name}, in UTF-8.")
-    return table[list(spelling.values())].dropna(how="all").fillna("").map(str.strip)
+    table = table[list(spelling.values())].fillna("").map(str.strip)
+    return table[table.ne("").any(axis=1)]
 
 
 def _classes(column: pd.Series, path: Path) -> Tensor:
