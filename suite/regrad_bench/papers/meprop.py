@@ -26,7 +26,7 @@ def blocks(scale: Scale, inputs: Inputs) -> list[Block]:
         model=("mlp",),
         data=(inputs["mnist"],),
         size=(28,),
-        rule=("dense", *map(per_example, (20,) if quick else (5, 20, 80))),
+        rule=("dense", *map(per_example, (20,) if quick else (20, 80))),
         batch=(BATCH,),
         epochs=({"quick": 1, "standard": 10, "full": 20}[scale],),
         lr=(1e-3,),
@@ -39,7 +39,11 @@ def blocks(scale: Scale, inputs: Inputs) -> list[Block]:
     in_unison = replace(trained, rule=("dense", *together), batch=(UNIFIED_BATCH,))
     # A recipe of its own keeps each timed cell apart from the trained one, for --untimed.
     timed = replace(
-        trained, rule=trained.rule[1:], measure=("speed",), seeds=(1,), test_at=("end",)
+        trained,
+        rule=tuple(map(per_example, (20,) if quick else (5, 20, 80))),
+        measure=("speed",),
+        seeds=(1,),
+        test_at=("end",),
     )
     grid = [
         trained,
