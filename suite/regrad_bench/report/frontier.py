@@ -1,7 +1,7 @@
 """Accuracy against the time that training takes: steps × the measured time of a step."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from statistics import fmean, median
 
 from matplotlib.axes import Axes
@@ -35,27 +35,28 @@ def frontiers(records: Sequence[Record]) -> list[tuple[list[Record], list[Point]
     """Each group of cells that differ in rule and recipe alone, with its points, quickest first.
 
     A group with one recipe has no frontier. The recipe does not change the time of a step, so a
-    rule that was timed once is timed for all its recipes.
+    rule that was timed once is timed for all its recipes, on whatever machine they were trained.
     """
     found = []
-    for group in grouped([record for record in records if record.status == "ok"], *VARYING):
-        points = _points(group)
-        if len({(point.recipe.epochs, point.recipe.lr) for point in points}) > 1:
-            found.append((group, sorted(points, key=lambda point: point.seconds)))
+    for alike in grouped([r for r in records if r.status == "ok"], *VARYING, "cpu", "threads"):
+        for timed in grouped([record for record in alike if record.speed], *VARYING):
+            machine = timed[0].environment
+            group = timed + [replace(r, environment=machine) for r in alike if not r.speed]
+            points = _points(group)
+            if len({(point.recipe.epochs, point.recipe.lr) for point in points}) > 1:
+                found.append((group, sorted(points, key=lambda point: point.seconds)))
     return found
 
 
 def target(points: Sequence[Point]) -> float:
     """The validation accuracy to reach, from the dense settings with the most seeds."""
     dense = [point for point in points if point.name == "dense"]
-    return max(dense, key=lambda p: (len(p.recipe.seeds), p.validation)).validation - MARGIN
+    best = max(dense, key=lambda point: (len(point.recipe.seeds), point.validation))
+    return best.validation - MARGIN - 1e-9  # a tie reaches it, however the means were rounded
 
 
 def _points(group: Sequence[Record]) -> list[Point]:
-    steps = [record.speed.dense for record in group if record.speed]
-    if not steps:
-        return []
-    dense_step = median(step.total for step in steps)
+    dense_step = median(record.speed.dense.total for record in group if record.speed)
     points: dict[tuple[str, int, float], Point] = {}
     for cells in grouped(group, *RECIPE):
         speedups = [record.speed.step.median for record in cells if record.speed]

@@ -1,3 +1,5 @@
+from dataclasses import replace
+
 import pytest
 
 from regrad_bench.records import Recipe
@@ -20,6 +22,12 @@ def test_time_is_steps_times_the_step_and_an_untimed_rule_has_no_point(sweep):
     assert [point.name for point in points] == ["topk, keep=0.2", "dense"] * 2
     assert [point.seconds for point in points] == pytest.approx([20, 30, 40, 60])
     assert target(points) == pytest.approx(0.9 - 0.2 / 3 - 0.005)
+
+
+def test_a_training_from_another_machine_takes_the_timed_ones_step(sweep):
+    elsewhere = replace(sweep[1].environment, cpu="Another CPU", threads=1)
+    ((_, points),) = frontiers([sweep[0], replace(sweep[1], environment=elsewhere)])
+    assert [point.seconds for point in points] == pytest.approx([20, 30, 40, 60])
 
 
 def test_one_recipe_has_no_frontier(sweep):
