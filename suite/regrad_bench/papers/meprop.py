@@ -26,7 +26,7 @@ def blocks(scale: Scale, inputs: Inputs) -> list[Block]:
         model=("mlp",),
         data=(inputs["mnist"],),
         size=(28,),
-        rule=("dense", *map(per_example, (20,) if quick else (20, 80))),
+        rule=("dense", *map(per_example, (5, 20, 80) if scale == "full" else (20,))),
         batch=(BATCH,),
         epochs=({"quick": 1, "standard": 10, "full": 20}[scale],),
         lr=(1e-3,),
@@ -126,7 +126,7 @@ PAPER = Paper(
             steps_faster(_at(unified(64, True), WIDE_BATCH), _at(unified(64), WIDE_BATCH)),
         ),
     ),
-    scaled_down=("Training takes 10 epochs, not 20.",),
+    scaled_down=("Training takes 10 epochs, not 20, and per example only k=20 is trained.",),
     changes=(
         "The development set is a random 6,000 training images, not the first 5,000.",
         "Images are normalised by their mean and deviation.",
