@@ -5,6 +5,7 @@ from statistics import fmean, median
 from typing import Any
 
 from matplotlib.figure import Figure
+from matplotlib.ticker import LogFormatter
 
 from regrad_bench.records import Record, Transfer
 from regrad_bench.report import style
@@ -65,6 +66,8 @@ def transfer_by_iteration(records: Sequence[Record]) -> Figure | None:
         success.set(xlabel="iteration", ylabel="targeted success (%)")
         success.set_ylim(0, max(5, success.get_ylim()[1]))
         rank.set(xlabel="iteration", ylabel="median rank of the target", yscale="log")
+        rank.yaxis.set_major_formatter("{x:g}")  # the default is math text, which is switched off
+        rank.yaxis.set_minor_formatter(LogFormatter())
         legend(rank, width=30)
     return figure
 

@@ -117,3 +117,11 @@ def test_a_rule_keeps_its_colour_between_figures_and_shares_it_in_no_panel(make_
     assert len(colours) == 1 + len(records)
     trained = lines.training_curves(records).axes[0].lines[-1]
     assert trained.get_color() == colours["topk, keep=0.9"]
+
+
+def test_transfer_is_drawn_by_model_with_plain_numbers(make_attacked):
+    figure = FIGURES["transfer.png"]([make_attacked("dense", 3)])
+    FigureCanvasAgg(figure).draw()
+    assert [axes.lines[0].get_ydata()[-1] for axes in figure.axes] == pytest.approx([100, 1, 15, 9])
+    labels = [label for axes in figure.axes for label in axes.get_yticklabels(which="both")]
+    assert not any("$" in label.get_text() for label in labels)
