@@ -39,6 +39,8 @@ def _straight_through(
     if type(step) not in (int, float) or not 0 < step < math.inf:
         raise ValueError(f"step must be a number above 0, not {step!r}")
     rounding = getattr(torch, fn)
+    if step == 1:  # two passes fewer over the tensor
+        return regrad.StraightThrough(rounding, on, clip)
     return regrad.StraightThrough(lambda tensor: step * rounding(tensor / step), on, clip)
 
 

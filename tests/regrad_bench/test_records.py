@@ -65,10 +65,9 @@ def test_a_stored_record_of_format_1_opens_whole(tmp_path):
     (tmp_path / "records.jsonl").write_bytes(stored)
     (record,) = read_records(tmp_path)
 
-    def filled(pairs):  # a field that was added since reads as None
+    def filled(pairs):  # a field that was added since reads as None, or as given below
         return {key: value for key, value in pairs if value is not None}
 
-    read = json.dumps(asdict(record))
-    assert json.loads(read, object_pairs_hook=filled) == json.loads(
-        stored, object_pairs_hook=filled
-    )
+    wanted = json.loads(stored, object_pairs_hook=filled) | {"transfer": []}
+    wanted["cell"]["recipe"] |= {"optimizer": "sgd", "test_at": "end", "augment": False}
+    assert json.loads(json.dumps(asdict(record)), object_pairs_hook=filled) == wanted
