@@ -37,6 +37,7 @@ class Block:
     optimizer: tuple[str, ...] = ("sgd",)
     test_at: tuple[str, ...] = ("end",)
     augment: tuple[bool, ...] = (False,)
+    normalise: tuple[bool, ...] = (True,)
     victims: tuple[str, ...] = ()  # with these, a cell is an attack on a pretrained `model`
     iterations: tuple[_Count, ...] = (100,)
     images: tuple[_Count | None, ...] = (None,)  # how many to attack; None: all

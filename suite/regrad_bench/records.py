@@ -43,6 +43,7 @@ class Recipe:
     optimizer: str = "sgd"  # with one cycle of the rate; "adam" keeps the rate constant
     test_at: str = "end"  # or "best": where validation accuracy is highest
     augment: bool = False  # random shifts and flips
+    normalise: bool = True  # by the training images' mean and deviation; else pixels are 0 to 1
 
 
 @dataclass(frozen=True)

@@ -69,5 +69,10 @@ def test_a_stored_record_of_format_1_opens_whole(tmp_path):
         return {key: value for key, value in pairs if value is not None}
 
     wanted = json.loads(stored, object_pairs_hook=filled) | {"transfer": []}
-    wanted["cell"]["recipe"] |= {"optimizer": "sgd", "test_at": "end", "augment": False}
+    wanted["cell"]["recipe"] |= {
+        "optimizer": "sgd",
+        "test_at": "end",
+        "augment": False,
+        "normalise": True,
+    }
     assert json.loads(json.dumps(asdict(record)), object_pairs_hook=filled) == wanted

@@ -35,10 +35,13 @@ class Split:
     def __len__(self) -> int:
         return len(self.labels)
 
-    def batch(self, indices: Tensor | Sequence[int]) -> tuple[Tensor, Tensor]:
-        """Normalised float32 NCHW images at `size`, and int64 labels."""
+    def batch(
+        self, indices: Tensor | Sequence[int], normalise: bool = True
+    ) -> tuple[Tensor, Tensor]:
+        """Float32 NCHW images at `size`, normalised or else from 0 to 1, and int64 labels."""
         rows = torch.as_tensor(indices, dtype=torch.int64)
-        images = (self.images[rows].float() - self.mean) / self.std
+        pixels = self.images[rows].float()
+        images = (pixels - self.mean) / self.std if normalise else pixels / 255
         return transforms.resize(images, [self.size, self.size]).contiguous(), self.labels[rows]
 
 

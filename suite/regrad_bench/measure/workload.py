@@ -65,7 +65,7 @@ class Workload:
         return OPTIMIZERS[recipe.optimizer](model, recipe.lr if lr is None else lr)
 
     def batch(self, split: Split, indices: Tensor, augment: torch.Generator | None = None) -> Batch:
-        images, labels = split.batch(indices)
+        images, labels = split.batch(indices, self.cell.recipe.normalise)
         if augment:
             images = shift_and_flip(images, augment)
         return Batch(images.to(**self._placement()), labels.to(self.cell.device))

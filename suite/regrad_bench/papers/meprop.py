@@ -9,6 +9,7 @@ from regrad_bench.papers.paper import Claim, Inputs, Paper, Scale
 BATCH, UNIFIED_BATCH, WIDE_BATCH = 10, 50, 1024
 NARROW, WIDE = "mlp:width=20", "mlp:width=8192"
 WIDE_SPEEDUPS = {8: 11.8, 64: 9.7, 512: 3.6}  # by k, on a GTX 1080
+TRAINED_K = {"quick": (20,), "standard": (20, 80), "full": (5, 20, 80)}
 MARGIN, GOAL = 0.2, 10
 
 
@@ -26,13 +27,14 @@ def blocks(scale: Scale, inputs: Inputs) -> list[Block]:
         model=("mlp",),
         data=(inputs["mnist"],),
         size=(28,),
-        rule=("dense", *map(per_example, (5, 20, 80) if scale == "full" else (20,))),
+        rule=("dense", *map(per_example, TRAINED_K[scale])),
         batch=(BATCH,),
-        epochs=({"quick": 1, "standard": 10, "full": 20}[scale],),
+        epochs=(1 if quick else 20,),
         lr=(1e-3,),
         seeds=(1 if quick else 3,),
         optimizer=("adam",),
         test_at=("best",),
+        normalise=(False,),
         measure=("accuracy",),
     )
     together = (*map(unified, (30,) if quick else (10, 30, 80)), unified(30, row_sparse=True))
@@ -126,10 +128,10 @@ PAPER = Paper(
             steps_faster(_at(unified(64, True), WIDE_BATCH), _at(unified(64), WIDE_BATCH)),
         ),
     ),
-    scaled_down=("Training takes 10 epochs, not 20, and per example only k=20 is trained.",),
+    scaled_down=("Per example, k=5 is timed but not trained.",),
     changes=(
         "The development set is a random 6,000 training images, not the first 5,000.",
-        "Images are normalised by their mean and deviation.",
+        "Weights start as PyTorch's Linear sets them.",
         "The baseline for speed is PyTorch's dense autograd on the same device. The paper's is its "
         "own C# framework, and a GTX 1080 at hidden size 8192. We time the whole backward pass.",
         "Adam updates every row, but for the cells with `row_sparse`.",

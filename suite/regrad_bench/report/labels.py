@@ -4,7 +4,7 @@ from collections.abc import Collection, Sequence
 
 from regrad_bench.records import Record
 
-RECIPE = ("epochs", "lr", "seeds", "optimizer", "test_at", "augment")
+RECIPE = ("epochs", "lr", "seeds", "optimizer", "test_at", "augment", "normalise")
 
 
 def settings(record: Record, without: Collection[str] = ()) -> dict[str, str]:
@@ -27,6 +27,7 @@ def settings(record: Record, without: Collection[str] = ()) -> dict[str, str]:
         "optimizer": "" if cell.recipe.optimizer == "sgd" else cell.recipe.optimizer,
         "test_at": "tested at its best" if cell.recipe.test_at == "best" else "",
         "augment": "augmented" if cell.recipe.augment else "",
+        "normalise": "" if cell.recipe.normalise else "pixels 0–1",
         "cpu": environment.cpu,
         "threads": counted(environment.threads, "thread"),
     }

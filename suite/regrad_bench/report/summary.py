@@ -54,6 +54,7 @@ COLUMNS = {
     "optimizer": "cell.recipe.optimizer",
     "test_at": "cell.recipe.test_at",
     "augment": "cell.recipe.augment",
+    "normalise": "cell.recipe.normalise",
 }
 FORMULA_START = r"^(?=\s*[=+\-@]|[\t\r])"
 

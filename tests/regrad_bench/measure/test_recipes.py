@@ -74,6 +74,12 @@ def test_augmentation_changes_training_the_same_way_each_time(make_workload):
     assert first == second != plain
 
 
+def test_without_normalising_pixels_go_from_0_to_1(make_workload):
+    workload = make_workload(normalise=False)
+    images = workload.batch(workload.data.test, torch.arange(5)).images
+    torch.testing.assert_close(images * 255, workload.data.test.images[:5].float())
+
+
 def test_models_take_settings():
     model = build_model("mlp:width=20,bias=false", num_classes=10, channels=1, size=28)
     assert [tuple(p.shape) for p in model.parameters()] == [(20, 784), (20, 20), (10, 20)]
