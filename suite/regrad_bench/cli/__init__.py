@@ -1,0 +1,28 @@
+"""The `regrad` command. Each subcommand imports what it needs, so `--help` loads no torch."""
+
+from typing import Any
+
+import click
+
+from regrad_bench.cli import bench, listing, report, reproduce
+from regrad_bench.cli.common import BAD_INPUT, INTERRUPTED
+from regrad_bench.errors import UserError
+
+_COMMANDS = [bench.bench, bench.check, listing.list_names, report.report, reproduce.reproduce]
+
+
+class _Commands(click.Group):
+    def invoke(self, ctx: click.Context) -> Any:
+        try:
+            return super().invoke(ctx)
+        except UserError as error:
+            click.echo(f"Error: {error}", err=True)
+            ctx.exit(BAD_INPUT)
+        except KeyboardInterrupt:
+            click.echo("\nInterrupted.", err=True)
+            ctx.exit(INTERRUPTED)
+
+
+@click.group(cls=_Commands, commands=_COMMANDS)
+def main() -> None:
+    """Check and measure changes to PyTorch's backward pass."""

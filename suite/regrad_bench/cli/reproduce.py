@@ -1,0 +1,66 @@
+"""`regrad reproduce`."""
+
+from pathlib import Path
+
+import click
+
+from regrad_bench.cli.common import COUNT, command_line, exit_on_failure
+from regrad_bench.errors import UserError
+
+
+@click.command()
+@click.argument("names", metavar="NAME...", nargs=-1, required=True)
+@click.option("--quick", is_flag=True, help="A short trial, too small for most verdicts.")
+@click.option("--full", is_flag=True, help="At the paper's scale, which wants a GPU.")
+@click.option(
+    "--data", metavar="[SET=]PATH", multiple=True, help="A copy of mnist, cifar10 or nips17."
+)
+@click.option(
+    "--weights",
+    metavar="MODEL=NAME|PATH",
+    multiple=True,
+    help="Another source for dwp's resnet18, resnet50 or vit.",
+)
+@click.option("--untimed", is_flag=True, help="Leave the timed cells for a later, quiet run.")
+@click.option("--device", metavar="DEVICE", default="cpu", help="Such as cpu or cuda.")
+@click.option("--threads", metavar="N", type=COUNT, help="CPU threads.  [default: torch's]")
+@click.option("--out", metavar="DIR", type=Path, help="The run's folder, for one NAME.")
+def reproduce(
+    names: tuple[str, ...],
+    quick: bool,
+    full: bool,
+    data: tuple[str, ...],
+    weights: tuple[str, ...],
+    untimed: bool,
+    device: str,
+    threads: int | None,
+    out: Path | None,
+) -> None:
+    """Test a paper's claims, and give a verdict on each.
+
+    NAME is a paper from `regrad list`, or `all`. With no --out, the run goes to a folder of that
+    name under results/latest/. The same command resumes it.
+    """
+    from regrad_bench.environment import describe_environment
+    from regrad_bench.papers import reproduce as steps
+    from regrad_bench.papers.paper import Scale
+    from regrad_bench.runner import LATEST
+
+    if quick and full:
+        raise UserError("Choose one of --quick and --full.")
+    scale: Scale = "quick" if quick else "full" if full else "standard"
+    papers = steps.papers_named(names)
+    if out and len(papers) > 1:
+        raise UserError("--out holds one run, so it takes one NAME.")
+    given = steps.given_inputs("data", data, papers) | steps.given_inputs(
+        "weights", weights, papers
+    )
+    switches = {"quick": quick, "full": full, "untimed": untimed, "threads": threads}
+    runs = []
+    for paper in papers:
+        jobs = steps.plan(paper, scale, given, device)
+        flags = {**steps.recorded_inputs(paper, given), **switches, "device": device}
+        environment = describe_environment(command_line("reproduce", paper.name, flags), threads)
+        folder = out or LATEST / f"{paper.name}-{scale}".removesuffix("-standard")
+        runs.append(steps.Run(paper, jobs, folder, environment))
+    exit_on_failure(steps.reproduce(runs, untimed=untimed))
