@@ -52,6 +52,9 @@ class NoWaiting(TorchDispatchMode):
 
 @every_rule
 def test_a_step_never_waits_for_the_device(rule, conv, monkeypatch):
+    from regrad.kernels.cuda import replay
+
+    replay.forget()
     for name in ("tolist", "numpy"):  # these two go past the dispatcher
         monkeypatch.setattr(torch.Tensor, name, None)
     with regrad.apply(conv[0], rule, method="fused_cuda"), NoWaiting() as mode:
@@ -112,8 +115,9 @@ def test_autocast_gives_gradients_in_the_parameters_dtype(conv):
 
 @pytest.mark.parametrize("conv_switch", [True, False])
 def test_tf32_follows_torchs_switch_for_the_kind_of_layer(conv, monkeypatch, request, conv_switch):
-    from regrad.kernels.cuda import tiles
+    from regrad.kernels.cuda import replay, tiles
 
+    replay.forget()
     monkeypatch.setattr(torch.backends.cudnn, "allow_tf32", conv_switch)
     matmul = torch.backends.cuda.matmul  # monkeypatch cannot restore this one
     request.addfinalizer(partial(setattr, matmul, "allow_tf32", matmul.allow_tf32))
@@ -140,6 +144,9 @@ def test_second_derivatives_are_refused(conv):
 
 
 def test_a_layer_past_the_limit_is_refused_by_name(conv, monkeypatch):
+    from regrad.kernels.cuda import replay
+
+    replay.forget()
     monkeypatch.setattr("regrad.kernels.cuda.tensors.LARGEST_INDEX", 50)
     handle = regrad.apply(nn.ModuleDict({"wide": conv[0]}), RULES[0], method="fused_cuda")
     with handle, pytest.raises(regrad.Unsupported, match=r"layer 'wide'.* up to 50 positions"):

@@ -43,7 +43,7 @@ def from_channels(
     for_weight = partial(by_channel.weight_gradient, packed, order, kept)
     found = _products(for_input, for_weight, x, weight, geometry, needs)
     if needs[2]:
-        found.append(sum_by_channel(packed[:, :kept], grad.new_zeros(channels), order))
+        found.append(sum_by_channel(packed[:, :kept], grad.new_empty(channels), order))
     return found
 
 

@@ -12,6 +12,7 @@ from torch import Tensor
 from regrad.kernels.cuda import tiles
 from regrad.kernels.cuda.geometry import Axis
 from regrad.kernels.cuda.phases import load_tile, phase_of, pixel_of, tap_of
+from regrad.kernels.cuda.replay import launch
 from regrad.kernels.cuda.sums import sum_by_channel
 from regrad.kernels.cuda.tensors import offsets, strided
 from regrad.kernels.cuda.tiles import cdiv
@@ -30,7 +31,7 @@ def input_gradient(
     pitch, inputs = packed.shape[1], out.shape[1]
     rows, columns = len(out) * y.phase_size * x.phase_size, y.phase_taps * x.phase_taps * pitch
     tile = tiles.product(packed, tf32, rows, inputs, columns, indirect=order is not None)
-    _input_gradient[(cdiv(rows, tile["M"]) * y.stride * x.stride * cdiv(inputs, tile["N"]),)](
+    launch(_input_gradient, cdiv(rows, tile["M"]) * y.stride * x.stride * cdiv(inputs, tile["N"]))(
         packed, order, kept, rows, *strided(weight), *strided(out), y, x, inputs, pitch, **tile
     )
 
@@ -56,7 +57,7 @@ def weight_gradient(
         out.new_empty((splits, kept * taps * inputs), dtype=torch.float32) if splits > 1 else None
     )
     dropped = (len(out) - kept) * taps
-    _weight_gradient[((down * splits + cdiv(dropped, tile["M"])) * across,)](
+    launch(_weight_gradient, (down * splits + cdiv(dropped, tile["M"])) * across)(
         packed,
         order,
         kept,

@@ -12,6 +12,7 @@ from torch import Tensor
 
 from regrad.kernels.cuda import tiles
 from regrad.kernels.cuda.geometry import Axis
+from regrad.kernels.cuda.replay import launch
 from regrad.kernels.cuda.sums import sum_by_channel
 from regrad.kernels.cuda.tensors import empty_channels_last, offsets, strided
 from regrad.kernels.cuda.tiles import cdiv
@@ -38,7 +39,7 @@ def input_gradient(
     tile = tiles.product(packed, tf32, rows, columns, pitch, indirect=False)
     most = cdiv(rows, tile["M"]) * cdiv(columns, tile["N"])
     for first in range(0, all_columns, columns):
-        _input_gradient[(min(most, tiles.resident_programs(out.device)),)](
+        launch(_input_gradient, min(most, tiles.resident_programs(out.device)))(
             packed,
             positions,
             count,
@@ -74,7 +75,7 @@ def weight_gradient(
     programs = cdiv(outputs, tile["M"]) * cdiv(columns, tile["N"])
     splits = tiles.splits(out.device, programs, cdiv(rows, tile["K"]))
     parts = out.new_empty((splits, out.numel()), dtype=torch.float32) if splits > 1 else out
-    _weight_gradient[(programs, splits)](
+    launch(_weight_gradient, programs, splits)(
         packed, positions, count, *strided(batch), parts, *axes, inputs, outputs, pitch, **tile
     )
     if splits > 1:

@@ -13,6 +13,7 @@ import triton.language as tl
 from torch import Tensor
 
 from regrad.kernels.cuda import tiles
+from regrad.kernels.cuda.replay import launch
 from regrad.kernels.cuda.tiles import cdiv, fitted
 
 _FIELDS = tl.constexpr(8)  # that a program hands to the next launch: 3 tallies, 5 of state
@@ -38,7 +39,7 @@ def find_cut(units: Tensor, keep: float | None, variance: float | None) -> Tenso
         after = units.new_empty(
             1 if last else (programs, _FIELDS.value), dtype=torch.float32 if last else torch.float64
         )
-        _newton[(1 if last else programs,)](
+        launch(_newton, 1 if last else programs)(
             units,
             total,
             target,

@@ -5,42 +5,54 @@ nothing waits for the GPU, and the work goes to the current stream of the tensor
 backward ops check shapes, but trust the indices that the selecting ops gave.
 """
 
+from collections.abc import Callable
+from typing import Any
+
 import torch
 from torch import Tensor
-from torch.library import custom_op
+from torch.library import infer_schema, register_fake
 
 from regrad.kernels.cuda import backward, sample, top_k
 from regrad.kernels.cuda.geometry import Window
+from regrad.kernels.cuda.replay import replayed
 from regrad.kernels.cuda.tensors import check, empty_channels_last, empty_gradient
 
+_LIBRARY = torch.library.Library("regrad", "FRAGMENT")
 
-@custom_op("regrad::cuda_top_entries", mutates_args=())
+
+def _op(function: Callable[..., Any]) -> Any:
+    """As `torch.library.custom_op`, whose checks on each call take longer than most kernels."""
+    name = f"cuda_{function.__name__}"
+    _LIBRARY.define(name + infer_schema(function, mutates_args=()))
+    _LIBRARY.impl(name, replayed(function), "CompositeExplicitAutograd")
+    return getattr(torch.ops.regrad, name).default
+
+
+@_op
 def top_entries(grad: Tensor, k: int, by_map: bool) -> Tensor:
     """dL/dy with zeros for all but the k largest magnitudes of each example, or of each map."""
     check(grad=grad)
-    with torch.cuda.device_of(grad):
-        return top_k.top_entries(grad, k, grad.shape[2 if by_map else 1 :].numel())
+    return top_k.top_entries(grad, k, grad.shape[2 if by_map else 1 :].numel())
 
 
-@top_entries.register_fake
+@register_fake(top_entries)
 def _(grad: Tensor, k: int, by_map: bool) -> Tensor:
     return grad.new_empty(grad.shape)
 
 
-@custom_op("regrad::cuda_top_channels", mutates_args=())
+@_op
 def top_channels(grad: Tensor, k: int) -> Tensor:
     """All channels: first the k with the largest sums of magnitudes, then the rest."""
     check(grad=grad)
-    with torch.cuda.device_of(grad):
-        return top_k.top_channels(grad, k)
+    return top_k.top_channels(grad, k)
 
 
-@top_channels.register_fake
+@register_fake(top_channels)
 def _(grad: Tensor, k: int) -> Tensor:
     return grad.new_empty(grad.shape[1], dtype=torch.int32)
 
 
-@custom_op("regrad::cuda_sample_entries", mutates_args=())
+@_op
 def sample_entries(
     grad: Tensor, starts: Tensor, run_examples: int, keep: float | None, variance: float | None
 ) -> Tensor:
@@ -50,32 +62,30 @@ def sample_entries(
     sum over every `run_examples` examples; `starts` holds where they begin, in units of 2⁻²⁴.
     """
     check(grad=grad)
-    with torch.cuda.device_of(grad):
-        return sample.sample_entries(grad, starts, run_examples, keep, variance)
+    return sample.sample_entries(grad, starts, run_examples, keep, variance)
 
 
-@sample_entries.register_fake
+@register_fake(sample_entries)
 def _(grad: Tensor, *_: object) -> Tensor:
     return empty_channels_last(grad)
 
 
-@custom_op("regrad::cuda_sample_positions", mutates_args=())
+@_op
 def sample_positions(
     grad: Tensor, starts: Tensor, run_examples: int, keep: float | None, variance: float | None
 ) -> tuple[Tensor, Tensor, Tensor]:
     """All positions with the sampled first, their count, and by position its probability or 0."""
     check(grad=grad)
-    with torch.cuda.device_of(grad):
-        return sample.sample_positions(grad, starts, run_examples, keep, variance)
+    return sample.sample_positions(grad, starts, run_examples, keep, variance)
 
 
-@sample_positions.register_fake
+@register_fake(sample_positions)
 def _(grad: Tensor, *_: object) -> tuple[Tensor, Tensor, Tensor]:
     positions = grad.new_empty(grad.numel() // grad.shape[1], dtype=torch.int32)
     return positions, positions.new_empty(1), torch.empty_like(positions, dtype=torch.float32)
 
 
-@custom_op("regrad::cuda_channel_backward", mutates_args=())
+@_op
 def channel_backward(
     grad: Tensor,
     order: Tensor | None,
@@ -93,16 +103,15 @@ def channel_backward(
     """
     check(grad=grad, x=x, weight=weight)
     window = Window(stride, padding, dilation)
-    with torch.cuda.device_of(grad):
-        return backward.from_channels(grad, order, kept, x, weight, window, needs)
+    return backward.from_channels(grad, order, kept, x, weight, window, needs)
 
 
-@channel_backward.register_fake
+@register_fake(channel_backward)
 def _(grad, order, kept, x, weight, stride, padding, dilation, needs):  # type: ignore[no-untyped-def]
     return _empty_gradients(x, weight, needs) + [grad.new_empty(grad.shape[1])] * needs[2]
 
 
-@custom_op("regrad::cuda_position_backward", mutates_args=())
+@_op
 def position_backward(
     grad: Tensor,
     positions: Tensor,
@@ -118,11 +127,10 @@ def position_backward(
     """Those of dL/dx and dL/dW that `needs` asks for, from what `sample_positions` returned."""
     check(grad=grad, x=x, weight=weight)
     window = Window(stride, padding, dilation)
-    with torch.cuda.device_of(grad):
-        return backward.from_positions(grad, positions, count, chances, x, weight, window, needs)
+    return backward.from_positions(grad, positions, count, chances, x, weight, window, needs)
 
 
-@position_backward.register_fake
+@register_fake(position_backward)
 def _(grad, positions, count, chances, x, weight, stride, padding, dilation, needs):  # type: ignore[no-untyped-def]
     return _empty_gradients(x, weight, needs)
 

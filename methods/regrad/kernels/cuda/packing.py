@@ -5,6 +5,7 @@ import triton.language as tl
 from torch import Tensor
 
 from regrad.kernels.cuda import tiles
+from regrad.kernels.cuda.replay import launch
 from regrad.kernels.cuda.tensors import is_channels_last, offsets, pixels_of, positions_of, strided
 from regrad.kernels.cuda.tiles import cdiv, fitted
 
@@ -28,7 +29,7 @@ def _launch(grad: Tensor, channels: int, entries: int, *lists: Tensor | None) ->
     out = grad.new_empty((rows, pitch))
     breadth = fitted(pitch, entries // 16)
     height = fitted(rows, entries // breadth)
-    _pack[(cdiv(rows, height) * cdiv(pitch, breadth),)](
+    launch(_pack, cdiv(rows, height) * cdiv(pitch, breadth))(
         *strided(grad),
         rows,
         channels,
@@ -60,7 +61,8 @@ def _pack(
     COLUMNS: tl.constexpr,
 ) -> None:
     across = (PITCH + COLUMNS - 1) // COLUMNS
-    first = tl.program_id(0) // across * ROWS
+    # From the end, which selection has read last.
+    first = (tl.num_programs(0) - 1 - tl.program_id(0)) // across * ROWS
     if count is not None:
         rows = tl.load(count)
     if first < rows:

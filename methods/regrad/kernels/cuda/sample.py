@@ -7,6 +7,7 @@ from torch import Tensor
 
 from regrad.kernels.cuda import tiles
 from regrad.kernels.cuda.cut import find_cut
+from regrad.kernels.cuda.replay import launch
 from regrad.kernels.cuda.tensors import (
     empty_channels_last,
     is_channels_last,
@@ -39,7 +40,7 @@ def sample_positions(
     norms = grad.new_empty(rows, dtype=torch.float32)
     breadth = fitted(channels, tiles.STREAMED // 16)
     height = fitted(rows, tiles.STREAMED // 2 // breadth)
-    _norms[(cdiv(rows, height),)](
+    launch(_norms, cdiv(rows, height))(
         *strided(grad),
         rows,
         norms,
@@ -54,7 +55,7 @@ def sample_positions(
     so_far = (chances > 0).cumsum(0, dtype=torch.int32)
     positions, count = torch.empty_like(so_far), so_far.new_empty(1)
     block = tiles.STREAMED // 8
-    _kept_first[(cdiv(rows, block),)](chances, so_far, rows, positions, count, BLOCK=block)
+    launch(_kept_first, cdiv(rows, block))(chances, so_far, rows, positions, count, BLOCK=block)
     return positions, count, chances
 
 
@@ -71,7 +72,7 @@ def _draw(
         )
     run_length = min(run_examples, len(units)) * pixels
     breadth = fitted(channels, 32)
-    _walk[(runs * cdiv(channels, breadth),)](
+    launch(_walk, runs * cdiv(channels, breadth))(
         *strided(units),
         positions_of(units),
         run_length,

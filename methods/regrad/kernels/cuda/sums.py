@@ -9,6 +9,7 @@ import triton.language as tl
 from torch import Tensor
 
 from regrad.kernels.cuda import tiles
+from regrad.kernels.cuda.replay import launch
 from regrad.kernels.cuda.tensors import offsets, pixels_of, positions_of, strided
 from regrad.kernels.cuda.tiles import cdiv, fitted
 
@@ -16,7 +17,10 @@ from regrad.kernels.cuda.tiles import cdiv, fitted
 def sum_by_channel(
     source: Tensor, out: Tensor, order: Tensor | None = None, width: int = 1, absolute: bool = False
 ) -> Tensor:
-    """Write each channel's sum to `out`; with `order`, the i-th `width` of them to row order[i]."""
+    """Write each channel's sum to `out`; with `order`, the i-th `width` of them to row order[i].
+
+    With a `width` of 1, the rest of `order` gets zeros.
+    """
     rows, columns = positions_of(source), source.shape[1]
     entries = tiles.STREAMED * 2 // source.element_size()
     # A large tensor is read in whole cache lines; a small one is spread over more programs.
@@ -25,11 +29,12 @@ def sum_by_channel(
     programs = cdiv(columns, breadth)
     splits = tiles.splits(source.device, programs, cdiv(rows, height))
     target = out if splits == 1 else source.new_empty((splits, columns), dtype=torch.float64)
-    _sum[(programs * splits,)](
+    written = out.numel() if splits == width == 1 else columns
+    launch(_sum, cdiv(written, breadth), splits)(
         *strided(source),
         rows,
-        cdiv(cdiv(rows, height), splits) * height,
         columns,
+        written,
         target,
         order if splits == 1 else None,
         WIDTH=width,
@@ -47,8 +52,8 @@ def _sum(
     source: tl.tensor,
     strides: tl.tuple,
     rows: tl.tensor,
-    rows_a_split: tl.tensor,
     columns: tl.tensor,
+    written: tl.tensor,
     out: tl.tensor,
     order: tl.tensor,
     WIDTH: tl.constexpr,
@@ -57,12 +62,12 @@ def _sum(
     ROWS: tl.constexpr,
     COLUMNS: tl.constexpr,
 ) -> None:
-    across = (columns + COLUMNS - 1) // COLUMNS
-    split = tl.program_id(0) // across
-    column = tl.program_id(0) % across * COLUMNS + tl.arange(0, COLUMNS)
-    first = split * rows_a_split
+    split, first = tl.program_id(1), tl.program_id(0) * COLUMNS
+    column = first + tl.arange(0, COLUMNS)
+    end = tl.where(first < columns, rows, 0)
     totals = tl.full((ROWS, COLUMNS), 0, tl.float64)
-    for start in tl.range(first, tl.minimum(first + rows_a_split, rows), ROWS, num_stages=3):
+    # The splits take turns, so that the tensor's end is still in the cache when it is packed.
+    for start in tl.range(split * ROWS, end, tl.num_programs(1) * ROWS, num_stages=3):
         row = start + tl.arange(0, ROWS)[:, None]
         where = offsets(strides, row // PIXELS, column[None, :], row % PIXELS)
         terms = tl.load(source + where, (row < rows) & (column < columns)[None, :], 0)
@@ -74,6 +79,6 @@ def _sum(
     if order is None:
         place = split * columns + column
     else:
-        place = tl.load(order + column // WIDTH, column < columns, 0).to(tl.int64) * WIDTH
+        place = tl.load(order + column // WIDTH, column < written, 0).to(tl.int64) * WIDTH
         place += column % WIDTH
-    tl.store(out + place, total, column < columns)
+    tl.store(out + place, total, column < written)

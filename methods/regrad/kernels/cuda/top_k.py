@@ -6,6 +6,7 @@ import triton.language as tl
 from torch import Tensor
 
 from regrad.kernels.cuda import tiles
+from regrad.kernels.cuda.replay import launch
 from regrad.kernels.cuda.sums import sum_by_channel
 from regrad.kernels.cuda.tiles import cdiv, fitted
 
@@ -40,7 +41,7 @@ def _launch(matrix: Tensor, k: int, out: Tensor, as_order: bool) -> None:
     integer, infinity = _BITS[matrix.dtype]
     breadth = fitted(columns, tiles.STREAMED)
     height = fitted(rows, tiles.STREAMED // 4 // breadth)
-    _top_k[(cdiv(rows, height),)](
+    launch(_top_k, cdiv(rows, height))(
         matrix.view(integer),
         matrix.stride(),
         rows,
