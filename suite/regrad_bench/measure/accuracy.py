@@ -88,7 +88,8 @@ def fit(
                 validation = evaluate(workload, model, data.validation)
                 curve.append(CurvePoint(epoch, fmean(losses), validation))
                 losses.clear()
-                if validation > best if recipe.test_at == "best" else step == len(steps):
+                is_due = {"best": validation > best, "end": step == len(steps)}
+                if is_due[recipe.test_at]:
                     best, test = validation, evaluate(workload, model, data.test)
     return Training(seed, test, diverged=False, curve=tuple(curve))
 
