@@ -6,6 +6,7 @@ from codecs import BOM_UTF16_BE, BOM_UTF16_LE
 from collections.abc import Callable
 from functools import cache
 from hashlib import md5
+from importlib.metadata import EntryPoint, entry_points
 from importlib.util import module_from_spec, spec_from_file_location
 from pathlib import Path
 from typing import Any
@@ -44,6 +45,23 @@ def load_plugin(plugin: str) -> Callable[..., Any]:
     if name not in choices:
         raise unknown(f"class or function in {file}:", name, choices)
     return defined[name]
+
+
+def installed(group: str) -> dict[str, EntryPoint]:
+    """The entry points of a group by name. None is loaded, so a broken one does no harm here."""
+    return {entry.name: entry for entry in entry_points(group=group)}
+
+
+def load_installed(entry: EntryPoint) -> Callable[..., Any]:
+    """The class or function that an entry point names."""
+    what = f"The plug-in '{entry.name}' ({entry.value}, in {entry.group})"
+    try:
+        loaded = entry.load()
+    except (Exception, SystemExit) as error:
+        raise UserError(f"{what} fails to load: {type(error).__name__}: {error}") from error
+    if not callable(loaded):
+        raise UserError(f"{what} must be a class or function, not {type(loaded).__name__}.")
+    return loaded
 
 
 @cache
