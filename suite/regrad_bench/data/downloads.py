@@ -1,13 +1,13 @@
 """Public data sets, which torchvision downloads into the user's cache."""
 
-import os
 from http.client import HTTPException
-from pathlib import Path
 
 import numpy as np
 import torchvision
 
-from regrad_bench.data.splits import DataSource, Examples, default_size
+from regrad_bench.data.cache import cache_folder
+from regrad_bench.data.loading import DataSource
+from regrad_bench.data.splits import Examples, default_size
 from regrad_bench.errors import UserError
 
 
@@ -17,7 +17,7 @@ def download_source(label: str, class_name: str, side: int) -> DataSource:
 
 
 def _read(label: str, class_name: str) -> dict[str, Examples]:
-    cache = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache") / "regrad" / "data"
+    cache = cache_folder("data")
     dataset_class = getattr(torchvision.datasets, class_name)
     parts = {}
     for split in ("train", "test"):

@@ -12,7 +12,10 @@ from pathlib import Path
 
 import numpy as np
 
-from regrad_bench.data.splits import DataSource, Examples, check_fits_in_memory, default_size
+from regrad_bench.data.cache import origin_of
+from regrad_bench.data.loading import DataSource
+from regrad_bench.data.splits import Examples, default_size
+from regrad_bench.data.streams import Stream, chunk_slices
 from regrad_bench.errors import UserError
 
 FILE_NAME = re.compile(
@@ -22,6 +25,7 @@ FILE_NAME = re.compile(
 )
 DIMENSIONS = {"images": 3, "labels": 1}
 UNSIGNED_BYTE = 0x08
+MAX_IMAGE_PIXELS = 2**28  # an image is read whole
 
 
 def idx_source(folder: Path, label: str) -> DataSource | None:
@@ -36,7 +40,12 @@ def idx_source(folder: Path, label: str) -> DataSource | None:
                 example = f"{'t10k' if split == 'test' else split}-{kind}-idx{dimensions}-ubyte"
                 raise UserError(f"{folder} has IDX files, but no {split} {kind} ({example}).")
     pairs = {split: (files[split, "images"], files[split, "labels"]) for split in splits}
-    return DataSource(label, default_size(_check_headers(pairs)), lambda size: _read(pairs))
+    return DataSource(
+        label,
+        default_size(_check_headers(pairs)),
+        lambda size: {split: _stream(*pair) for split, pair in pairs.items()},
+        origin_of(folder, files.values()),
+    )
 
 
 def _find(folder: Path) -> dict[tuple[str, str], Path]:
@@ -60,15 +69,15 @@ def _find(folder: Path) -> dict[tuple[str, str], Path]:
 
 
 def _check_headers(pairs: dict[str, tuple[Path, Path]]) -> int:
-    """Check that the files agree and fit in memory, and give the images' shorter side."""
+    """Check that the files agree, and give the images' shorter side."""
     _, *train_pixels = _shape(pairs["train"][0], "images")
-    total = 0
     for images, labels in pairs.values():
         count, *pixels = _shape(images, "images")
-        total += count * math.prod(pixels)
-        check_fits_in_memory(
-            f"By its header, {images}", total, "The file is damaged, or too large to use whole."
-        )
+        if math.prod(pixels) > MAX_IMAGE_PIXELS:
+            raise UserError(
+                f"By its header, {images} has images of {pixels[0]}×{pixels[1]} px, and the limit "
+                f"is {MAX_IMAGE_PIXELS:,} pixels. The file is most likely damaged."
+            )
         (num_labels,) = _shape(labels, "labels")
         if count != num_labels:
             raise UserError(f"{images} has {count} images, but {labels} has {num_labels} labels.")
@@ -80,14 +89,12 @@ def _check_headers(pairs: dict[str, tuple[Path, Path]]) -> int:
     return min(train_pixels)
 
 
-def _read(pairs: dict[str, tuple[Path, Path]]) -> dict[str, Examples]:
-    parts = {
-        split: Examples(_array(images, "images")[:, None], _array(labels, "labels"))
-        for split, (images, labels) in pairs.items()
-    }
-    if "test" in parts and len(extra := np.setdiff1d(parts["test"].labels, parts["train"].labels)):
-        raise UserError(f"{pairs['test'][1]} has the label {extra[0]}, but no training image does.")
-    return parts
+def _stream(images: Path, labels: Path) -> Stream:
+    count, *pixels = _shape(images, "images")
+    shape = (1, *pixels)
+    both = zip(_chunks(images, "images", shape), _chunks(labels, "labels", shape), strict=True)
+    chunks = (Examples(planes[:, None], numbers) for planes, numbers in both)
+    return Stream(str(labels), count, shape, chunks)
 
 
 def _shape(path: Path, kind: str) -> tuple[int, ...]:
@@ -95,14 +102,16 @@ def _shape(path: Path, kind: str) -> tuple[int, ...]:
         return shape
 
 
-def _array(path: Path, kind: str) -> np.ndarray:
+def _chunks(path: Path, kind: str, image_shape: tuple[int, ...]) -> Iterator[np.ndarray]:
     with _open(path, kind) as (shape, file):
-        expected = math.prod(shape)
-        content = file.read(expected + 1)
-    if len(content) != expected:
-        problem = "is cut short" if len(content) < expected else "is too long"
-        raise UserError(f"{path} {problem}: its header promises {expected:,} bytes of {kind}.")
-    return np.frombuffer(content, np.uint8).reshape(shape).copy()
+        promise = f"its header promises {math.prod(shape):,} bytes of {kind}"
+        for part in chunk_slices(shape[0], image_shape):
+            chunk = np.empty((part.stop - part.start, *shape[1:]), np.uint8)
+            if file.readinto(chunk.reshape(-1).data) < chunk.size:
+                raise UserError(f"{path} is cut short: {promise}.")
+            yield chunk
+        if file.read(1):
+            raise UserError(f"{path} is too long: {promise}.")
 
 
 @contextmanager

@@ -1,163 +1,156 @@
 """A folder of images with one subfolder per class, with or without splits above them."""
 
+import logging
+import os
 import random
 import statistics
-import unicodedata
 from collections.abc import Iterator
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
+from functools import cache, partial
 from pathlib import Path
 
 import numpy as np
-from PIL import Image, ImageOps
-from tqdm import tqdm
+import torch
+from PIL import Image
 
-from regrad_bench.data.splits import DataSource, Examples, check_fits_in_memory, default_size
-from regrad_bench.errors import UserError
+from regrad_bench.data.cache import Origin, has_entry, origin_of
+from regrad_bench.data.folder_layout import FORMATS, Classes, Skipped, find_layout
+from regrad_bench.data.loading import DataSource
+from regrad_bench.data.pictures import SIZE_SAMPLE, central_square, side_and_channels
+from regrad_bench.data.progress import image_bar
+from regrad_bench.data.splits import Examples, default_size
+from regrad_bench.data.streams import Stream, chunk_slices
+from regrad_bench.errors import MAX_LISTED, UserError
 
-SPLIT_FOLDERS = {
-    "train": ("train", "training"),
-    "validation": ("val", "valid", "validation"),
-    "test": ("test", "testing"),
-}
-FORMATS = ("JPEG", "PNG", "BMP", "GIF", "PPM", "TIFF", "WEBP")
-SUFFIXES = {suffix for suffix, name in Image.registered_extensions().items() if name in FORMATS}
-JUNK_FOLDERS = {"__MACOSX", "__pycache__", "@eaDir", "$RECYCLE.BIN"}
-SIZE_SAMPLE = 32  # images whose median size is the default size
+LAST_BYTES = {"JPEG": b"\xff\xd9", "PNG": b"IEND\xaeB`\x82"}  # of a file that is not cut short
+MIN_THREADED_SIDE = 128  # smaller images decode faster than threads can take turns
 
-Listing = list[tuple[Path, int]]
+Listing = list[tuple[str, int]]
+
+_scanned: dict[Origin, tuple[int, int]] = {}  # a grid can name one folder in many blocks
+
+
+class BrokenImage(UserError):
+    def __init__(self, faults: list[str]) -> None:
+        self.faults = faults
+        count, more = len(faults), len(faults) - MAX_LISTED
+        what, them = ("the image", "it") if count == 1 else (f"{count:,} images:", "them")
+        listed = ", ".join(faults[:MAX_LISTED]) + (f" and {more:,} more" if more > 0 else "")
+        super().__init__(f"Cannot read {what} {listed}. Replace or remove {them}.")
 
 
 def image_folder_source(folder: Path, label: str) -> DataSource | None:
     """The classes of images in `folder`, if there are any."""
-    splits = _split_folders(folder)
-    by_class = {split: _images_by_class(path) for split, path in splits.items()}
-    if not any(files for classes in by_class.values() for files in classes.values()):
+    layout = find_layout(folder)
+    if layout is None:
         return None
-    _check_classes(splits, by_class)
-    numbers = {name: number for number, name in enumerate(sorted(by_class["train"]))}
-    listings = {split: _shuffled(classes, numbers) for split, classes in by_class.items()}
-    side = statistics.median_low(_header(path)[0] for path, _ in listings["train"][:SIZE_SAMPLE])
-    return DataSource(label, default_size(side), lambda size: _read(listings, label, size))
+    skipped = layout.skipped
+    numbers = {name: number for number, name in enumerate(sorted(layout.splits["train"]))}
+    listings = {split: _shuffled(classes, numbers) for split, classes in layout.splits.items()}
+    paths = [path for listing in listings.values() for path, _ in listing]
+    origin = origin_of(folder, paths)
+
+    def scan() -> tuple[int, int]:
+        if origin not in _scanned:
+            _scanned[origin] = _scan(paths, label)
+        return _scanned[origin]
+
+    def check() -> None:
+        _tell_of(skipped)
+        if not has_entry(origin):
+            scan()
+
+    def read(size: int) -> dict[str, Stream]:
+        largest, channels = scan()
+        side = min(size, largest)
+        shape, threads = (channels, side, side), _threads(largest)
+        return {
+            split: Stream(label, len(listing), shape, _chunks(listing, shape, threads))
+            for split, listing in listings.items()
+        }
+
+    try:
+        sides = [_header(path)[0] for path, _ in listings["train"][:SIZE_SAMPLE]]
+    except BrokenImage:
+        scan()  # which names all of them
+        raise
+    return DataSource(label, default_size(statistics.median_low(sides)), read, origin, check)
 
 
-def _visible(folder: Path) -> list[Path]:
-    return sorted(
-        path
-        for path in folder.iterdir()
-        if not path.name.startswith(".") and path.name not in JUNK_FOLDERS
-    )
-
-
-def _split_folders(folder: Path) -> dict[str, Path]:
-    subfolders = [path for path in _visible(folder) if path.is_dir()]
-    splits = {}
-    for split, names in SPLIT_FOLDERS.items():
-        paths = [path for path in subfolders if path.name.lower() in names]
-        if len(paths) > 1:
-            raise UserError(f"Both {paths[0]} and {paths[1]} look like the {split} set. Keep one.")
-        if paths:
-            splits[split] = paths[0]
-    if splits and "train" not in splits:
-        raise UserError(f"{next(iter(splits.values()))} has no train folder beside it.")
-    if splits:
-        return splits
-    for path in subfolders:
-        if any((path / name).is_dir() for name in SPLIT_FOLDERS["train"]):
-            raise UserError(f"{path} looks like a data set, not like a class. Pass that folder.")
-    return {"train": folder}
-
-
-def _images_by_class(folder: Path) -> dict[str, list[Path]]:
-    # macOS and Linux spell the same accented name with different code points.
-    return {
-        unicodedata.normalize("NFC", path.name): list(_images_below(path))
-        for path in _visible(folder)
-        if path.is_dir()
-    }
-
-
-def _images_below(folder: Path) -> Iterator[Path]:
-    for path in _visible(folder):
-        if path.suffix.lower() in SUFFIXES:
-            yield path
-        elif path.is_dir() and not path.is_symlink():
-            yield from _images_below(path)
-
-
-def _check_classes(splits: dict[str, Path], by_class: dict[str, dict[str, list[Path]]]) -> None:
-    train = by_class["train"]
-    if empty := [name for name, files in train.items() if not files]:
-        path = splits["train"] / empty[0]
-        raise UserError(f"The class folder {path} has no images ({', '.join(FORMATS)}).")
-    if len(train) < 2:
-        raise UserError(
-            f"{splits['train']} needs a subfolder for each of at least two classes, "
-            f"and has {', '.join(map(repr, train)) or 'none'}."
-        )
-    for split, classes in by_class.items():
-        present = [name for name, files in classes.items() if files]
-        if not present:
-            raise UserError(f"{splits[split]} has no class folders with images in them.")
-        if extra := [name for name in present if name not in train]:
-            raise UserError(
-                f"{splits[split]} has classes that {splits['train']} lacks: "
-                f"{', '.join(map(repr, extra))}."
-            )
-
-
-def _shuffled(classes: dict[str, list[Path]], numbers: dict[str, int]) -> Listing:
+def _shuffled(classes: Classes, numbers: dict[str, int]) -> Listing:
     """A fixed order in which the first few images are a fair sample of the classes."""
     listing = [(path, numbers[name]) for name in sorted(classes) for path in classes[name]]
     random.Random(0).shuffle(listing)
     return listing
 
 
-def _read(listings: dict[str, Listing], label: str, size: int) -> dict[str, Examples]:
-    paths = [path for listing in listings.values() for path, _ in listing]
-    headers = {_header(path) for path in _progress(paths, f"Scanning {label}")}
-    side = min(size, max(side for side, _ in headers))
-    channels = max(channels for _, channels in headers)
-    check_fits_in_memory(
-        f"The {len(paths):,} images of {label} at {side} px",
-        len(paths) * channels * side**2,
-        "Choose a smaller --size, or fewer images.",
-    )
-    parts = {}
-    for split, listing in listings.items():
-        images = np.empty((len(listing), channels, side, side), np.uint8)
-        for row, (path, _) in enumerate(_progress(listing, f"Reading {label}, {split}")):
-            images[row] = _decode(path, side, channels)
-        parts[split] = Examples(images, np.array([number for _, number in listing]))
-    return parts
+def _tell_of(skipped: Skipped) -> None:
+    for reason, paths in skipped.items():
+        if paths:
+            more = f" and {len(paths) - 1:,} more" if len(paths) > 1 else ""
+            _warn_once(f"Left out {paths[0]}{more}: {reason}.")
 
 
-def _progress(items: list, description: str) -> tqdm:
-    return tqdm(items, description, unit=" images", leave=False, delay=1, disable=None)
+@cache
+def _warn_once(message: str) -> None:
+    logging.getLogger(__name__).warning(message)
 
 
-def _header(path: Path) -> tuple[int, int]:
-    """An image's shorter side and its number of channels, without decoding it."""
+def _scan(paths: list[str], label: str) -> tuple[int, int]:
+    """The largest shorter side and the most channels. Broken images are named together."""
+    side, channels, faults = 1, 1, []
+    with image_bar(f"Scanning {label}", len(paths)) as bar:
+        for path in paths:
+            try:
+                its_side, its_channels = _header(path)
+                side, channels = max(side, its_side), max(channels, its_channels)
+            except BrokenImage as broken:
+                faults += broken.faults
+            bar.update()
+    if faults:
+        raise BrokenImage(sorted(faults))
+    return side, channels
+
+
+def _header(path: str) -> tuple[int, int]:
     with _open(path) as image:
-        if image.mode in ("I", "F"):
-            raise UserError(f"{path} has 32-bit pixels, whose range is unknown. Save it with 8.")
-        grey = image.mode != "P" and Image.getmodebase(image.mode) == "L"
-        return min(image.size), 1 if grey else 3
+        found = side_and_channels(image)
+        if (end := LAST_BYTES.get(image.format or "")) and not _ends_with(path, end):
+            image.load()  # cut short, or with a camera's extras at its end: decoding tells which
+        return found
 
 
-def _decode(path: Path, side: int, channels: int) -> np.ndarray:
-    """The upright image's central square, as uint8 CHW."""
-    with _open(path) as file:
-        image = ImageOps.exif_transpose(file)
-        if image.mode.startswith("I;16"):  # `convert` would clip at 255, not scale
-            image = Image.fromarray((np.asarray(image) >> 8).astype(np.uint8))
-        image = ImageOps.fit(image.convert("L" if channels == 1 else "RGB"), (side, side))
-    return np.atleast_3d(np.asarray(image)).transpose(2, 0, 1)
+def _ends_with(path: str, end: bytes) -> bool:
+    with open(path, "rb", buffering=0) as file:  # noqa: PTH123
+        file.seek(-len(end), os.SEEK_END)
+        return file.read() == end
+
+
+def _threads(side: int) -> int:
+    return torch.get_num_threads() if side >= MIN_THREADED_SIDE else 1
+
+
+def _chunks(listing: Listing, shape: tuple[int, ...], threads: int) -> Iterator[Examples]:
+    decode = partial(_decode, side=shape[-1], channels=shape[0])
+    with ThreadPoolExecutor(threads) as pool:
+        for part in chunk_slices(len(listing), shape):
+            paths, numbers = zip(*listing[part], strict=True)
+            images = pool.map(decode, paths) if threads > 1 else map(decode, paths)
+            yield Examples(np.stack(list(images)), np.array(numbers))
+
+
+def _decode(path: str, side: int, channels: int) -> np.ndarray:
+    with _open(path) as image:
+        return central_square(image, side, channels)
 
 
 @contextmanager
-def _open(path: Path) -> Iterator[Image.Image]:
+def _open(path: str) -> Iterator[Image.Image]:
     try:
         with Image.open(path, formats=FORMATS) as image:
             yield image
-    except (OSError, ValueError, SyntaxError, Image.DecompressionBombError) as error:
-        raise UserError(f"Cannot read the image {path} ({error}). Replace or remove it.") from error
+    except Image.UnidentifiedImageError as error:
+        raise BrokenImage([f"{path} (empty, damaged or in another format)"]) from error
+    except Exception as error:  # damage can make a decoder or the EXIF parser raise anything
+        raise BrokenImage([f"{path} ({error})"]) from error

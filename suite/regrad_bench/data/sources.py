@@ -8,10 +8,14 @@ from pathlib import Path
 from regrad_bench.data.downloads import download_source
 from regrad_bench.data.idx import idx_source
 from regrad_bench.data.image_folder import image_folder_source
-from regrad_bench.data.splits import Data, DataSource
+from regrad_bench.data.loading import DataSource
+from regrad_bench.data.plugin import plugin_source
+from regrad_bench.data.splits import Data
 from regrad_bench.errors import UserError, near_choices, unknown
+from regrad_bench.plugins import installed, load_installed, load_plugin, split_plugin
 
 DEFAULT_DATA = "fashion-mini"
+ENTRY_POINTS = "regrad.data"
 ARCHIVE_SUFFIXES = {".zip", ".tar", ".tgz", ".gz", ".bz2", ".xz", ".zst", ".7z", ".rar"}
 FOLDER_READERS = (idx_source, image_folder_source)
 LAYOUTS = "a folder of IDX files, or a folder with one subfolder of images per class"
@@ -40,29 +44,50 @@ NAMED: dict[str, Callable[[str], DataSource]] = {
 
 
 def data_names() -> list[str]:
-    return list(NAMED)
+    return list(dict.fromkeys([*NAMED, *sorted(installed(ENTRY_POINTS))]))
 
 
 def resolve_data(name_or_path: str | Path) -> DataSource:
-    """Find a data set without loading it. A name wins over a folder of the same name."""
-    if isinstance(name_or_path, str) and name_or_path in NAMED:
-        return NAMED[name_or_path](name_or_path)
+    """Find and check a data set without loading it. A name wins over a folder of the same name."""
+    source = _find(name_or_path)
+    source.check()
+    return source
+
+
+@lru_cache(maxsize=1)
+def load_data(source: str, size: int) -> Data:
+    """The last set stays loaded, since the next cell most likely wants it too."""
+    return _find(source).load(size)
+
+
+def _find(name_or_path: str | Path) -> DataSource:
+    if isinstance(name_or_path, str):
+        if name_or_path in NAMED:
+            return NAMED[name_or_path](name_or_path)
+        if entry := installed(ENTRY_POINTS).get(name_or_path):
+            return plugin_source(name_or_path, partial(load_installed, entry))
     if not name_or_path:
-        raise unknown("data set", "", NAMED)
+        raise unknown("data set", "", data_names())
     # Unlike Path.expanduser, this leaves the ~ of an unknown user alone and does not raise.
     path = Path(os.path.expanduser(name_or_path))  # noqa: PTH111
     try:
         if path.is_dir():
             return _from_folder(_label(path), path)
+        if plugin := split_plugin(str(name_or_path)):
+            return _from_file(*plugin)
         raise _not_a_folder(path) if path.exists() else _not_found(str(name_or_path), path)
     except OSError as error:
         raise UserError(f"Cannot read {error.filename or path}: {error.strerror}.") from error
 
 
-@lru_cache(maxsize=1)
-def load_data(source: str, size: int) -> Data:
-    """The last set stays in memory, since the next cell most likely wants it too."""
-    return resolve_data(source).load(size)
+def _from_file(plugin: str, settings: str) -> DataSource:
+    label = Path(plugin).name
+    if settings:
+        raise UserError(
+            f"A data set takes no settings, and {label} has {settings!r}. "
+            "Write a function for each variant, so that records tell them apart."
+        )
+    return plugin_source(label, partial(load_plugin, plugin))
 
 
 def _label(folder: Path) -> str:
@@ -79,7 +104,7 @@ def _not_a_folder(path: Path) -> UserError:
 def _not_found(typed: str, path: Path) -> UserError:
     if typed == path.name:  # a bare word: a mistyped name, or a mistyped folder in this one
         folders = [f"./{name}" for name in near_choices(typed, _subfolders(Path()))]
-        return unknown("data set", typed, [*NAMED, *folders])
+        return unknown("data set", typed, [*data_names(), *folders])
     missing = next(part for part in (path, *path.parents) if part.parent.exists())
     if not missing.parent.is_dir():
         return _not_a_folder(missing.parent)

@@ -56,7 +56,7 @@ def test_the_usual_spellings_read_alike(tmp_path, pixels, below, name, test):
         ("t10k-images-idx3-ubyte", idx(IMAGES[:0]), "holds no images"),
         ("t10k-images-idx3-ubyte", idx(IMAGES[:, :5]), "5×6 px"),
         ("t10k-images-idx3-ubyte", gzip.compress(idx(IMAGES)), "must end in .gz"),
-        ("train-images-idx3-ubyte", idx(IMAGES, (2**32 - 1,) * 3), "limit is 8 GiB"),
+        ("train-images-idx3-ubyte", idx(IMAGES, (2**32 - 1,) * 3), "limit is 268,435,456 pixels"),
         ("train-labels-idx1-ubyte", idx(LABELS[:5]), "has 5 labels"),
         ("train-labels-idx1-ubyte", idx(IMAGES), "not an IDX file of labels"),
         ("t10k-labels-idx1-ubyte", idx(LABELS + 1), "has the label 3"),

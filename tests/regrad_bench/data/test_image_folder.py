@@ -5,7 +5,7 @@ import numpy as np
 import pytest
 from PIL import ExifTags, Image
 
-from regrad_bench.data import resolve_data, splits
+from regrad_bench.data import image_folder, resolve_data
 from regrad_bench.errors import UserError
 
 GREYS = {"café": 40, "dog days": 200}
@@ -38,6 +38,9 @@ def odd_one(tmp_path):
         (["train", "test"], (9, 1, 10)),
         (["Train", "Val"], (9, 1, 10)),
         (["train", "valid", "test"], (10, 10, 10)),
+        (["training_set", "test_set"], (9, 1, 10)),
+        (["festival train", "Festival Val", "festival test"], (10, 10, 10)),
+        (["seg_train/seg_train", "seg_test/seg_test"], (9, 1, 10)),
     ],
 )
 def test_each_layout_gives_three_labelled_splits(tmp_path, pixels, folders, sizes):
@@ -78,11 +81,12 @@ def test_modes_suffixes_and_sizes_mix(tmp_path, odd_one, pixels, mode, suffix, c
     np.testing.assert_allclose(images, np.full((1, channels, 12, 12), 102), atol=1)
 
 
-def test_16_bit_images_are_scaled_and_float_images_refused(tmp_path, odd_one, pixels):
-    Image.fromarray(np.full((8, 8), 100 * 257, np.uint16)).save(odd_one.with_suffix(".png"))
+@pytest.mark.parametrize("suffix", [".png", ".tif", ".pgm"])
+def test_16_bit_images_are_scaled_and_float_images_refused(tmp_path, odd_one, pixels, suffix):
+    Image.fromarray(np.full((8, 8), 100 * 257, np.uint16)).save(odd_one.with_suffix(suffix))
     assert (pixels(load(tmp_path).test)[0] == 100).all()
     Image.new("F", (8, 8), 0.5).save(odd_one.with_suffix(".tiff"))
-    with pytest.raises(UserError, match=r"odd\.tiff has 32-bit pixels"):
+    with pytest.raises(UserError, match=r"odd\.tiff \(it has 32-bit pixels"):
         load(tmp_path)
 
 
@@ -140,10 +144,84 @@ def test_an_unlabelled_test_folder_and_an_empty_class_are_refused(tmp_path):
         resolve_data(tmp_path)
 
 
-def test_the_memory_limit_counts_stored_pixels_and_not_enlarged_ones(tmp_path, monkeypatch):
-    write_classes(tmp_path)
-    monkeypatch.setattr(splits, "MAX_BYTES", 10 * 3 * 8 * 8)
-    assert load(tmp_path, 224).train.batch([0])[0].shape == (1, 3, 224, 224)
-    monkeypatch.setattr(splits, "MAX_BYTES", 10 * 3 * 8 * 8 - 1)
-    with pytest.raises(UserError, match="smaller --size"):
-        load(tmp_path)
+def test_a_class_called_train_is_no_split(tmp_path):
+    write_classes(tmp_path, classes={"bus": 0, "train": 100, "truck": 200})
+    assert load(tmp_path).num_classes == 3
+    (tmp_path / "truck").rename(tmp_path / "test1")
+    with pytest.raises(UserError, match="Found no data set"):
+        resolve_data(tmp_path)
+
+
+def test_classes_whose_names_have_a_splits_word_stay_classes(tmp_path):
+    write_classes(tmp_path, classes={"night train": 0, "night test": 100})
+    assert len(load(tmp_path).train) == 8
+
+
+def test_nested_folders_and_links_to_images_and_classes_are_read(tmp_path, pixels):
+    write_classes(tmp_path / "store", 1, classes={"a": 10, "b": 20, "c": 30, "d": 40})
+    folder = tmp_path / "set"
+    write_classes(folder / "train", 2, classes=dict.fromkeys(["w", "x", "y", "z"], 0))
+    write_classes(folder / "test" / "w", 1, classes={"2024/march.jpg": 50})
+    (folder / "test" / "w" / "link.png").symlink_to(tmp_path / "store" / "a" / "0.png")
+    (folder / "test" / "x").symlink_to(tmp_path / "store" / "b")
+    (folder / "test" / "y").mkdir()
+    for name, target in {"one": "c", "two": "d", "again": "c", "c/loop": "."}.items():
+        below = tmp_path / "store" if "/" in name else folder / "test" / "y"
+        (below / name).symlink_to(tmp_path / "store" / target)
+    images, labels = pixels(load(folder).test)
+    found = sorted(zip(labels, images.mean((1, 2, 3)), strict=True))
+    assert found == [(0, 10), (0, 50), (1, 20), (2, 30), (2, 40)]
+
+
+def test_images_that_are_left_out_are_told_of_once(tmp_path, caplog):
+    for name in ("train", "eval"):
+        write_classes(tmp_path / name)
+    (tmp_path / "annotations").mkdir()
+    (tmp_path / "train" / "café" / "more").symlink_to(tmp_path / "eval" / "café")
+    for name in ("loose.png", "café/a.HEIC", "café/b.HEIC", "café/notes.txt"):
+        (tmp_path / "train" / name).touch()
+    resolve_data(tmp_path)
+    assert len(load(tmp_path).train) == 8
+    assert sorted(text.replace(f"{tmp_path}/", "") for text in caplog.messages) == [
+        "Left out eval: beside the splits, and not named as one.",
+        "Left out train/café/a.HEIC and 1 more: in a format that is not read.",
+        "Left out train/café/more: a link to a folder, in a class with images of its own.",
+        "Left out train/loose.png: in no class folder.",
+    ]
+
+
+def test_files_cut_short_are_all_named_before_the_set_is_loaded(tmp_path, odd_one):
+    for suffix in (".jpg", ".png"):
+        path = odd_one.with_suffix(suffix)
+        Image.effect_noise((64, 64), 50).save(path)
+        path.write_bytes(path.read_bytes()[:-200])
+    with pytest.raises(UserError, match=r"2 images: .*odd\.jpg .*odd\.png"):
+        resolve_data(tmp_path)
+
+
+def test_a_dangling_link_is_named(tmp_path, odd_one):
+    odd_one.with_suffix(".jpg").symlink_to("gone.jpg")
+    with pytest.raises(UserError, match=r"odd\.jpg: No such file"):
+        resolve_data(tmp_path)
+
+
+def test_bytes_after_the_end_of_a_jpeg_do_no_harm(tmp_path, odd_one, pixels):
+    path = odd_one.with_suffix(".jpg")
+    Image.new("L", (8, 8), 102).save(path)
+    path.write_bytes(path.read_bytes() + b"a phone's motion clip")
+    assert (pixels(load(tmp_path).test)[0] == 102).all()
+
+
+@pytest.mark.filterwarnings("error")
+def test_a_palette_with_transparency_gives_its_colours(tmp_path, odd_one, pixels):
+    image = Image.new("P", (8, 8), 1)
+    image.putpalette([0, 0, 0, 10, 20, 30])
+    image.save(odd_one.with_suffix(".png"), transparency=bytes([0, 128]))
+    assert pixels(load(tmp_path).test)[0][0, :, 0, 0].tolist() == [10, 20, 30]
+
+
+def test_threads_keep_images_with_their_labels(tmp_path, monkeypatch, pixels):
+    write_classes(tmp_path, 10)
+    monkeypatch.setattr(image_folder, "_threads", lambda side: 3)
+    images, labels = pixels(load(tmp_path).train)
+    np.testing.assert_array_equal(images.mean((1, 2, 3)), np.array([40, 200])[labels])
