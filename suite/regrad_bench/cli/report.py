@@ -4,12 +4,22 @@ from pathlib import Path
 
 import click
 
+from regrad_bench.report import EXPORTS, write_report
+
 
 @click.command()
 @click.argument("folder", metavar="DIR", type=Path)
-def report(folder: Path) -> None:
+@click.option(
+    "--export",
+    "exports",
+    type=click.Choice(EXPORTS, case_sensitive=False),
+    multiple=True,
+    help="Also write the figures as PDF or SVG, or the tables as LaTeX. Repeatable.",
+)
+def report(folder: Path, exports: tuple[str, ...]) -> None:
     """Redraw a run's tables and figures from its records."""
-    from regrad_bench.report import write_report
-
-    write_report(folder)
-    click.echo(f"Report: {folder / 'report.md'}")
+    written = write_report(folder, exports)
+    click.echo(f"Report: {folder / 'report.md'}\nTo send: {folder / 'report.html'}")
+    if exports:
+        names = [path.name for path in written if path.suffix in (".pdf", ".svg", ".tex")]
+        click.echo(f"Exported beside it: {', '.join(names) or 'nothing, for want of results'}")

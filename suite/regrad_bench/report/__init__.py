@@ -1,18 +1,43 @@
 """A run's summary, report and figures, made from its records alone."""
 
+from collections.abc import Collection
 from pathlib import Path
 
+from regrad_bench.errors import unknown
 from regrad_bench.records import read_records
-from regrad_bench.report.figures import write_figures
-from regrad_bench.report.markdown import render_markdown
-from regrad_bench.report.summary import write_summary
 
-__all__ = ["write_report"]
+__all__ = ["EXPORTS", "write_report"]
+
+FIGURE_EXPORTS = ("pdf", "svg")
+EXPORTS = (*FIGURE_EXPORTS, "latex")
 
 
-def write_report(folder: Path) -> None:
-    """Write `summary.csv`, `report.md` and the PNG figures beside the run's records."""
+def write_report(folder: Path, exports: Collection[str] = ()) -> list[Path]:
+    """Write `summary.csv`, `report.md`, `report.html` and the PNG figures beside the run's records.
+
+    `exports` adds the figures as "pdf" or "svg", and the tables as "latex". Gives the files' paths.
+    """
+    for export in exports:
+        if export not in EXPORTS:
+            raise unknown("export", export, EXPORTS)
     records = read_records(folder)
-    write_summary(records, folder / "summary.csv")
-    figures = write_figures(records, folder)
-    (folder / "report.md").write_text(render_markdown(records, figures), encoding="utf-8")
+
+    # Not at the top: `--help`, `compare` and `load_run` use this package, and draw nothing.
+    from regrad_bench.report.figures import FIGURES, write_figures
+    from regrad_bench.report.html import render_html
+    from regrad_bench.report.latex import render_latex
+    from regrad_bench.report.markdown import render_markdown
+    from regrad_bench.report.staging import staged
+    from regrad_bench.report.summary import write_summary
+
+    with staged(folder, replacing=FIGURES) as stage:
+        write_summary(records, stage / "summary.csv")
+        figures = write_figures(records, stage, [f for f in FIGURE_EXPORTS if f in exports])
+        pages = {
+            "report.md": render_markdown(records, figures),
+            "report.html": render_html(records, figures, stage),
+            **(render_latex(records) if "latex" in exports else {}),
+        }
+        for name, text in pages.items():
+            (stage / name).write_text(text, encoding="utf-8")
+        return sorted(folder / path.name for path in stage.iterdir())

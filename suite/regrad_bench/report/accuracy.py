@@ -18,20 +18,26 @@ def accuracy_by_setting(records: Sequence[Record]) -> Figure | None:
     trained = [record for record in records if record.accuracy and not record.speed]
     if not (groups := grouped(trained, "rule", "method", "model")):
         return None
-    note = "A dot for each seed. The number is their mean."
-    height = 0.9 + ROW_HEIGHT * max(map(len, groups))
+    note = "A dot for each seed. The bar and the number are their mean."
+    note += style.cut_note(style.MAX_ROWS, max(map(len, groups)), "cells of a panel")
+    groups = [group[: style.MAX_ROWS] for group in groups]
+    height = 0.9 + ROW_HEIGHT * max(map(len, groups[: style.MAX_PANEL_ROWS]))
     within = ("rule", "method", "model")
     figure, rows = panel_rows(
         "Test accuracy", note, groups, within, trained=True, columns=1, height=height
     )
-    for group, (axes,) in zip(groups, rows, strict=True):
-        for row, scores in enumerate(record.accuracy.rule for record in group if record.accuracy):
+    for group, (axes,) in zip(groups, rows, strict=False):
+        by_row = [record.accuracy.rule for record in group if record.accuracy]
+        for row, scores in enumerate(by_row):
             values = [100 * training.test_accuracy for training in scores.trainings]
             axes.plot(values, [row] * len(values), "o", color=style.RULE_COLOURS[1], alpha=0.6)
-            place = {"xytext": (7, 0), "textcoords": "offset points", "va": "center"}
-            axes.annotate(f"{100 * scores.mean:.2f}", (max(values), row), **place)  # type: ignore[arg-type]
-        others = differences(group, ["rule"])
-        labels = [f"{rule_words(r)}, {other}" for r, other in zip(group, others, strict=True)]
+        means = [100 * scores.mean for scores in by_row]
+        axes.plot(means, range(len(group)), "|", color="black", markersize=13)
+        style.write_values(axes, range(len(group)), [f"{mean:.2f}" for mean in means])
+        labels = [
+            f"{record.cell.model}, {rule_words(record)}, {other}"
+            for record, other in zip(group, differences(group, ["rule", "model"]), strict=True)
+        ]
         axes.set_yticks(range(len(group)), [style.wrap(x.strip(", "), 70, 2) for x in labels])
         axes.set(xlabel="test accuracy (%)", ylim=(len(group) - 0.5, -0.5))
         axes.margins(x=0.1)
@@ -47,19 +53,19 @@ def against_k(records: Sequence[Record]) -> Figure | None:
     if not groups:
         return None
     note = "Whiskers: the deviation of accuracy over seeds, and the 95% interval of a speed-up."
+    by_group = [grouped(group, "rule.k", "threads", *RECIPE) for group in groups]
+    note += style.cut_note(len(style.RULE_COLOURS), max(map(len, by_group)), "lines of a panel")
     figure, rows = panel_rows("Accuracy and speed against k", note, groups, within, trained=False)
-    for group, (accuracy, speed) in zip(groups, rows, strict=True):
+    for group, sweeps, (accuracy, speed) in zip(groups, by_group, rows, strict=False):
         style.dense_line(speed, vertical=False)
-        sweeps = grouped(group, "rule.k", "threads", *RECIPE)
-        for number, sweep in enumerate(sweeps):
-            colour = style.RULE_COLOURS[number % len(style.RULE_COLOURS)]
+        for sweep, colour in zip(sweeps, style.RULE_COLOURS, strict=False):
             _plot_sweep(accuracy, speed, sorted(sweep, key=_k), colour)
         for mean in {r.accuracy.dense.mean for r in group if r.accuracy}:
             accuracy.axhline(100 * mean, color=style.DENSE, linestyle="--", linewidth=1)
         ks = sorted(set(map(_k, group)))
         for axes, name in ((accuracy, "test accuracy (%)"), (speed, "backward pass speed-up (×)")):
             axes.set(xscale="log", xlabel="k", ylabel=name, xlim=(ks[0] / 1.3, ks[-1] * 1.3))
-            axes.set_xticks(ks, map(str, ks))
+            axes.set_xticks(ticks := style.spaced(ks), map(str, ticks))
             axes.xaxis.set_minor_locator(NullLocator())
         if not any(record.accuracy for record in group):
             accuracy.set_yticks([])

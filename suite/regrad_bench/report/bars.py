@@ -28,7 +28,7 @@ def speedup_by_method(records: Sequence[Record]) -> Figure | None:
         medians = [speedup.median for speedup in speedups]
         axes.barh(rows.y, medians, 0.7, color=rows.colours, xerr=style.whiskers(speedups))
         axes.set(title=name, xlabel="speed-up over dense (×)")
-        _write_values(axes, rows.y, [f"{median:.2f}×" for median in medians])
+        style.write_values(axes, rows.y, [f"{median:.2f}×" for median in medians])
     return figure
 
 
@@ -48,7 +48,7 @@ def peak_memory(records: Sequence[Record]) -> Figure | None:
         axes.barh(rows.y, ratios, 0.7, color=rows.colours)
         axes.set(title=name, xlabel="memory relative to dense (×)")
         texts = [f"{r:.2f}×  {s / 1e6:,.1f} MB" for r, (s, _) in zip(ratios, sizes, strict=True)]
-        _write_values(axes, rows.y, texts)
+        style.write_values(axes, rows.y, texts)
     return figure
 
 
@@ -67,14 +67,16 @@ def step_time(records: Sequence[Record]) -> Figure | None:
             axes.barh(rows.y + offset, shares[:, part], 0.34, starts[:, part], color=colour)
     axes.set(xlabel="time relative to the dense step (×)")
     totals = zip(1e3 * dense.sum(1), 1e3 * rule.sum(1), strict=True)
-    _write_values(axes, rows.y, [f"{old:,.1f} → {new:,.1f} ms" for old, new in totals])
+    style.write_values(axes, rows.y, [f"{old:,.1f} → {new:,.1f} ms" for old, new in totals])
     keys = {
         "forward and loss": FORWARD,
         "backward, dense": style.DENSE,
         **{f"backward, {r.cell.method}": style.method_style(r)["color"] for r in rows.records},
         "optimizer": OPTIMIZER,
     }
-    handles = [Patch(color=colour, label=label) for label, colour in keys.items()]
+    handles = [
+        Patch(color=colour, label=style.wrap(label, 40, 1)) for label, colour in keys.items()
+    ]
     figure.legend(handles=handles, loc="outside lower center", ncols=5)
     return figure
 
@@ -83,6 +85,8 @@ class _Rows:
     """Cells from top to bottom, close together where they differ in method alone."""
 
     def __init__(self, records: Sequence[Record]) -> None:
+        self._cut_note = style.cut_note(style.MAX_ROWS, len(records), "cells")
+        records = records[: style.MAX_ROWS]
         groups = grouped(records, "method")
         gap = GROUP_GAP if len(groups) < len(records) else 0
         self.records = [record for group in groups for record in group]
@@ -100,7 +104,9 @@ class _Rows:
         ]
         lines = max(min_lines, *(len(label.splitlines()) for label in labels))
         height = 1.2 + (self.y[-1] + 1) * (0.07 + 0.15 * lines)
-        figure = style.new_figure(title, note, self.records, height, without=RECIPE)
+        figure = style.new_figure(
+            title, note + self._cut_note, self.records, height, without=RECIPE
+        )
         all_axes = list(figure.subplots(1, columns, squeeze=False, gridspec_kw={"wspace": 0.08})[0])
         for axes in all_axes:
             axes.set(yticks=[], ylim=(self.y[-1] + 0.7, -0.7))
@@ -108,11 +114,3 @@ class _Rows:
             style.dense_line(axes, vertical=True)
         all_axes[0].set_yticks(self.y, labels)
         return figure, all_axes
-
-
-def _write_values(axes: Axes, y: np.ndarray, texts: Sequence[str]) -> None:
-    """In a column to the right of the bars, where they cover nothing."""
-    column = axes.secondary_yaxis("right")
-    column.set_yticks(y, texts)
-    column.tick_params(length=0)
-    column.spines["right"].set_visible(False)

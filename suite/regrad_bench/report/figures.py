@@ -1,5 +1,6 @@
 """The figures of a run."""
 
+import warnings
 from collections.abc import Callable, Sequence
 from pathlib import Path
 
@@ -29,14 +30,23 @@ FIGURES: dict[str, Callable[[Sequence[Record]], Figure | None]] = {
 }
 
 
-def write_figures(records: Sequence[Record], folder: Path) -> dict[str, str]:
-    """Draw the figures that have data, remove the others, and give the titles by file name."""
+def write_figures(
+    records: Sequence[Record], folder: Path, exports: Sequence[str] = ()
+) -> dict[str, str]:
+    """Draw the figures that have data, remove the others, and give the titles by file name.
+
+    `exports` are the formats to write beside PNG.
+    """
     passed = [record for record in as_shown(records) if record.status == "ok"]
     titles = {}
-    with matplotlib.style.context(["default", style.RC]):
+    with matplotlib.style.context(["default", style.RC]), warnings.catch_warnings():
+        # A letter that the font lacks is drawn as a box, and the tables have the name in full.
+        warnings.filterwarnings("ignore", r"Glyph \d+ .*missing from")
         for name, draw in FIGURES.items():
             if figure := draw(passed):
                 style.save(figure, folder / name)
+                for suffix in exports:
+                    style.export(figure, (folder / name).with_suffix(f".{suffix}"))
                 titles[name] = str(figure.get_label())
             else:
                 (folder / name).unlink(missing_ok=True)

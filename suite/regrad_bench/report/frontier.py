@@ -1,5 +1,6 @@
 """Accuracy against the time that training takes: steps × the measured time of a step."""
 
+from collections import Counter
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from statistics import fmean, median
@@ -9,12 +10,14 @@ from matplotlib.figure import Figure
 
 from regrad_bench.records import Recipe, Record, Scores
 from regrad_bench.report import style
+from regrad_bench.report.captions import Caption, place_captions
 from regrad_bench.report.labels import RECIPE, grouped, rule_words
 from regrad_bench.report.panels import legend, panel_rows
 
 VARYING = ("rule", "method", "layers", *RECIPE)
 MARGIN = 0.005  # the target lies this far below the best dense accuracy
 ZOOM = 0.02  # the second panel leaves out what is further below the target
+MAX_RULES = len(style.RULE_COLOURS)
 
 
 @dataclass(frozen=True)
@@ -58,7 +61,9 @@ def target(points: Sequence[Point]) -> float:
 def _points(group: Sequence[Record]) -> list[Point]:
     dense_step = median(record.speed.dense.total for record in group if record.speed)
     points: dict[tuple[str, int, float], Point] = {}
-    for cells in grouped(group, *RECIPE):
+    by_setting = grouped(group, *RECIPE)
+    variants = Counter(rule_words(cells[0]) for cells in by_setting)
+    for cells in by_setting:
         speedups = [record.speed.step.median for record in cells if record.speed]
         for record in cells:
             if (accuracy := record.accuracy) is None:
@@ -66,7 +71,7 @@ def _points(group: Sequence[Record]) -> list[Point]:
             recipe, seconds = record.cell.recipe, accuracy.steps * dense_step
             found = [Point("dense", recipe, seconds, accuracy.dense)]
             if speedups and rule_words(record) != "dense":
-                name = _name(record, group)
+                name = _name(record, variants[rule_words(record)])
                 found.append(Point(name, recipe, seconds / median(speedups), accuracy.rule))
             for point in found:  # of one setting, the one with the most seeds
                 key = point.name, recipe.epochs, recipe.lr
@@ -74,9 +79,9 @@ def _points(group: Sequence[Record]) -> list[Point]:
     return list(points.values())
 
 
-def _name(record: Record, group: Sequence[Record]) -> str:
-    alike = [other for other in group if rule_words(other) == rule_words(record)]
-    if len(grouped(alike, *RECIPE)) == 1:
+def _name(record: Record, variants: int) -> str:
+    """`variants` counts the methods and choices of layers that the record's rule has."""
+    if variants == 1:
         return rule_words(record)
     return " ".join([f"{rule_words(record)}, {record.cell.method}", *record.cell.layers])
 
@@ -84,21 +89,24 @@ def _name(record: Record, group: Sequence[Record]) -> str:
 def time_to_accuracy(records: Sequence[Record]) -> Figure | None:
     if not (found := frontiers(records)):
         return None
+    by_name = [_by_name(points) for _, points in found]
     note = (
         "Up and to the left is better. Time is steps × the measured time of a step. "
         "A hollow point has one seed, a filled one several."
     )
+    note += style.cut_note(MAX_RULES, max(map(len, by_name)) - 1, "rules of a panel")
     groups = [group for group, _ in found]
     figure, rows = panel_rows("Time to accuracy", note, groups, VARYING, trained=True, height=4.2)
     colours = style.rule_colours(records)
-    for (_, points), (whole, zoomed) in zip(found, rows, strict=True):
+    captions: dict[Axes, list[Caption]] = {}
+    for (_, points), series, (whole, zoomed) in zip(found, by_name, rows, strict=False):
         goal = target(points)
-        close = [point for point in points if point.validation > goal - ZOOM]
-        for index, name in enumerate(dict.fromkeys(point.name for point in points)):
+        for index, (name, own) in enumerate(list(series.items())[: 1 + MAX_RULES]):
             colour = colours.get(name, f"C{index}")
-            _plot(whole, [point for point in points if point.name == name], name, colour)
-            _plot(zoomed, near := [point for point in close if point.name == name], name, colour)
-            _label(zoomed, near, colour)
+            close = [point for point in own if point.validation > goal - ZOOM]
+            _plot(whole, own, name, colour)
+            _plot(zoomed, close, name, colour)
+            captions.setdefault(zoomed, []).extend(_captions(close, colour))
         for axes in whole, zoomed:
             label = f"target: best dense − {100 * MARGIN:g}"
             axes.axhline(100 * goal, color=style.DENSE, linestyle=":", label=label)
@@ -106,40 +114,43 @@ def time_to_accuracy(records: Sequence[Record]) -> Figure | None:
             axes.margins(0.15)
         zoomed.set_title("Near the target, with epochs and learning rate")
         legend(zoomed)
+    place_captions(figure, captions)
     return figure
 
 
-def _label(axes: Axes, points: Sequence[Point], colour: str) -> None:
-    """Dense goes above its points and a rule below; points that coincide share a label."""
+def _by_name(points: Sequence[Point]) -> dict[str, list[Point]]:
+    """Dense first, then the rules by their quickest point."""
+    series: dict[str, list[Point]] = {"dense": []}
+    for point in points:
+        series.setdefault(point.name, []).append(point)
+    return series
+
+
+def _captions(points: Sequence[Point], colour: str) -> list[Caption]:
+    """Points that coincide share one."""
     together: dict[tuple[int, int], list[Point]] = {}
     for point in points:
-        together.setdefault((point.recipe.epochs, round(point.validation / 0.002)), []).append(
-            point
-        )
+        place = point.recipe.epochs, round(point.validation / 0.002)
+        together.setdefault(place, []).append(point)
+    captions = []
     for first, *others in together.values():
         rates = " or ".join(f"{point.recipe.lr:g}" for point in (first, *others))
-        axes.annotate(
-            f"{first.recipe.epochs} ep, {rates}",
-            (first.seconds, 100 * first.validation),
-            (0, 8 if first.name == "dense" else -14),
-            textcoords="offset points",
-            ha="center",
-            bbox={"facecolor": "white", "edgecolor": "none", "pad": 0.5},
-            color=colour,
-            size=8,
-        )
+        text = style.wrap(f"{first.recipe.epochs} ep, {rates}", 30, max_lines=1)
+        captions.append(Caption(text, (first.seconds, 100 * first.validation), colour))
+    return captions
 
 
 def _plot(axes: Axes, points: Sequence[Point], name: str, colour: str) -> None:
     """Every point, and a line through those that no quicker one beats."""
-    front = [
-        point
-        for point in points
-        if not any(p.seconds <= point.seconds and p.validation > point.validation for p in points)
-    ]
-    line = [point.seconds for point in front], [100 * point.validation for point in front]
-    axes.plot(*line, color=colour, linewidth=2, label=name)
-    for point in points:
-        place, recipe = (point.seconds, 100 * point.validation), point.recipe
-        face = colour if len(recipe.seeds) > 1 else "white"
-        axes.plot(*place, "o", color=colour, markerfacecolor=face, markersize=7)
+    front: list[Point] = []
+    for point in sorted(points, key=lambda point: (point.seconds, -point.validation)):
+        if not front or point.validation >= front[-1].validation:
+            front.append(point)
+    axes.plot(*_coordinates(front), color=colour, linewidth=2, label=name)
+    for several, face in ((True, colour), (False, "white")):
+        alike = [point for point in points if (len(point.recipe.seeds) > 1) == several]
+        axes.plot(*_coordinates(alike), "o", color=colour, markerfacecolor=face, markersize=7)
+
+
+def _coordinates(points: Sequence[Point]) -> tuple[list[float], list[float]]:
+    return [point.seconds for point in points], [100 * point.validation for point in points]

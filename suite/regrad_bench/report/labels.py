@@ -45,6 +45,16 @@ def rule_words(record: Record) -> str:
     return ", ".join(text for key, text in settings(record).items() if key.startswith("rule"))
 
 
+def printable(text: str) -> str:
+    """On one line, and with nothing unseen in it."""
+    return spelled_out(" ".join(text.split()))
+
+
+def spelled_out(text: str) -> str:
+    """Control characters as escapes such as \\x1b: raw, they could move a cursor or flip text."""
+    return "".join(each if each.isprintable() else ascii(each)[1:-1] for each in text)
+
+
 def counted(number: int, noun: str) -> str:
     return f"{number} {noun}{'' if number == 1 else 's'}"
 

@@ -11,7 +11,7 @@ from matplotlib.ticker import NullLocator
 
 from regrad_bench.records import Record, Scores, Speedup, Training
 from regrad_bench.report import style
-from regrad_bench.report.labels import grouped, rule_words
+from regrad_bench.report.labels import grouped, printable, rule_words
 from regrad_bench.report.panels import (
     IN_LEGEND,
     comparable,
@@ -34,7 +34,7 @@ def speedup_by_share(records: Sequence[Record]) -> Figure | None:
     note = "Higher is faster. Medians with 95% intervals, selection included."
     title = "Speed-up against the share kept"
     figure, rows = panel_rows(title, note, groups, ("rule.keep", "method"), trained=False)
-    for group, row in zip(groups, rows, strict=True):
+    for group, row in zip(groups, rows, strict=False):
         shares = sorted({100 * _keep(record) for record in group})
         for axes, (part, name) in zip(row, PARTS.items(), strict=True):
             style.dense_line(axes, vertical=False)
@@ -49,7 +49,7 @@ def speedup_by_share(records: Sequence[Record]) -> Figure | None:
                     **style.method_style(sweep[0]),
                 )
             axes.set(xscale="log", xlabel="share kept (%)", ylabel=f"{name} speed-up (×)")
-            ticks = _spaced(shares)
+            ticks = style.spaced(shares)
             axes.set_xticks(ticks, [f"{share:g}" for share in ticks])
             axes.xaxis.set_minor_locator(NullLocator())
             axes.set_ylim(bottom=0)
@@ -70,7 +70,7 @@ def cosine_by_layer(records: Sequence[Record]) -> Figure | None:
     note = "1 is the true gradient's direction. A rule run by several methods shows the first."
     title = "Cosine to the dense gradient by layer"
     figure, rows = panel_rows(title, note, groups, IN_LEGEND, trained=False, columns=1, height=3.3)
-    for group, (axes,) in zip(groups, rows, strict=True):
+    for group, (axes,) in zip(groups, rows, strict=False):
         cosines = [{c.name: c.cosine for c in r.check.layers} for r in group if r.check]
         names = list(dict.fromkeys(name for by_layer in cosines for name in by_layer))
         style.dense_line(axes, vertical=False)
@@ -80,7 +80,7 @@ def cosine_by_layer(records: Sequence[Record]) -> Figure | None:
             axes.plot(values, marker=".", label=rule, color=colours[rule])
         shown = range(0, len(names), math.ceil(len(names) / MAX_LAYER_NAMES))
         labels = [names[i] if len(names[i]) < 24 else f"…{names[i][-22:]}" for i in shown]
-        labels = [label or "(model)" for label in labels]
+        labels = [printable(label) or "(model)" for label in labels]
         axes.set_xticks(shown, labels, rotation=45, ha="right", rotation_mode="anchor", size=8)
         axes.set(xlabel="layer", ylabel="cosine", ylim=(min(0, axes.get_ylim()[0]), 1.05))
         legend(axes)
@@ -94,7 +94,7 @@ def training_curves(records: Sequence[Record]) -> Figure | None:
         return None
     note = "One line for each seed. A training that diverged ends early."
     figure, rows = panel_rows("Training curves", note, groups, IN_LEGEND, trained=True)
-    for group, row in zip(groups, rows, strict=True):
+    for group, row in zip(groups, rows, strict=False):
         accuracies = [record.accuracy for record in group if record.accuracy]
         dense = dict.fromkeys(t for accuracy in accuracies for t in accuracy.dense.trainings)
         _plot_trainings(row, dense, color=style.DENSE, linestyle="--", marker=".")
@@ -118,7 +118,7 @@ def accuracy_by_speedup(records: Sequence[Record]) -> Figure | None:
         "and the standard deviation of accuracy over seeds."
     )
     figure, rows = panel_rows("Accuracy against speed-up", note, groups, IN_LEGEND, trained=True)
-    for group, row in zip(groups, rows, strict=True):
+    for group, row in zip(groups, rows, strict=False):
         accuracies = [record.accuracy for record in group if record.accuracy]
         for axes, (part, name) in zip(row, PARTS.items(), strict=True):
             style.dense_line(axes, vertical=True)
@@ -138,16 +138,6 @@ def _keep(record: Record) -> float:
 
 def _speedup(record: Record, part: str) -> Speedup:
     return getattr(record.speed, part)
-
-
-def _spaced(shares: Sequence[float]) -> list[float]:
-    """Those of the rising `shares` whose labels have room on a log axis."""
-    min_ratio = (shares[-1] / shares[0]) ** (1 / 14)
-    ticks = [shares[0]]
-    for share in shares[1:]:
-        if share >= min_ratio * ticks[-1]:
-            ticks.append(share)
-    return ticks
 
 
 def _look(record: Record, colours: Mapping[str, str]) -> dict[str, Any]:

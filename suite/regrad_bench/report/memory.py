@@ -28,7 +28,7 @@ def peak_by_step_time(records: Sequence[Record]) -> Figure | None:
     note = "Down and to the left is better. Times are medians with 95% intervals."
     title = "Peak memory against step time"
     figure, rows = panel_rows(title, note, groups, IN_LEGEND, trained=False, columns=1)
-    for group, (axes,) in zip(groups, rows, strict=True):
+    for group, (axes,) in zip(groups, rows, strict=False):
         for record in group:
             assert record.memory and record.speed
             step = record.speed.step
@@ -56,7 +56,7 @@ def memory_over_step(records: Sequence[Record]) -> Figure | None:
     note = "Allocated beyond the model and the batch. Each pass is stretched to half of the width."
     title = "Memory over one step"
     figure, rows = panel_rows(title, note, groups, IN_LEGEND, trained=False, columns=1)
-    for group, (axes,) in zip(groups, rows, strict=True):
+    for group, (axes,) in zip(groups, rows, strict=False):
         drawn: dict[str, Footprint] = {}
         for record in group:
             assert record.memory

@@ -19,11 +19,12 @@ def comparable(records: Sequence[Record], colours: Mapping[str, str]) -> list[li
     """Groups that differ in rule and method alone, and in which no two rules share a colour."""
     groups: list[list[Record]] = []
     for alike in grouped(records, *IN_LEGEND):
-        rules = list(dict.fromkeys(map(rule_words, alike)))
+        turns: dict[str, dict[str, int]] = {}  # by colour, then rule
         by_turn: dict[int, list[Record]] = {}
         for record in alike:
             rule = rule_words(record)
-            turn = [other for other in rules if colours[other] == colours[rule]].index(rule)
+            of_colour = turns.setdefault(colours[rule], {})
+            turn = of_colour.setdefault(rule, len(of_colour))
             by_turn.setdefault(turn, []).append(record)
         groups.extend(by_turn.values())
     return groups
@@ -39,7 +40,12 @@ def panel_rows(
     columns: int = 2,
     height: float = 2.9,
 ) -> tuple[Figure, list[list[Axes]]]:
-    """A row for each group, titled with what sets it apart. The settings `within` vary in a row."""
+    """A row for each of the first groups, titled with what sets it apart.
+
+    The settings `within` vary in a row.
+    """
+    note += style.cut_note(style.MAX_PANEL_ROWS, len(groups), "rows of panels")
+    groups = groups[: style.MAX_PANEL_ROWS]
     records = [record for group in groups for record in group]
     unsaid = [*within, *(() if trained else RECIPE)]
     figure = style.new_figure(title, note, records, height * len(groups), without=unsaid)

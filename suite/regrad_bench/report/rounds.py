@@ -73,7 +73,7 @@ def pruning_by_round(records: Sequence[Record]) -> Figure | None:
     figure, rows = panel_rows(
         "Pruning by round", note, groups, IN_LEGEND, trained=trained, columns=len(COSTS) + trained
     )
-    for group, row in zip(groups, rows, strict=True):
+    for group, row in zip(groups, rows, strict=False):
         entries = {}
         for record in group:
             table = by_round(record)

@@ -9,15 +9,20 @@ from typing import Any
 
 from matplotlib.axes import Axes
 from matplotlib.figure import Figure
+from numpy.typing import ArrayLike
 from PIL import Image
 
 from regrad_bench.records import NO_METHOD, Record, Speedup
-from regrad_bench.report.labels import rule_words, shared
+from regrad_bench.report.labels import printable, rule_words, shared
 
 WIDTH = 11.0  # inches
 LINE_HEIGHT = 0.17  # inches, of one line of text
+# Past these a figure is too tall to read, and the time of its layout grows faster than its size.
+MAX_ROWS, MAX_PANEL_ROWS = 40, 8
 RC: dict[Any, Any] = {
     "text.parse_math": False,  # a $ in a user's name stays a $
+    "pdf.fonttype": 42,  # publishers refuse the default, Type 3
+    "svg.hashsalt": "regrad",  # the same records give the same file
     "font.size": 9,
     "axes.titlesize": 10,
     "axes.titlelocation": "left",
@@ -59,7 +64,14 @@ def rule_colours(records: Sequence[Record]) -> dict[str, str]:
 
 
 def wrap(text: str, width: int, max_lines: int = 4) -> str:
-    return textwrap.fill(text, width, max_lines=max_lines, placeholder=" …", break_on_hyphens=False)
+    return textwrap.fill(
+        printable(text), width, max_lines=max_lines, placeholder=" …", break_on_hyphens=False
+    )
+
+
+def cut_note(limit: int, total: int, things: str) -> str:
+    """The sentence to add to the note of a figure that stops at `limit` things, if it does."""
+    return f" Only the first {limit} of {total:,} {things} are drawn." if total > limit else ""
 
 
 def new_figure(
@@ -83,6 +95,24 @@ def dense_line(axes: Axes, *, vertical: bool) -> None:
     draw(1, color=DENSE, linestyle="--", linewidth=1, label="dense")
 
 
+def write_values(axes: Axes, y: ArrayLike, texts: Sequence[str]) -> None:
+    """In a column to the right of the panel, where they cover nothing."""
+    column = axes.secondary_yaxis("right")
+    column.set_yticks(y, texts)
+    column.tick_params(length=0)
+    column.spines["right"].set_visible(False)
+
+
+def spaced(values: Sequence[float]) -> list[float]:
+    """Those of the rising `values` whose labels have room on a log axis."""
+    min_ratio = (values[-1] / values[0]) ** (1 / 14)
+    ticks = [values[0]]
+    for value in values[1:]:
+        if value >= min_ratio * ticks[-1]:
+            ticks.append(value)
+    return ticks
+
+
 def whiskers(speedups: Sequence[Speedup]) -> list[list[float]]:
     """Intervals as the distances below and above the median that `errorbar` takes."""
     return [[s.median - s.low for s in speedups], [s.high - s.median for s in speedups]]
@@ -94,3 +124,10 @@ def save(figure: Figure, path: Path) -> None:
     figure.savefig(buffer, format="png", dpi=100)
     image = Image.open(buffer).convert("RGB")
     image.quantize(128, Image.Quantize.MAXCOVERAGE).save(path, optimize=True)
+
+
+def export(figure: Figure, path: Path) -> None:
+    """As PDF or SVG, by the suffix. With no date in it, it changes only if the figure does."""
+    buffer, date = io.BytesIO(), "CreationDate" if path.suffix == ".pdf" else "Date"
+    figure.savefig(buffer, format=path.suffix[1:], metadata={date: None})
+    path.write_bytes(buffer.getvalue())

@@ -7,68 +7,76 @@ import pandas as pd
 
 from regrad_bench.records import Record
 
-# Column: the attributes that lead to it from a record.
+# A column has its type even where a run leaves it empty, so that any two runs can be joined.
+TEXT, INTEGER, REAL, FLAG = "string", "Int64", "float64", "bool"
+# Column: the attributes that lead to it from a record, and its type.
 COLUMNS = {
-    "model": "cell.model",
-    "data": "cell.data",
-    "size": "cell.size",
-    "batch": "cell.batch",
-    "rule": "cell.rule",
-    "layers": "cell.layers",
-    "method": "cell.method",
-    "device": "cell.device",
-    "dtype": "cell.dtype",
-    "epochs": "cell.recipe.epochs",
-    "lr": "cell.recipe.lr",
-    "seeds": "cell.recipe.seeds",
-    "threads": "environment.threads",
-    "layout": "layout",
-    "status": "status",
-    "reason": "reason",
-    "max_error": "check.max_error",
-    "backward_speedup": "speed.backward.median",
-    "backward_speedup_low": "speed.backward.low",
-    "backward_speedup_high": "speed.backward.high",
-    "step_speedup": "speed.step.median",
-    "step_speedup_low": "speed.step.low",
-    "step_speedup_high": "speed.step.high",
-    "forward_seconds": "speed.rule.forward",
-    "backward_seconds": "speed.rule.backward",
-    "optimizer_seconds": "speed.rule.optimizer",
-    "dense_forward_seconds": "speed.dense.forward",
-    "dense_backward_seconds": "speed.dense.backward",
-    "dense_optimizer_seconds": "speed.dense.optimizer",
-    "peak_bytes": "memory.rule.peak_bytes",
-    "saved_bytes": "memory.rule.saved_bytes",
-    "dense_peak_bytes": "memory.dense.peak_bytes",
-    "dense_saved_bytes": "memory.dense.saved_bytes",
-    "accuracy": "accuracy.rule.mean",
-    "accuracy_std": "accuracy.rule.std",
-    "dense_accuracy": "accuracy.dense.mean",
-    "dense_accuracy_std": "accuracy.dense.std",
-    "cosine": "check.cosine",
-    "parameters": "pruning.last.parameters",
-    "flops": "pruning.last.flops",
-    "dense_parameters": "pruning.dense.parameters",
-    "dense_flops": "pruning.dense.flops",
-    "optimizer": "cell.recipe.optimizer",
-    "test_at": "cell.recipe.test_at",
-    "augment": "cell.recipe.augment",
-    "normalise": "cell.recipe.normalise",
+    "model": ("cell.model", TEXT),
+    "data": ("cell.data", TEXT),
+    "size": ("cell.size", INTEGER),
+    "batch": ("cell.batch", INTEGER),
+    "rule": ("cell.rule", TEXT),
+    "layers": ("cell.layers", TEXT),
+    "method": ("cell.method", TEXT),
+    "device": ("cell.device", TEXT),
+    "dtype": ("cell.dtype", TEXT),
+    "epochs": ("cell.recipe.epochs", INTEGER),
+    "lr": ("cell.recipe.lr", REAL),
+    "seeds": ("cell.recipe.seeds", TEXT),
+    "threads": ("environment.threads", INTEGER),
+    "layout": ("layout", TEXT),
+    "status": ("status", TEXT),
+    "reason": ("reason", TEXT),
+    "max_error": ("check.max_error", REAL),
+    "backward_speedup": ("speed.backward.median", REAL),
+    "backward_speedup_low": ("speed.backward.low", REAL),
+    "backward_speedup_high": ("speed.backward.high", REAL),
+    "step_speedup": ("speed.step.median", REAL),
+    "step_speedup_low": ("speed.step.low", REAL),
+    "step_speedup_high": ("speed.step.high", REAL),
+    "forward_seconds": ("speed.rule.forward", REAL),
+    "backward_seconds": ("speed.rule.backward", REAL),
+    "optimizer_seconds": ("speed.rule.optimizer", REAL),
+    "dense_forward_seconds": ("speed.dense.forward", REAL),
+    "dense_backward_seconds": ("speed.dense.backward", REAL),
+    "dense_optimizer_seconds": ("speed.dense.optimizer", REAL),
+    "peak_bytes": ("memory.rule.peak_bytes", INTEGER),
+    "saved_bytes": ("memory.rule.saved_bytes", INTEGER),
+    "dense_peak_bytes": ("memory.dense.peak_bytes", INTEGER),
+    "dense_saved_bytes": ("memory.dense.saved_bytes", INTEGER),
+    "accuracy": ("accuracy.rule.mean", REAL),
+    "accuracy_std": ("accuracy.rule.std", REAL),
+    "dense_accuracy": ("accuracy.dense.mean", REAL),
+    "dense_accuracy_std": ("accuracy.dense.std", REAL),
+    "cosine": ("check.cosine", REAL),
+    "parameters": ("pruning.last.parameters", INTEGER),
+    "flops": ("pruning.last.flops", INTEGER),
+    "dense_parameters": ("pruning.dense.parameters", INTEGER),
+    "dense_flops": ("pruning.dense.flops", INTEGER),
+    "optimizer": ("cell.recipe.optimizer", TEXT),
+    "test_at": ("cell.recipe.test_at", TEXT),
+    "augment": ("cell.recipe.augment", FLAG),
+    "normalise": ("cell.recipe.normalise", FLAG),
 }
-FORMULA_START = r"^(?=\s*[=+\-@]|[\t\r])"
+FORMULA_START = r"^(?=\s*[=+\-@＝＋－＠]|[\t\r])"
 
 
 def summary_table(records: Sequence[Record]) -> pd.DataFrame:
-    rows = [[_field(record, path) for path in COLUMNS.values()] for record in records]
-    return pd.DataFrame(rows, columns=list(COLUMNS)).convert_dtypes()
+    return pd.DataFrame(
+        {
+            name: pd.Series([_field(record, path) for record in records], dtype=dtype)
+            for name, (path, dtype) in COLUMNS.items()
+        }
+    )
 
 
 def write_summary(records: Sequence[Record], path: Path) -> None:
     """Text that a spreadsheet would run as a formula gets a leading apostrophe."""
     table = summary_table(records)
     for column in table.select_dtypes("string"):
-        table[column] = table[column].str.replace(FORMULA_START, "'", regex=True)
+        text = table[column].str.replace(FORMULA_START, "'", regex=True)
+        # Early releases of Python 3.11 do not quote a lone \r, which would start a new row.
+        table[column] = text.str.replace(r"\r\n?", "\n", regex=True)
     table.to_csv(path, index=False, float_format="%.6g")
 
 

@@ -54,7 +54,7 @@ def transfer_by_iteration(records: Sequence[Record]) -> Figure | None:
     note = "A success is the target class in first place. Its rank shows progress short of that."
     alike = [group for group, _ in panels]
     figure, rows = panel_rows("Targeted transfer", note, alike, IN_LEGEND, trained=True, height=2.4)
-    for (group, model), (success, rank) in zip(panels, rows, strict=True):
+    for (group, model), (success, rank) in zip(panels, rows, strict=False):
         for record in (record for record in group if model in judges(record)):
             steps, rule = iterations(record), rule_words(record)
             look: dict[str, Any] = {"marker": "o", "color": colours[rule], "label": rule}
