@@ -7,7 +7,7 @@ PAPER ?= all
 # The GPU targets install nothing: they run the checkout with $(PYTHON)'s own packages.
 IN_PLACE := PYTHONPATH=$(CURDIR)/methods:$(CURDIR)/suite timeout 480 $(PYTHON)
 
-.PHONY: help bench bench-full reproduce plots test lint microbench test-gpu bench-gpu
+.PHONY: help bench bench-full reproduce plots test lint microbench calibrate test-gpu bench-gpu
 
 help: ## List these targets
 	@awk -F ':.*## ' '/^[a-z-]+:.*## / {printf "%-12s%s\n", $$1, $$2}' $(MAKEFILE_LIST)
@@ -36,6 +36,10 @@ microbench: $(READY) ## Time single layers with pytest-benchmark
 	$(BIN)/pytest -q tests/benchmarks --benchmark-enable --benchmark-warmup=on \
 		--benchmark-warmup-iterations=2 --benchmark-max-time=0.3 \
 		--benchmark-columns=median,iqr,rounds --benchmark-sort=name $(ARGS)
+
+calibrate: $(READY) ## Test the stopwatch and `compare`, and time the report, on a quiet machine
+	$(BIN)/python tests/benchmarks/calibration.py $(ARGS)
+	$(BIN)/python tests/benchmarks/report_time.py
 
 # Most of the time goes into compiling kernels, so it is shared out if pytest-xdist is installed.
 test-gpu: ## Test the Triton kernels on a GPU, with the installed torch

@@ -4,11 +4,19 @@ from typing import Any
 
 import click
 
-from regrad_bench.cli import bench, listing, report, reproduce
+from regrad_bench.cli import bench, compare, listing, report, reproduce
 from regrad_bench.cli.common import BAD_INPUT, INTERRUPTED
 from regrad_bench.errors import UserError
+from regrad_bench.report.labels import spelled_out
 
-_COMMANDS = [bench.bench, bench.check, listing.list_names, report.report, reproduce.reproduce]
+_COMMANDS = [
+    bench.bench,
+    bench.check,
+    compare.compare,
+    listing.list_names,
+    report.report,
+    reproduce.reproduce,
+]
 
 
 class _Commands(click.Group):
@@ -16,7 +24,8 @@ class _Commands(click.Group):
         try:
             return super().invoke(ctx)
         except UserError as error:
-            click.echo(f"Error: {error}", err=True)
+            lines = map(spelled_out, str(error).split("\n"))  # it may quote any name
+            click.echo("Error: " + "\n".join(lines), err=True)
             ctx.exit(BAD_INPUT)
         except KeyboardInterrupt:
             click.echo("\nInterrupted.", err=True)

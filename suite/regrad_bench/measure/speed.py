@@ -10,6 +10,7 @@ from regrad_bench.records import Layout, Speed, Speedup, StepTimes
 
 MIN_PAIRS = 10  # from nine on, the interval leaves out the most extreme pair at each end
 SECONDS = 3.0  # quick steps get more pairs, until this is spent
+WIDEST = 1.05  # high over low: two runs with such intervals show a 10% change among many cells
 LAYOUT_PAIRS = 4
 LAYOUT_SECONDS = 1.0
 
@@ -18,7 +19,12 @@ TimedStep = Callable[[], StepTimes]
 
 def measure_speed(workload: Workload, attach: Attach) -> Speed:
     dense, rule = timed_step(workload), timed_step(workload, attach)
-    return summarise(time_pairs(dense, rule, MIN_PAIRS, SECONDS))
+    return summarise(time_pairs(dense, rule, MIN_PAIRS, SECONDS, _precise))
+
+
+def _precise(pairs: Sequence[tuple[StepTimes, StepTimes]]) -> bool:
+    step = _speedup([dense.total / rule.total for dense, rule in pairs])
+    return step.high < WIDEST * step.low
 
 
 def faster_layout(workload: Workload) -> Layout:

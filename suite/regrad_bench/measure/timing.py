@@ -13,6 +13,7 @@ T = TypeVar("T")
 
 WARM_UP_STEPS = 2  # the first compiles and makes the momentum buffers; the second first uses them
 MAX_PAIRS = 200
+PATIENCE = 4
 
 
 class Stopwatch:
@@ -47,15 +48,27 @@ class Stopwatch:
 
 
 def time_pairs(
-    first: Callable[[], T], second: Callable[[], T], min_pairs: int, seconds: float
+    first: Callable[[], T],
+    second: Callable[[], T],
+    min_pairs: int,
+    seconds: float,
+    precise: Callable[[Sequence[tuple[T, T]]], bool] = lambda _: True,
 ) -> list[tuple[T, T]]:
-    """Times of (first, second), run as ABBA so that drift and cache effects hit both alike."""
+    """Times of (first, second), run as ABBA so that drift and cache effects hit both alike.
+
+    Past `seconds` it goes on while the pairs are not `precise`, to `PATIENCE` times as long.
+    """
     for _ in range(WARM_UP_STEPS):
         first()
         second()
     pairs: list[tuple[T, T]] = []
-    deadline = perf_counter() + seconds
-    while len(pairs) < min_pairs or (len(pairs) < MAX_PAIRS and perf_counter() < deadline):
+    start = perf_counter()
+
+    def wants_more() -> bool:
+        spent = perf_counter() - start
+        return spent < seconds or (spent < PATIENCE * seconds and not precise(pairs))
+
+    while len(pairs) < min_pairs or (len(pairs) < MAX_PAIRS and wants_more()):
         pairs.append((first(), second()))
         early = second()
         pairs.append((first(), early))

@@ -1,3 +1,4 @@
+from itertools import cycle
 from unittest.mock import Mock
 
 import pytest
@@ -41,6 +42,24 @@ def test_quick_steps_get_more_pairs(clock, seconds, pairs):
         clock.spend(seconds)
 
     assert len(timing.time_pairs(step, step, min_pairs=10, seconds=40)) == pairs
+
+
+@pytest.mark.parametrize(("needed", "pairs"), [(0, 20), (26, 26), (1000, 80)])
+def test_timing_goes_on_until_it_is_precise_or_four_times_as_long(clock, needed, pairs):
+    def step():
+        clock.spend(1)
+
+    assert len(timing.time_pairs(step, step, 10, 40, lambda so_far: len(so_far) >= needed)) == pairs
+
+
+@pytest.mark.parametrize(("scatter", "pairs"), [(0.02, 16), (0.1, 60)])
+def test_only_a_noisy_cell_is_timed_for_longer(clock, monkeypatch, scatter, pairs):
+    def timed_step(_, attach=None):
+        factors = cycle([1 - scatter, 1 + scatter] if attach else [1])
+        return lambda: clock.spend(0.101) or StepTimes(0, next(factors), 0)
+
+    monkeypatch.setattr(speed, "timed_step", timed_step)
+    assert speed.measure_speed(None, attach=Mock()).pairs == pairs
 
 
 def test_speed_ups_are_medians_of_ratios_with_the_sign_test_interval():

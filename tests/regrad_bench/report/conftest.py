@@ -1,10 +1,13 @@
 """Made-up records whose numbers follow from their settings."""
 
 from dataclasses import replace
+from pathlib import Path
+from tempfile import mkdtemp
 
 import pytest
 
 from regrad_bench import records as r
+from regrad_bench.report import write_report
 
 PEAKS = 200_000_001, 150_000_001  # dense, and with the rule
 ENVIRONMENT = r.Environment(
@@ -125,3 +128,42 @@ def thirty_records():
         for keep in (0.05, 0.1, 0.25)
         for method in ("hooks", "function", "saved_tensors", "fused_cpu", "auto")
     ]
+
+
+@pytest.fixture
+def make_run(tmp_path):
+    """Write records to a new folder."""
+
+    def make(*records):
+        folder = Path(mkdtemp(dir=tmp_path))
+        (folder / r.RECORDS_FILE).touch()
+        for record in records:
+            r.append_record(folder, record)
+        return folder
+
+    return make
+
+
+@pytest.fixture(scope="session")
+def hostile():
+    """Text that HTML, Markdown, LaTeX, matplotlib, a spreadsheet or a terminal would act on."""
+    return (
+        "[x](y)</td><script>document.title='run'</script><img src=x>|*b*"
+        r"$\frac{$\input{z}%&#_^^M~" + "\x1b[2J\u202e\r=1+1 猫"
+    )
+
+
+@pytest.fixture(scope="session")
+def hostile_run(tmp_path_factory, hostile):
+    """A report with every export, of a run that has the text wherever a user can put any."""
+    folder = tmp_path_factory.mktemp("hostile")
+    names = {"model": hostile, "data": hostile, "rule": r.RuleSpec(hostile, {"a": hostile})}
+    check = r.Check(0.0, (r.LayerCheck(hostile[-22:], "hooks", 0.0, 0.5, 0.5),))
+    for record in (
+        replace(build_record(measures=[], **names), check=check),
+        build_record(status="error", reason=hostile, **names),
+    ):
+        machine = replace(ENVIRONMENT, command=hostile, cpu=hostile, threads=len(record.status))
+        r.append_record(folder, replace(record, environment=machine))
+    write_report(folder, ["pdf", "svg", "latex"])
+    return folder

@@ -4,9 +4,11 @@ import matplotlib.style
 import numpy as np
 import pytest
 from matplotlib.backends.backend_agg import FigureCanvasAgg
+from matplotlib.figure import Figure
 
 from regrad_bench.records import Recipe, RuleSpec
 from regrad_bench.report import bars, lines, style
+from regrad_bench.report.captions import Caption, place_captions
 from regrad_bench.report.figures import FIGURES
 
 
@@ -125,3 +127,21 @@ def test_transfer_is_drawn_by_model_with_plain_numbers(make_attacked):
     assert [axes.lines[0].get_ydata()[-1] for axes in figure.axes] == pytest.approx([100, 1, 15, 9])
     labels = [label for axes in figure.axes for label in axes.get_yticklabels(which="both")]
     assert not any("$" in label.get_text() for label in labels)
+
+
+def test_accuracy_names_the_model_and_marks_the_mean_where_it_is(make_record):
+    (axes,) = FIGURES["accuracy.png"]([make_record(measures=["accuracy"])]).axes
+    assert row_labels(axes.figure) == ["resnet18, topk, keep=0.25"]
+    assert axes.lines[-1].get_xydata()[0] == pytest.approx([82.5, 0])
+    assert [label.get_text() for label in axes.child_axes[0].get_yticklabels()] == ["82.50"]
+
+
+def test_captions_of_crowded_points_hide_neither_each_other_nor_a_point():
+    figure = Figure()
+    axes = figure.add_subplot(xlim=(0, 1), ylim=(0, 1))
+    points = [(0.5, 0.5), (0.53, 0.5), (0.5, 0.47), (0.57, 0.47)]
+    place_captions(figure, {axes: [Caption("5 ep, 0.15", point, "red") for point in points]})
+    boxes = [text.get_window_extent() for text in axes.texts]
+    assert len(boxes) == 4
+    assert not any(first.overlaps(second) for first, second in combinations(boxes, 2))
+    assert not any(box.count_contains(axes.transData.transform(points)) for box in boxes)

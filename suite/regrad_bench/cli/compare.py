@@ -1,0 +1,44 @@
+"""`regrad compare`."""
+
+import math
+import sys
+from pathlib import Path
+
+import click
+
+from regrad_bench.cli.common import FAILED
+from regrad_bench.errors import UserError
+from regrad_bench.records import read_records
+from regrad_bench.report.labels import printable
+
+
+@click.command()
+@click.argument("a", type=Path)
+@click.argument("b", type=Path)
+@click.option(
+    "--tolerance",
+    metavar="PERCENT",
+    type=float,
+    default=5,
+    show_default=True,
+    help="Smaller changes of a step's time, of memory and of size do not count.",
+)
+@click.option("--strict", is_flag=True, help="Also fail on what is unclear, or only in A.")
+def compare(a: Path, b: Path, tolerance: float, strict: bool) -> None:
+    """Show what changed from run A to run B, beyond the noise.
+
+    Exits with 1 if anything is worse in B.
+    """
+    if not 0 <= tolerance < math.inf:
+        raise UserError(f"--tolerance takes a percentage of 0 or more, not {tolerance:g}.")
+    before, after = read_records(a), read_records(b)
+
+    from regrad_bench.compare import Verdict, compare_runs
+    from regrad_bench.compare.text import render_comparison
+
+    comparison = compare_runs(before, after, tolerance / 100)
+    for warning in comparison.warnings:
+        click.echo(f"Warning: {printable(warning)}", err=True)
+    click.echo(render_comparison(comparison, [*before, *after]))
+    if comparison.count(Verdict.WORSE, *((Verdict.MISSING, Verdict.UNCLEAR) if strict else ())):
+        sys.exit(FAILED)

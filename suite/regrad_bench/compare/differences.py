@@ -1,0 +1,171 @@
+"""One cell in two runs, measure by measure."""
+
+import math
+from collections.abc import Iterator
+from dataclasses import dataclass, replace
+from statistics import fmean
+
+from regrad_bench.compare import noise
+from regrad_bench.compare.changes import Change, Difference, Verdict
+from regrad_bench.records import Memory, Record, Round, Scores, Size, Speed
+
+STATUS_RANK = {"ok": 0, "unsupported": 1, "error": 2, "wrong": 3}
+MEASURES = ("speed", "memory", "accuracy", "pruning", "transfer")
+ACCURACY_TOLERANCE = 0.005
+COLLAPSE = 0.15  # of accuracy; a few seeds cannot prove it, yet it is no noise
+OTHER_METHODS = 0.25  # the share of memory that a near-tie of `auto` or of layouts may move
+# An interval misses what differs between runs, such as where memory lies. This share of the
+# tolerance is added to each run's standard error for it.
+DRIFT = 0.25
+# Standard errors: a true change of this many is found four times in five.
+DETECTABLE = 2.8
+
+
+def differences(a: Record, b: Record, tolerance: float) -> Iterator[Difference]:
+    if a.status != b.status:
+        verdict = _verdict(STATUS_RANK[a.status] - STATUS_RANK[b.status])
+        yield Difference(Change(verdict, b, "status", a.status, b.status, b.reason))
+    if not a.status == b.status == "ok":
+        return
+    for measure in MEASURES:
+        if getattr(a, measure) and not getattr(b, measure):
+            yield Difference(Change(Verdict.MISSING, b, measure, "measured", ""))
+        if getattr(b, measure) and not getattr(a, measure):
+            yield Difference(Change(Verdict.NEW, b, measure, "", "measured"))
+
+    cell = _Cell(a, b, tolerance)
+    if a.accuracy and b.accuracy and b.cell.rule.name != "dense":
+        yield cell.accuracy("dense accuracy", a.accuracy.dense, b.accuracy.dense)
+    if a.pruning and b.pruning:
+        rounds = zip(a.pruning.rounds, b.pruning.rounds, strict=False)
+        for number, (old, new) in enumerate(rounds, start=1):
+            yield from replace(cell, prefix=f"round {number} ").round(old, new)
+        return
+    if a.speed and b.speed:
+        yield from cell.speed(a.speed, b.speed)
+    if a.memory and b.memory:
+        yield from cell.memory(a.memory, b.memory)
+    if a.accuracy and b.accuracy:
+        yield cell.accuracy("accuracy", a.accuracy.rule, b.accuracy.rule)
+    if a.transfer and b.transfer:
+        yield from cell.transfer()
+
+
+@dataclass(frozen=True)
+class _Cell:
+    a: Record
+    b: Record
+    tolerance: float
+    prefix: str = ""
+
+    def round(self, old: Round, new: Round) -> Iterator[Difference]:
+        yield from self.size(old.size, new.size)
+        if old.speed and new.speed:
+            yield from self.speed(old.speed, new.speed)
+        if old.memory and new.memory:
+            yield from self.memory(old.memory, new.memory)
+        if old.accuracy and new.accuracy:
+            yield self.accuracy("accuracy", old.accuracy, new.accuracy)
+
+    def speed(self, old: Speed, new: Speed) -> Iterator[Difference]:
+        """Speed-ups and not seconds, which drift with the machine."""
+        # Backward is about half of a step, so the same loss of time is twice the share of it.
+        for part, tolerance in (("step", self.tolerance), ("backward", 2 * self.tolerance)):
+            before, after = getattr(old, part), getattr(new, part)
+            gain = math.log(after.median / before.median)
+            within = noise.log_error(before, old.pairs), noise.log_error(after, new.pairs)
+            error = math.hypot(*within, DRIFT * tolerance, DRIFT * tolerance)
+            texts = (f"{s.median:.2f}× ({s.low:.2f}–{s.high:.2f})" for s in (before, after))
+            remark = f"time {math.expm1(-gain):+.1%}{self._other_choices}"
+            large, doubt = abs(gain) > math.log1p(tolerance), ""
+            if part == "step" and large:
+                doubt = f"{remark}, but within the noise"
+            elif part == "step" and (hidden := math.expm1(DETECTABLE * error)) > 2 * tolerance:
+                doubt = f"the noise could hide {hidden:.0%}"
+            change = self._change(gain, f"{part} speed-up", *texts, remark=remark)
+            yield Difference(change, large, noise.normal_p(gain, error), part, doubt)
+
+    def memory(self, old: Memory, new: Memory) -> Iterator[Difference]:
+        for name, field in (("peak memory", "peak_bytes"), ("saved memory", "saved_bytes")):
+            before, after = getattr(old.rule, field), getattr(new.rule, field)
+            growth = _growth(before, after)
+            remark = f"{growth:+.1%}{self._other_choices}"
+            texts = (f"{size / 1e6:,.2f} MB" for size in (before, after))
+            change = self._change(-growth, name, *texts, remark=remark)
+            if self._other_choices and abs(growth) < OTHER_METHODS:
+                change = replace(change, verdict=Verdict.UNCLEAR)
+            yield Difference(change, abs(growth) > self.tolerance)
+
+    def size(self, old: Size, new: Size) -> Iterator[Difference]:
+        for name, before, after in (
+            ("parameters", old.parameters, new.parameters),
+            ("FLOPs", old.flops, new.flops),
+        ):
+            growth = _growth(before, after)
+            change = self._change(
+                -growth, name, f"{before:,}", f"{after:,}", remark=f"{growth:+.1%}"
+            )
+            yield Difference(change, abs(growth) > self.tolerance)
+
+    def accuracy(self, name: str, old: Scores, new: Scores) -> Difference:
+        gain = new.mean - old.mean
+        remark = f"{100 * gain:+.1f} points"
+        change = self._change(gain, name, _percent(old), _percent(new), remark=remark)
+        # Only where the seed was tried both times: one more seed that diverges is nothing new.
+        stable = {training.seed for training in old.trainings if not training.diverged}
+        if any(training.diverged and training.seed in stable for training in new.trainings):
+            return Difference(replace(change, verdict=Verdict.WORSE, remark=f"{remark}, diverged"))
+        if abs(gain) > max(COLLAPSE, 3 * (old.std or 0), 3 * (new.std or 0)):
+            return Difference(change)
+        large = abs(gain) > ACCURACY_TOLERANCE
+        if (p := noise.accuracy_p(old, new)) is None:
+            remark += ", but one seed has no spread"
+            return Difference(replace(change, verdict=Verdict.UNCLEAR, remark=remark), large)
+        doubt = f"{remark}, but within the seeds' spread" if large else ""
+        return Difference(change, large, p, "accuracy", doubt)
+
+    def transfer(self) -> Iterator[Difference]:
+        old, new = _successes(self.a), _successes(self.b)
+        for model in (model for model in old if model in new):
+            before, after = fmean(old[model]), fmean(new[model])
+            remark = f"{100 * (after - before):+.1f} points"
+            texts = f"{before:.1%}", f"{after:.1%}"
+            change = self._change(after - before, f"success on {model}", *texts, remark=remark)
+            p = noise.successes_p(old[model], new[model])
+            yield Difference(change, abs(after - before) > ACCURACY_TOLERANCE, p, "transfer")
+
+    @property
+    def _other_choices(self) -> str:
+        """Both are made by timing, so the same code can make them otherwise."""
+        if self.a.methods != self.b.methods:
+            return ", with other methods by layer"
+        return f", in {self.b.layout} layout" if self.a.layout != self.b.layout else ""
+
+    def _change(self, gain: float, measure: str, *texts: str, remark: str) -> Change:
+        before, after = texts
+        return Change(_verdict(gain), self.b, self.prefix + measure, before, after, remark)
+
+
+def _verdict(gain: float) -> Verdict:
+    return Verdict.BETTER if gain > 0 else Verdict.WORSE
+
+
+def _growth(before: int, after: int) -> float:
+    return (after - before) / max(before, 1)
+
+
+def _percent(scores: Scores) -> str:
+    return f"{100 * scores.mean:.1f}{'' if scores.std is None else f' ± {100 * scores.std:.1f}'}%"
+
+
+def _successes(record: Record) -> dict[str, list[float]]:
+    """By model, each image's share of successes over the seeds, after the last iteration."""
+    last = max(each.iteration for each in record.transfer)
+    by_model: dict[str, list[list[bool]]] = {}
+    for each in record.transfer:
+        if each.iteration == last:
+            by_model.setdefault(each.model, []).append(each.successes)
+    return {
+        model: [fmean(image) for image in zip(*seeds, strict=True)]
+        for model, seeds in by_model.items()
+    }

@@ -1,0 +1,112 @@
+"""The files of a report: exports, hostile names in each, and a disk that fails."""
+
+import csv
+import re
+import resource
+import shutil
+import subprocess
+from xml.etree import ElementTree
+
+import pytest
+from markdown_it import MarkdownIt
+
+from regrad_bench.errors import UserError
+from regrad_bench.records import append_record
+from regrad_bench.report import write_report
+from regrad_bench.report.latex import render_latex
+
+
+def contents(folder):
+    return {path.name: path.read_bytes() for path in folder.iterdir()}
+
+
+def test_the_command_exports_only_what_is_asked_for(regrad_command, make_run, make_record):
+    run = make_run(make_record(measures=[]))
+    result = regrad_command("report --export SVG --export latex", run)
+    assert "cosine.svg, results.tex" in result.output
+    always = {"records.jsonl", "summary.csv", "report.md", "report.html", "cosine.png"}
+    assert set(contents(run)) == {*always, "cosine.svg", "results.tex"}
+    assert regrad_command("report --export docx", run).exit_code == 2
+    with pytest.raises(UserError, match="Did you mean 'latex'"):
+        write_report(run, ["tex"])
+
+
+def test_a_latex_table_has_the_numbers_of_the_markdown_one(make_record):
+    lines = render_latex([make_record(measures=["speed"], model="small_cnn")])["results.tex"]
+    lines = [" ".join(line.split()) for line in lines.splitlines() if not line.startswith("%")]
+    assert lines == [
+        r"\begin{tabular}{lllrrr}",
+        r"\toprule",
+        r"model & rule & method & backward speed-up & step speed-up & error \\",
+        r"\midrule",
+        r"small\_cnn & topk:keep=0.25 & auto & 2.00× (1.80–2.40) & 1.50× (1.40–1.60) & 2.0e-07 \\",
+        r"\bottomrule",
+        r"\end{tabular}",
+    ]
+
+
+def test_hostile_names_start_no_latex_command_column_or_comment(hostile_run):
+    text = (hostile_run / "failures.tex").read_text(encoding="utf-8")
+    header, row = (line for line in text.splitlines() if line.startswith(" "))
+    assert "^^" not in text
+    assert set(re.findall(r"\\([a-z]+)", row)) == {"textbackslash", "textasciitilde", "ensuremath"}
+    assert re.findall(r"(?<!\\)[&%$#_^~]", row) == ["&"] * header.count("&")
+    assert row.startswith(" {}[x]")
+
+
+def test_hostile_names_make_no_markdown(hostile_run):
+    text = (hostile_run / "report.md").read_text(encoding="utf-8")
+    page = MarkdownIt().enable("table").render(text)
+    assert re.findall(r'(?:href|src)="(.*?)"', page) == ["summary.csv", "cosine.png"]
+    assert not re.search("<script|<em|<img src=x|[\x1b\u202e]", page)
+    assert page.count("<pre>") == 2
+
+
+def test_hostile_names_add_no_row_to_the_csv(hostile_run, hostile):
+    with (hostile_run / "summary.csv").open(encoding="utf-8", newline="") as file:
+        models = [row["model"] for row in csv.DictReader(file)]
+    assert models == [hostile.replace("\r", "\n")] * 2
+
+
+def test_hostile_names_leave_the_svg_well_formed(hostile_run):
+    tags = {
+        each.tag.partition("}")[2] for each in ElementTree.parse(hostile_run / "cosine.svg").iter()
+    }
+    assert "path" in tags
+    assert not {"script", "img", "image"} & tags
+
+
+@pytest.mark.skipif(not shutil.which("pdftotext"), reason="no pdftotext on PATH")
+def test_the_pdf_holds_its_text_with_dollars_as_dollars(hostile_run):
+    text = subprocess.check_output(["pdftotext", hostile_run / "cosine.pdf", "-"]).decode()
+    assert "Cosine to the dense gradient" in text
+    assert r"$\frac{$" in text
+
+
+def test_a_full_disk_leaves_the_last_report_as_it_was(make_run, make_record):
+    run = make_run(make_record(status="error", reason="first"))
+    write_report(run)
+    append_record(run, make_record(status="error", reason="second"))
+    before, limits = contents(run), resource.getrlimit(resource.RLIMIT_FSIZE)
+    resource.setrlimit(resource.RLIMIT_FSIZE, (4000, limits[1]))  # room for all but the HTML
+    try:
+        with pytest.raises(UserError, match=r"Cannot write the report in .*File too large"):
+            write_report(run)
+    finally:
+        resource.setrlimit(resource.RLIMIT_FSIZE, limits)
+    assert contents(run) == before
+
+
+def test_what_a_kill_left_is_cleared_by_the_next_report(make_run):
+    left = make_run() / ".unfinished-report-abc"
+    left.mkdir()
+    (left / "report.md").write_text("# Bench")
+    write_report(left.parent)
+    assert not left.exists()
+
+
+def test_a_folder_in_the_way_is_named(regrad_command, make_run):
+    run = make_run()
+    (run / "report.html").mkdir()
+    result = regrad_command("report", run)
+    assert (result.exit_code, "report.html: Is a directory" in result.output) == (2, True)
