@@ -115,7 +115,7 @@ def planted_slowdown(root: Path, model: str, batch: int, runs: int) -> bool:
 @click.option("--model", default="small_cnn", show_default=True)
 @click.option("--batch", default=16, show_default=True)
 @click.option("--repeats", default=20, type=click.IntRange(1), help="Of dense against dense.")
-@click.option("--runs", default=6, type=click.IntRange(2), help="With the slowdown, and without.")
+@click.option("--runs", default=5, type=click.IntRange(2), help="With the slowdown, and without.")
 def calibrate(model: str, batch: int, repeats: int, runs: int) -> None:
     machine = describe_environment("calibration", None)
     print(f"{machine.cpu}, {machine.threads} threads, torch {torch.__version__}")

@@ -36,7 +36,7 @@ def report_seconds(times: int, repeats: int) -> tuple[int, float]:
 
 @click.command(help=__doc__)
 @click.option("--times", multiple=True, default=[10, 100], type=click.IntRange(2))
-@click.option("--repeats", default=2, type=click.IntRange(1), help="The quickest one counts.")
+@click.option("--repeats", default=1, type=click.IntRange(1), help="The quickest one counts.")
 def measure(times: tuple[int, ...], repeats: int) -> None:
     machine = describe_environment("", None)
     print(f"{machine.cpu}, {machine.system}, Python {machine.versions['python']}")

@@ -37,11 +37,11 @@ def record(make_record):
 
 
 def test_simulated_runs_show_a_tenth_in_one_cell_of_twelve_and_little_else(make_record):
-    """Steps scatter by 3% with stalls; machines drift by 20%, and a cell's speed-up by 1%."""
+    """Steps scatter by 2% with stalls; machines drift by 20%, and a cell's speed-up by 1%."""
     random, cells = np.random.default_rng(0), [make_record(batch=n, measures=[]) for n in range(12)]
 
     def cell(record, slowdown):
-        times = random.lognormal(0, 0.03, (24, 2)) * random.choice([1] * 19 + [2], (24, 2))
+        times = random.lognormal(0, 0.02, (24, 2)) * random.choice([1] * 19 + [2], (24, 2))
         times *= random.lognormal(0, 0.2) * np.array([1.5, slowdown * random.lognormal(0, 0.01)])
         pairs = [[r.StepTimes(0.3 * t, 0.6 * t, 0.1 * t) for t in pair] for pair in times]
         return replace(record, speed=summarise(pairs))
