@@ -32,10 +32,13 @@ def place_captions(figure: Figure, captions: Mapping[Axes, Sequence[Caption]]) -
     """Call it last: room is found in the finished layout. A caption with no room is left out."""
     figure.draw_without_rendering()
     for axes, own in captions.items():
-        lines = [line.get_transform().transform_path(line.get_path()) for line in axes.lines]
-        dots = axes.transData.transform([caption.point for caption in own]) if own else []
+        strokes = [
+            line.get_transform().transform_path(line.get_path())
+            for line in axes.lines
+            if line.get_linestyle() != "None"
+        ]
+        dots = [axes.transData.transform(caption.point) for caption in own]
         taken = [Bbox([dot - DOT / 2, dot + DOT / 2]) for dot in dots]
-        strokes = [p for p, line in zip(lines, axes.lines, strict=True) if line.get_ls() != "None"]
         for text, point, colour in own[:MAX_CAPTIONS]:
             label = axes.annotate(text, point, (0, 0), textcoords="offset points", size=8)
             label.set(color=colour, in_layout=False)
