@@ -7,7 +7,10 @@ from regrad.errors import Unsupported
 from regrad.handle import Handle, apply
 from regrad.kernels.cpu import cpu_kernel_isa
 from regrad.layers import select_layers
-from regrad.methods import method_names
+from regrad.methods import method_names, register_method
+from regrad.methods.base import Call, Job
+from regrad.methods.custom import CustomMethod
+from regrad.ops import Gradients, Needs
 from regrad.overriding.block import override
 from regrad.pruning import PruningPlan, load_plan, prune_filters
 from regrad.rules import (
@@ -29,13 +32,18 @@ from regrad.verification.verify import verify
 
 __all__ = [
     "RULES",
+    "Call",
     "CallRecord",
     "Capture",
     "CompressSaved",
+    "CustomMethod",
     "EditRule",
+    "Gradients",
     "Handle",
+    "Job",
     "LayerCheck",
     "Mask",
+    "Needs",
     "PrunedWeights",
     "PruningPlan",
     "Report",
@@ -54,6 +62,7 @@ __all__ = [
     "method_names",
     "override",
     "prune_filters",
+    "register_method",
     "select_layers",
     "straight_through",
     "verify",

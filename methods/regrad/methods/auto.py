@@ -8,7 +8,7 @@ from torch import nn
 
 from regrad.errors import Unsupported
 from regrad.layers import label
-from regrad.methods import METHODS
+from regrad.methods import BUILT_IN, METHODS
 from regrad.methods.base import Job
 from regrad.methods.fused_cpu import NOT_BUILT
 from regrad.rules import Sample, TopK
@@ -37,14 +37,14 @@ def choose(name: str, job: Job, asked: str) -> Choice:
     ranked = _by_speed(job) if asked == "auto" else [Choice(asked, "asked for by name")]
     refusal = None
     for method, reason in ranked:
-        passed_over, refusal = refusal, METHODS[method].refusal(job)
+        passed_over, refusal = refusal, METHODS[method].why_not(job)
         if refusal is None:
             return Choice(method, passed_over or reason)
         if asked == "auto" and refusal.startswith(NOT_BUILT):
             _warn_once(f"regrad goes on with slower methods, because {refusal}")
             refusal = NOT_BUILT
     rules = " with ".join(type(rule).__name__ for rule in job.rules)
-    able = [other for other, method in METHODS.items() if method.refusal(job) is None]
+    able = [other for other in BUILT_IN if METHODS[other].why_not(job) is None]
     advice = f"Use {' or '.join(able)}" if able else "Leave it out of layers="
     raise Unsupported(f"{asked} cannot do {rules} on layer {label(name)!r}: {refusal}. {advice}")
 

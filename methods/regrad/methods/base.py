@@ -10,13 +10,12 @@ from torch import Tensor, nn
 from regrad.errors import Unsupported
 from regrad.methods.taps import Change, tap_by_function
 from regrad.ops import Op
-from regrad.rules.base import GradientRule, Rule, Selection, WeightRule
+from regrad.rules.base import GradientRule, Pick, Rule, Selection, WeightRule
 
 # Receives what a method selected, so that `verify` can replay it.
 Observer = Callable[[Selection], None]
 
 OWN_CODE = "it is not a stock Linear layer or convolution, so only hooks can change its dL/dy"
-DENSE_ROWS = "it gives a dense dL/dW, and row_sparse asks for a sparse one"
 
 
 @dataclass(frozen=True)
@@ -55,6 +54,18 @@ class Call:
     observer: Observer | None
     by_name: bool  # the user named the method, so no other may stand in for it
 
+    def select(self, grad: Tensor) -> Selection:
+        """What the rule keeps of this dL/dy; without a rule, all of it."""
+        if self.rule is None:
+            everything = Pick(grad.new_ones([1] * grad.dim(), dtype=torch.bool))
+            return Selection(everything, everything)
+        return select(self.rule, grad, self.observer)
+
+    @property
+    def exact_bias(self) -> bool:
+        """Whether dL/db follows from the whole dL/dy; otherwise from what is kept for dL/dW."""
+        return self.rule is None or self.rule.treats_bias_apart
+
     def on(self, x: Tensor, weight: Tensor) -> "Call":
         """As a backward pass sees it: with these two tensors and no other."""
         return Call(
@@ -64,6 +75,14 @@ class Call:
 
 class Method(ABC):
     """One way to make autograd compute a rule."""
+
+    gives_sparse_rows = False
+
+    def why_not(self, job: Job) -> str | None:
+        """What callers ask: the limits that no method has to remember, then its own `refusal`."""
+        if job.sparse_rows and not self.gives_sparse_rows:
+            return "it gives a dense dL/dW, and row_sparse asks for a sparse one"
+        return self.refusal(job)
 
     @abstractmethod
     def refusal(self, job: Job) -> str | None:

@@ -6,7 +6,7 @@ from functools import partial
 import torch
 from torch import Tensor, nn
 
-from regrad.methods.base import OWN_CODE, Call, Job, select
+from regrad.methods.base import OWN_CODE, Call, Job
 from regrad.methods.own_backward import OwnBackward, gradients_by_pick
 from regrad.ops import ConvOp, Gradients, LinearOp, Needs
 from regrad.pages import zeros_like
@@ -14,16 +14,17 @@ from regrad.rules.base import Pick
 
 
 class Function(OwnBackward):
+    gives_sparse_rows = True
+
     def refusal(self, job: Job) -> str | None:
         if job.sparse_rows:
             return _refusal_of_sparse_rows(job)
         return OWN_CODE if job.gradient_rule and not job.stock else None
 
     def backward(self, call: Call, grad: Tensor, needs: Needs) -> Gradients:
-        rule = call.rule
-        if rule is None:
+        if call.rule is None:
             return call.op.backward(grad, call.input, call.weight, needs)
-        selection = select(rule, grad, call.observer)
+        selection = call.select(grad)
         return gradients_by_pick(call, grad, needs, selection, partial(_on_pick, call, grad))
 
 

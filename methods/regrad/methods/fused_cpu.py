@@ -8,7 +8,7 @@ import torch
 from torch import Tensor, nn
 
 from regrad.kernels import cpu
-from regrad.methods.base import DENSE_ROWS, OWN_CODE, Call, Job, refuse_second_order
+from regrad.methods.base import OWN_CODE, Call, Job, refuse_second_order
 from regrad.methods.function import Function
 from regrad.methods.own_backward import OwnBackward, gradients_by_pick
 from regrad.ops import ConvOp, Gradients, Needs
@@ -49,8 +49,6 @@ class FusedSelect(OwnBackward):
     def _refusal_of_layer(self, job: Job) -> str | None:
         if type(job.gradient_rule) not in _SELECTORS:
             return "the kernel selects entries of dL/dy, and only by TopK or Sample"
-        if job.sparse_rows:
-            return DENSE_ROWS
         if not job.stock:
             return OWN_CODE
         if job.device.type != "cpu":

@@ -10,7 +10,7 @@ from torch import Tensor, nn
 
 from regrad.errors import Unsupported
 from regrad.kernels import cuda
-from regrad.methods.base import DENSE_ROWS, OWN_CODE, Call, Job, refuse_second_order
+from regrad.methods.base import OWN_CODE, Call, Job, refuse_second_order
 from regrad.methods.own_backward import OwnBackward, gradients_by_pick
 from regrad.ops import ConvOp, Gradients, Needs
 from regrad.rules import Sample, TopK
@@ -67,8 +67,6 @@ class FusedCuda(OwnBackward):
     def refusal(self, job: Job) -> str | None:
         if type(job.gradient_rule) not in _SELECTIONS:
             return "the kernels select from dL/dy, and only by TopK or Sample"
-        if job.sparse_rows:
-            return DENSE_ROWS
         if not job.stock:
             return OWN_CODE
         if not isinstance(job.layer, nn.Linear | nn.Conv2d):

@@ -5,7 +5,6 @@ from torch import Tensor, nn
 from regrad.errors import Unsupported
 from regrad.layers import as_batch
 from regrad.methods.base import (
-    DENSE_ROWS,
     Call,
     Job,
     Method,
@@ -22,8 +21,6 @@ from regrad.rules.base import GradientRule
 
 class Hooks(Method):
     def refusal(self, job: Job) -> str | None:
-        if job.sparse_rows:
-            return DENSE_ROWS
         if job.around and getattr(job.layer, "sparse", False) is True:
             return "a hook needs a view of the weight, and a view takes no sparse gradient"
         rule = job.gradient_rule
