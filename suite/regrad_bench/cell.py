@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator
 from dataclasses import replace
+from functools import partial
 
 import torch
 
@@ -16,7 +17,9 @@ from regrad_bench.measure.check import as_checked, with_check
 from regrad_bench.measure.memory import measure_memory
 from regrad_bench.measure.speed import faster_layout, measure_speed
 from regrad_bench.measure.workload import Attach, Workload
+from regrad_bench.method_specs import method_in_use
 from regrad_bench.peers import Dense
+from regrad_bench.plugins import describe_error, file_of
 from regrad_bench.pruning.settings import Prune
 from regrad_bench.pruning.stages import pruning_stages
 from regrad_bench.records import Environment, Layout, Record
@@ -33,15 +36,24 @@ def run_cell(job: Job, layout: Layout | None, known: Trainings, environment: Env
     torch.backends.cudnn.benchmark = True  # before any convolution: cuDNN keeps its first choice
     record = Record(job.cell, "ok", on_device(environment, job.cell.device), layout=layout)
     try:
-        for further in _stages(record, job, known):
-            record = further
+        with method_in_use(job.cell.method, job.method):
+            for further in _stages(record, job, known):
+                record = further
     except regrad.Unsupported as error:
         return replace(record, status="unsupported", reason=str(error))
     except UserError as error:
-        return replace(record, status="error", reason=str(error))
+        return replace(record, status="error", reason=_as_labelled(str(error), job))
     except Exception as error:
-        return replace(record, status="error", reason=f"{type(error).__name__}: {error}")
+        return replace(record, status="error", reason=_as_labelled(describe_error(error), job))
     return record
+
+
+def _as_labelled(reason: str, job: Job) -> str:
+    """With each plug-in's file named as the cell names it."""
+    for kind, text in job.plugins.items():
+        if path := file_of(text):
+            reason = reason.replace(path, file_of(str(getattr(job.cell, kind))) or "")
+    return reason
 
 
 def _stages(record: Record, job: Job, known: Trainings) -> Iterator[Record]:
@@ -49,11 +61,14 @@ def _stages(record: Record, job: Job, known: Trainings) -> Iterator[Record]:
     if job.cell.attack:
         yield from attack_stages(record, job)
         return
-    workload = Workload(job.cell, load_data(job.source, job.cell.size))
-    workload = replace(workload, layout=record.layout or faster_layout(workload))
+    workload = Workload(job.cell, load_data(job.source, job.cell.size), model_source=job.model)
+    layout = record.layout
+    if layout is None:
+        layout = faster_layout(workload) if workload.takes_channels_last() else "contiguous"
+    workload = replace(workload, layout=layout)
     yield (record := replace(record, layout=workload.layout))
 
-    rule = build_rule(job.cell.rule)
+    rule = build_rule(job.rule)
     if isinstance(rule, Prune):
         yield from pruning_stages(record, job, workload, rule)
         return
@@ -64,7 +79,7 @@ def _stages(record: Record, job: Job, known: Trainings) -> Iterator[Record]:
         yield (record := with_check(record, workload.model(), workload.first_batch(), rule))
         if record.status == "wrong":
             return
-        attach = as_checked(record, rule)
+        attach = partial(_attach_anew, record, job)
 
     if "speed" in job.measures:
         yield (record := replace(record, speed=measure_speed(workload, attach)))
@@ -73,3 +88,10 @@ def _stages(record: Record, job: Job, known: Trainings) -> Iterator[Record]:
     if "accuracy" in job.measures:
         accuracy = measure_accuracy(workload, attach, known, record.environment.commit)
         yield replace(record, accuracy=accuracy)
+
+
+def _attach_anew(record: Record, job: Job, model: torch.nn.Module) -> object:
+    """A user's rule may keep state, which must not pass from the check or one seed to the next."""
+    rule = build_rule(job.rule)
+    assert isinstance(rule, regrad.Rule)
+    return as_checked(record, rule)(model)

@@ -1,7 +1,8 @@
 """From blocks to cells. Every name is checked here, before anything runs."""
 
-from collections.abc import Collection, Iterable, Iterator
-from dataclasses import dataclass, fields, replace
+import warnings
+from collections.abc import Collection, Iterable, Iterator, Sequence
+from dataclasses import dataclass, field, fields, replace
 from functools import cache
 from itertools import product
 from typing import Any
@@ -11,17 +12,22 @@ import torch
 import regrad
 from regrad_bench.attack.images import DEFAULT_SIZE, find_targeted_images
 from regrad_bench.attack.pretrained import pretrained_label
-from regrad_bench.data import DEFAULT_DATA, resolve_data
+from regrad_bench.data import DEFAULT_DATA, load_data, resolve_data
 from regrad_bench.errors import UserError, unknown
 from regrad_bench.grid import PRODUCT_KEYS, Block
 from regrad_bench.layers import match_layers
 from regrad_bench.measure.optimizers import OPTIMIZERS
-from regrad_bench.models import build_model, check_model_name
-from regrad_bench.records import Attack, Cell, Recipe
-from regrad_bench.rule_specs import parse_rule
+from regrad_bench.method_specs import check_method
+from regrad_bench.models import build_model, check_model_name, is_plugin_model, model_names
+from regrad_bench.plugin_labels import Labels, with_full_path
+from regrad_bench.plugins import group_of, installed, split_name
+from regrad_bench.records import Attack, Cell, Recipe, RuleSpec
+from regrad_bench.rule_specs import RULES, parse_rule
+from regrad_bench.settings import parse_settings
 
 MEASURES = ("speed", "memory", "accuracy", "transfer")
 DTYPES = ("float32", "float64", "bfloat16", "float16")
+_PLUGIN_KINDS = ("model", "rule", "method")
 
 
 @dataclass(frozen=True)
@@ -32,6 +38,23 @@ class Job:
     source: str  # the data's name or path; the cell holds only its label
     measures: frozenset[str]
     weights: tuple[str, ...] = ()  # names or paths of an attack's model and then its victims
+    # For the cell's "model", "rule" and "method": the text with its paths, where it has any.
+    plugins: dict[str, str] = field(default_factory=dict)
+
+    @property
+    def model(self) -> str:
+        """What `Workload` takes as `model_source`."""
+        return self.plugins.get("model", self.cell.model)
+
+    @property
+    def rule(self) -> RuleSpec:
+        """What `build_rule` takes."""
+        rule = self.cell.rule
+        return _respelled(rule, self.plugins["rule"]) if "rule" in self.plugins else rule
+
+    @property
+    def method(self) -> str:
+        return self.plugins.get("method", self.cell.method)
 
     @property
     def layout_key(self) -> tuple[object, ...]:
@@ -51,14 +74,52 @@ def device_names() -> list[str]:
 
 def plan_jobs(blocks: Iterable[Block]) -> list[Job]:
     """The blocks' cells, in order. A cell named twice runs once, with the measures of both."""
-    jobs: dict[str, Job] = {}
+    typed: list[Job] = []
     for block in blocks:
         _check_names(block)
-        for job in _expand(block):
-            key = repr((job.cell, job.source, job.weights))
-            jobs[key] = replace(job, measures=job.measures | jobs.get(key, job).measures)
-    _check_layers(job.cell for job in jobs.values() if not job.cell.attack)
+        typed += _expand(block)
+    _warn_of_clashes(typed)
+    jobs: dict[str, Job] = {}
+    for job in _with_labels(typed):
+        key = repr((job.cell, job.source, job.weights))
+        jobs[key] = replace(job, measures=job.measures | jobs.get(key, job).measures)
+    _check_layers(job for job in jobs.values() if not job.cell.attack)
     return list(jobs.values())
+
+
+def built_in_names() -> dict[str, list[str]]:
+    """By kind of plug-in. An entry point never takes one of these names over."""
+    return {"rule": [*RULES], "method": regrad.method_names(), "model": model_names()}
+
+
+def _warn_of_clashes(jobs: Sequence[Job]) -> None:
+    for kind, names in built_in_names().items():
+        used = {split_name(str(getattr(job.cell, kind)))[0] for job in jobs}
+        for name, entry in installed(group_of(kind)).items():
+            if name in used and name in names:
+                message = f"{name} is the built-in {kind}. To run {entry.value}, rename its entry."
+                warnings.warn(message, stacklevel=3)
+
+
+def _with_labels(jobs: Sequence[Job]) -> Iterator[Job]:
+    """Move the plug-ins' paths from the cells, which records keep, to their jobs."""
+    texts = [{kind: str(getattr(job.cell, kind)) for kind in _PLUGIN_KINDS} for job in jobs]
+    distinct = {text for by_kind in texts for text in by_kind.values()}
+    names = Labels(distinct)
+    labels = {text: names.of(text) for text in distinct}
+    full = {text: with_full_path(text) for text in distinct}
+    for job, typed in zip(jobs, texts, strict=True):
+        plugins = {kind: full[text] for kind, text in typed.items() if full[text] != labels[text]}
+        changes: dict[str, Any] = {kind: labels[typed[kind]] for kind in plugins}
+        if "rule" in changes:
+            changes["rule"] = _respelled(job.cell.rule, changes["rule"])
+        yield replace(job, cell=replace(job.cell, **changes), plugins=plugins)
+
+
+def _respelled(rule: RuleSpec, text: str) -> RuleSpec:
+    """The rule from a text that differs from it only in its paths."""
+    name, rest = split_name(text)
+    return RuleSpec(name, parse_settings(f"Rule {text!r}", name, rest, list(rule.settings)))
 
 
 def _expand(block: Block) -> Iterator[Job]:
@@ -89,7 +150,7 @@ def _attack_job(block: Block, choice: dict[str, Any]) -> Job:
 
 
 def _cell(block: Block, choice: dict[str, Any], data: str, native_size: int) -> Cell:
-    recipe = {field.name: choice[field.name] for field in fields(Recipe)}
+    recipe = {each.name: choice[each.name] for each in fields(Recipe)}
     recipe["seeds"] = tuple(range(choice["seeds"]))
     return Cell(
         model=choice["model"],
@@ -114,7 +175,8 @@ def _check_names(block: Block) -> None:
             check_model_name(model)
     _check_among("optimizer", block.optimizer, OPTIMIZERS)
     _check_among("test_at", block.test_at, ("end", "best"))
-    _check_among("method", block.method, regrad.method_names())
+    for method in block.method:
+        check_method(method)
     _check_among("measure", block.measure, MEASURES)
     _check_among("dtype", block.dtype, DTYPES)
     devices = device_names()
@@ -129,10 +191,14 @@ def _check_among(kind: str, names: Iterable[str], choices: Collection[str]) -> N
             raise unknown(kind, name, list(choices))
 
 
-def _check_layers(cells: Iterable[Cell]) -> None:
-    choices = dict.fromkeys((cell.model, cell.size, cell.layers) for cell in cells if cell.layers)
-    for name, size, patterns in choices:
-        model = build_model(name, num_classes=10, channels=3, size=size)  # only its names matter
+def _check_layers(jobs: Iterable[Job]) -> None:
+    choices = {(j.cell.model, j.cell.size, j.cell.layers): j for j in jobs if j.cell.layers}
+    for (name, size, patterns), job in choices.items():
+        classes, channels = 10, 3  # only the layers' names matter
+        if is_plugin_model(name):  # but a user's model may fit no other data than its own
+            data = load_data(job.source, size)
+            classes, channels = data.num_classes, data.channels
+        model = build_model(job.model, num_classes=classes, channels=channels, size=size)
         try:
             match_layers(model, patterns)
         except UserError as error:

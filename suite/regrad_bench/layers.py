@@ -31,4 +31,9 @@ def hidden_layers(model: nn.Module, images: Tensor) -> list[str]:
         for layer in layers.values():
             hooks.enter_context(layer.register_forward_hook(lambda it, *_: called.append(it)))
         model(images)
-    return [name for name, layer in layers.items() if layer is not called[-1]]
+    if hidden := [name for name, layer in layers.items() if [layer] != called[-1:]]:
+        return hidden
+    raise UserError(
+        "The model's only Linear or convolution is its output layer, which stays dense unless "
+        "--layers names it."
+    )

@@ -1,9 +1,10 @@
-"""A user's own code, named as `mine.py:name`. Each process that needs the file runs it once."""
+"""A user's own code: `mine.py:name`, or an entry point. Each process runs a file once."""
 
 import re
 import sys
+import traceback
 from codecs import BOM_UTF16_BE, BOM_UTF16_LE
-from collections.abc import Callable
+from collections.abc import Callable, Collection, Mapping
 from functools import cache
 from hashlib import md5
 from importlib.metadata import EntryPoint, entry_points
@@ -12,8 +13,12 @@ from pathlib import Path
 from typing import Any
 
 from regrad_bench.errors import UserError, unknown
+from regrad_bench.neighbours import importing_from, is_neighbour
 
+_MODULE_PREFIX = "regrad_plugin_"
 _PLUGIN = re.compile(r"(?P<plugin>(?P<file>.+?\.py)(?::(?P<name>[^:]*))?)(?::(?P<rest>.*))?", re.S)
+
+_packages: set[str] = set()  # those of the entry points in use
 
 
 def split_plugin(text: str) -> tuple[str, str] | None:
@@ -22,6 +27,52 @@ def split_plugin(text: str) -> tuple[str, str] | None:
     if found is None or "=" in found["file"].rpartition("/")[2]:  # a setting that ends in .py
         return None
     return found["plugin"], found["rest"] or ""
+
+
+def split_name(text: str) -> tuple[str, str]:
+    """The name of a built-in or a plug-in, and the settings after it."""
+    name, rest = split_plugin(text) or text.partition(":")[::2]
+    return name.strip(), rest.strip()
+
+
+def file_of(text: str) -> str | None:
+    """The Python file that the text starts with, as typed."""
+    found = _PLUGIN.fullmatch(text.strip())
+    return found["file"] if found and split_plugin(text) else None
+
+
+def find_plugin(kind: str, name: str, built_in: Collection[str]) -> Callable[..., Any]:
+    """The "model", "rule" or "method" of a name that is not built in."""
+    if split_plugin(name):
+        return load_plugin(name)
+    entries = installed(group_of(kind))
+    if name not in entries:
+        raise unknown(kind, name, dict.fromkeys([*built_in, *entries]))
+    return load_installed(entries[name])
+
+
+def group_of(kind: str) -> str:
+    return f"regrad.{kind}s"
+
+
+def call_plugin(where: str, builder: Callable[..., Any], settings: Mapping[str, Any]) -> Any:
+    try:
+        return builder(**settings)
+    except UserError:
+        raise
+    except (Exception, SystemExit) as error:
+        raise UserError(f"{where}: {describe_error(error)}") from error
+
+
+def describe_error(error: BaseException) -> str:
+    """Its type and message, and the last line of a plug-in's code that it came through."""
+    place = ""
+    for frame, line in traceback.walk_tb(error.__traceback__):
+        module = str(frame.f_globals.get("__name__"))
+        own = module.startswith(_MODULE_PREFIX) or module.partition(".")[0] in _packages
+        if own or is_neighbour(frame.f_globals):
+            place = f" ({Path(frame.f_code.co_filename).name}, line {line})"
+    return f"{type(error).__name__}: {error}{place}"
 
 
 def load_plugin(plugin: str) -> Callable[..., Any]:
@@ -38,9 +89,10 @@ def load_plugin(plugin: str) -> Callable[..., Any]:
     if path.read_bytes().startswith((BOM_UTF16_LE, BOM_UTF16_BE)):
         raise UserError(f"{file} is saved as UTF-16, which Python cannot run. Save it as UTF-8.")
     try:
-        defined = _run(path.resolve())
+        with importing_from(path.resolve().parent):
+            defined = _run(path.resolve())
     except (Exception, SystemExit) as error:
-        raise UserError(f"{file} fails when it is run: {type(error).__name__}: {error}") from error
+        raise UserError(f"{file} fails when it is run: {describe_error(error)}") from error
     choices = [key for key, value in defined.items() if callable(value)]
     if name not in choices:
         raise unknown(f"class or function in {file}:", name, choices)
@@ -55,10 +107,15 @@ def installed(group: str) -> dict[str, EntryPoint]:
 def load_installed(entry: EntryPoint) -> Callable[..., Any]:
     """The class or function that an entry point names."""
     what = f"The plug-in '{entry.name}' ({entry.value}, in {entry.group})"
+    if rivals := {e.value for e in entry_points(group=entry.group, name=entry.name)} - {
+        entry.value
+    }:
+        raise UserError(f"{what} shares its name with {min(rivals)}. Uninstall one of them.")
+    _packages.add(entry.module.partition(".")[0])
     try:
         loaded = entry.load()
     except (Exception, SystemExit) as error:
-        raise UserError(f"{what} fails to load: {type(error).__name__}: {error}") from error
+        raise UserError(f"{what} fails to load: {describe_error(error)}") from error
     if not callable(loaded):
         raise UserError(f"{what} must be a class or function, not {type(loaded).__name__}.")
     return loaded
@@ -66,10 +123,10 @@ def load_installed(entry: EntryPoint) -> Callable[..., Any]:
 
 @cache
 def _run(path: Path) -> dict[str, Any]:
-    name = f"regrad_plugin_{md5(bytes(path), usedforsecurity=False).hexdigest()}"
-    spec = spec_from_file_location(name, path)
+    name = f"{_MODULE_PREFIX}{md5(bytes(path), usedforsecurity=False).hexdigest()}"
+    # As a package, so that `from .layers import Block` works too.
+    spec = spec_from_file_location(name, path, submodule_search_locations=[str(path.parent)])
     assert spec and spec.loader
     module = sys.modules[name] = module_from_spec(spec)  # dataclasses look their module up
-    sys.path.append(str(path.parent))  # as a script does, it may import the files beside it
     spec.loader.exec_module(module)
     return vars(module)

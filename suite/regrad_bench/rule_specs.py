@@ -11,10 +11,10 @@ from torch import Tensor
 import regrad
 from regrad_bench.errors import UserError, unknown
 from regrad_bench.peers import Dense
-from regrad_bench.plugins import load_plugin, split_plugin
+from regrad_bench.plugins import call_plugin, find_plugin, split_name
 from regrad_bench.pruning.settings import Prune
 from regrad_bench.records import RuleSpec
-from regrad_bench.settings import parse_settings
+from regrad_bench.settings import settings_for
 
 Build = Callable[..., regrad.Rule | Dense]
 
@@ -59,7 +59,9 @@ def setting_names(rule: str) -> list[str]:
 
 def build_rule(spec: RuleSpec) -> regrad.Rule | Dense:
     settings: dict[str, Any] = spec.settings
-    rule = _builder(spec.name)(**settings)
+    if spec.name in RULES:
+        return RULES[spec.name](**settings)
+    rule = call_plugin(f"Rule {str(spec)!r}", _builder(spec.name), settings)
     if not isinstance(rule, regrad.Rule | Dense):
         raise UserError(f"Rule {spec.name} gives {type(rule).__name__}, not a regrad rule.")
     return rule
@@ -68,26 +70,20 @@ def build_rule(spec: RuleSpec) -> regrad.Rule | Dense:
 def _builder(name: str) -> Build:
     if name in RULES:
         return RULES[name]
-    if split_plugin(name):
-        return load_plugin(name)
     if name in regrad.RULES:
         raise UserError(
             f"Rule {name!r} needs a tensor or a function, which text cannot give. Return it from "
             "a function in a file, and name that: --rule mine.py:build."
         )
-    raise unknown("rule", name, list(RULES))
+    return find_plugin("rule", name, RULES)
 
 
 def parse_rule(text: str) -> RuleSpec:
     """Read a rule and try its settings. They come back in the rule's own order."""
-    name, rest = (part.strip() for part in split_plugin(text) or text.partition(":")[::2])
-    spec = RuleSpec(name, parse_settings(f"Rule {text!r}", name, rest, setting_names(name)))
+    where, (name, rest) = f"Rule {text!r}", split_name(text)
+    spec = RuleSpec(name, settings_for(_builder(name), where, name, rest))
     try:
         build_rule(spec)
     except (TypeError, ValueError) as error:
-        raise UserError(f"Rule {text!r}: {error}") from error
-    except UserError:
-        raise
-    except Exception as error:  # in the user's own code
-        raise UserError(f"Rule {text!r}: {type(error).__name__}: {error}") from error
+        raise UserError(f"{where}: {error}") from error
     return spec

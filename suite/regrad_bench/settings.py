@@ -1,11 +1,24 @@
-"""The settings after a rule's or a model's name: `keep=0.05,scope=map`."""
+"""The settings after the name of a rule, a model or a method: `keep=0.05,scope=map`."""
 
-from collections.abc import Sequence
+import inspect
+from collections.abc import Callable, Collection, Sequence
 from contextlib import suppress
+from typing import Any
 
 from regrad_bench.errors import UserError, unknown
 
 Value = bool | int | float | str
+
+
+def settings_for(
+    builder: Callable[..., Any], where: str, name: str, text: str, reserved: Collection[str] = ()
+) -> dict[str, Value]:
+    """Settings that are the builder's keyword arguments; with `**kwargs`, any."""
+    parameters = inspect.signature(builder).parameters.values()
+    known = [p.name for p in parameters if p.kind in (p.POSITIONAL_OR_KEYWORD, p.KEYWORD_ONLY)]
+    if any(p.kind is p.VAR_KEYWORD for p in parameters):
+        known += sorted(item.partition("=")[0].strip() for item in text.split(","))
+    return parse_settings(where, name, text, [key for key in known if key not in reserved])
 
 
 def parse_settings(where: str, name: str, text: str, known: Sequence[str]) -> dict[str, Value]:

@@ -1,8 +1,4 @@
-"""regrad's contract tests, for a rule or a method of your own. They need pytest.
-
-class TestMine(regrad.testing.MethodContract):
-    method = Mine()
-"""
+"""regrad's contract tests, for a rule or a method of your own. They need pytest."""
 
 import pytest
 

@@ -62,7 +62,7 @@ def make_case(
     name: str, layout: str = "contiguous", dtype: torch.dtype = torch.float32
 ) -> tuple[Any, Tensor, Tensor]:
     """A layer, an input and a dL/dy, on the CPU and the same every time."""
-    torch.manual_seed(0)
+    torch.default_generator.manual_seed(0)
     (build, shape), arrange = LAYERS[name], LAYOUTS[layout]
     layer, x = build().to(dtype), arrange(torch.randn(shape, dtype=dtype))
     layer.weight.data = arrange(layer.weight.data)

@@ -1,6 +1,6 @@
 """What every method owes: for each rule and layer, float64 dense autograd's answer or a refusal."""
 
-from collections.abc import Iterator
+from collections.abc import Collection, Iterator
 from contextlib import suppress
 from itertools import product
 from typing import Any
@@ -20,11 +20,16 @@ class MethodContract:
     """Subclass it as `Test...` and set `method`. Cases that the method refuses are skipped."""
 
     method: regrad.CustomMethod
+    layers: Collection[str] = tuple(LAYERS)  # the names of the cases to go through
     device = "cpu"
 
     def takes(self, method: str, rule: Rule, layer: nn.Module) -> bool | None:
         """Override it to say what must run (True) and what must be refused (False)."""
         return None
+
+    def pytest_generate_tests(self, metafunc: pytest.Metafunc) -> None:
+        if "case" in metafunc.fixturenames:
+            metafunc.parametrize("case", list(self.layers))
 
     @pytest.fixture
     def method_name(self) -> Iterator[str]:
@@ -49,19 +54,19 @@ class MethodContract:
         monkeypatch.setattr(torch.backends.cudnn, "allow_tf32", False)
 
     def test_it_takes_some_case(self, method_name: str, method_device: torch.device) -> None:
-        for rule, (build, _) in product(RULES.values(), LAYERS.values()):
+        for rule, case in product(RULES.values(), self.layers):
+            layer = make_case(case)[0].to(method_device)
             with suppress(regrad.Unsupported):
-                regrad.apply(build().to(method_device), rule, method=method_name).remove()
+                regrad.apply(layer, rule, method=method_name).remove()
                 return
         pytest.fail(f"{method_name} refuses every case, so the contract has tested nothing")
 
     @pytest.mark.parametrize("layout", LAYOUTS)
-    @pytest.mark.parametrize("name", LAYERS)
     @pytest.mark.parametrize("rule", RULES.values(), ids=RULES)
     def test_method_computes_the_rule(
-        self, rule: Rule, name: str, layout: str, method_name: str, method_device: torch.device
+        self, rule: Rule, case: str, layout: str, method_name: str, method_device: torch.device
     ) -> None:
-        layer, x, grad = make_case(name, layout)
+        layer, x, grad = make_case(case, layout)
         if self._refuses(method_name, rule, layer, method_device):
             return
         wanted = expected(rule, layer, x, grad)

@@ -1,6 +1,7 @@
 """An attack cell: check the rule on the pretrained model, attack it, and ask the victims."""
 
 from collections.abc import Iterator, Mapping
+from copy import deepcopy
 from dataclasses import replace
 from itertools import islice
 
@@ -42,12 +43,12 @@ def attack_inputs(job: Job) -> tuple[TargetedImages, dict[str, Pretrained]]:
 
 def attack_stages(record: Record, job: Job) -> Iterator[Record]:
     """The record as it stands after each stage."""
-    cell, rule = job.cell, build_rule(job.cell.rule)
+    cell, rule = job.cell, build_rule(job.rule)
     if isinstance(rule, Prune):
         raise UserError("An attack takes a rule or a peer, not prune.")
     images, judges = attack_inputs(job)
     pixels = images.read(cell.size)
-    attacked = load_pretrained(job.weights[0], cell.device, cell.dtype)  # its judge stays dense
+    attacked = deepcopy(judges[cell.model])  # its judge stays dense
     if isinstance(rule, Dense):
         rule.attach(attacked)
     else:

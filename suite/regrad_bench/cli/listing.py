@@ -8,16 +8,17 @@ from regrad_bench.grid import grid_names
 @click.command(name="list")
 def list_names() -> None:
     """List the rules, methods, models, data sets, grids and papers."""
-    import regrad
     from regrad_bench.data import data_names
-    from regrad_bench.models import model_names
+    from regrad_bench.jobs import built_in_names
     from regrad_bench.papers import PAPERS
-    from regrad_bench.rule_specs import RULES, setting_names
+    from regrad_bench.rule_specs import setting_names
 
+    built_in = built_in_names()
+    rules = [f"{rule} ({', '.join(setting_names(rule))})" for rule in built_in["rule"]]
     sections = {
-        "rules": [f"{rule} ({', '.join(setting_names(rule))})" for rule in RULES],
-        "methods": regrad.method_names(),
-        "models": model_names(),
+        "rules": rules + _installed("rule", built_in["rule"]),
+        "methods": built_in["method"] + _installed("method", built_in["method"]),
+        "models": built_in["model"] + _installed("model", built_in["model"]),
         "data": data_names(),
         "grids": grid_names(),
         "papers": list(PAPERS),
@@ -25,3 +26,13 @@ def list_names() -> None:
     formatter = click.HelpFormatter()
     formatter.write_dl([(title, ", ".join(names)) for title, names in sections.items()])
     click.echo(formatter.getvalue(), nl=False)
+
+
+def _installed(kind: str, built_in: list[str]) -> list[str]:
+    """None is loaded, so a broken one cannot spoil the list."""
+    from regrad_bench.plugins import group_of, installed
+
+    return [
+        f"{name} ({entry.value}{'; ignored: the name is built in' * (name in built_in)})"
+        for name, entry in sorted(installed(group_of(kind)).items())
+    ]

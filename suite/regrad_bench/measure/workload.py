@@ -1,7 +1,7 @@
 """A cell made concrete: its models, batches, loss and optimizer, the same for every measure."""
 
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import torch
@@ -12,7 +12,7 @@ from regrad_bench.data import Data, Split
 from regrad_bench.data.augment import shift_and_flip
 from regrad_bench.errors import UserError
 from regrad_bench.measure.optimizers import OPTIMIZERS
-from regrad_bench.models import build_model
+from regrad_bench.models import build_model, is_plugin_model
 from regrad_bench.records import Cell, Layout
 
 MEMORY_FORMATS: dict[Layout, torch.memory_format] = {
@@ -38,6 +38,7 @@ class Workload:
     cell: Cell
     data: Data
     layout: Layout = "contiguous"
+    model_source: str | None = None  # `Job.model`: a plug-in's path, which the cell does not hold
 
     def __post_init__(self) -> None:
         if self.cell.batch > len(self.data.train):
@@ -50,7 +51,7 @@ class Workload:
         """A fresh model in training mode; dense without `attach`. Seeds the global generator."""
         torch.manual_seed(self.cell.recipe.seeds[0] if seed is None else seed)
         model = build_model(
-            self.cell.model,
+            self.model_source or self.cell.model,
             num_classes=self.data.num_classes,
             channels=self.data.channels,
             size=self.cell.size,
@@ -59,6 +60,18 @@ class Workload:
         if attach:
             attach(model)
         return model
+
+    def takes_channels_last(self) -> bool:
+        """Many users' models call `view` on a feature map, which that layout does not allow."""
+        if not is_plugin_model(self.cell.model):
+            return True
+        other = replace(self, layout="channels_last")
+        batch = other.first_batch()
+        try:
+            batch.loss(other.model()(batch.images)).backward()
+        except RuntimeError:  # any other cause shows again in the contiguous layout
+            return False
+        return True
 
     def optimizer(self, model: nn.Module, lr: float | None = None) -> torch.optim.Optimizer:
         recipe = self.cell.recipe

@@ -1,4 +1,4 @@
-"""Image classifiers by name: a few of our own, and all of torchvision's."""
+"""Image classifiers by name: a few of our own, all of torchvision's, and plug-ins."""
 
 import inspect
 from collections.abc import Callable
@@ -7,12 +7,14 @@ from typing import Any
 import torch
 from torch import nn
 
-from regrad_bench.errors import UserError, unknown
+from regrad_bench.errors import UserError
+from regrad_bench.models.custom import SHAPE, build_custom_model, shape_parameters
 from regrad_bench.models.small import lenet, mlp, small_cnn
 from regrad_bench.models.zoo import build_zoo_model, vgg11_bn_half, zoo_names
-from regrad_bench.settings import parse_settings
+from regrad_bench.plugins import find_plugin, split_name
+from regrad_bench.settings import parse_settings, settings_for
 
-__all__ = ["build_model", "check_model_name", "model_names"]
+__all__ = ["build_model", "check_model_name", "is_plugin_model", "model_names"]
 
 MAX_WIDTH = 32768
 
@@ -29,11 +31,18 @@ def model_names() -> list[str]:
     return [*BUILDERS, *zoo_names()]
 
 
+def is_plugin_model(text: str) -> bool:
+    return split_name(text)[0] not in model_names()
+
+
 def check_model_name(text: str) -> tuple[str, dict[str, Any]]:
     """The name and the settings in a text such as `mlp:width=20`, or a `UserError`."""
-    name, _, rest = text.partition(":")
-    if name not in model_names():
-        raise unknown("model", name, model_names())
+    name, rest = split_name(text)
+    if is_plugin_model(text):
+        where, builder = f"Model {name!r}", find_plugin("model", name, model_names())
+        settings = settings_for(builder, where, name, rest, reserved=SHAPE)
+        shape_parameters(where, builder, settings)
+        return name, settings
     parameters = inspect.signature(BUILDERS[name]).parameters.values() if name in BUILDERS else ()
     defaults = {each.name: each.default for each in parameters if each.default is not each.empty}
     settings = parse_settings(f"Model {text!r}", name, rest, list(defaults))
@@ -49,7 +58,11 @@ def check_model_name(text: str) -> tuple[str, dict[str, Any]]:
 def build_model(name: str, *, num_classes: int, channels: int, size: int) -> nn.Module:
     """A new model in train mode that maps (N, channels, size, size) to (N, num_classes) logits."""
     name, settings = check_model_name(name)
-    shape = {"num_classes": num_classes, "channels": channels, "size": size, **settings}
+    shape = {"num_classes": num_classes, "channels": channels, "size": size}
+    if is_plugin_model(name):
+        builder = find_plugin("model", name, ())
+        return build_custom_model(f"Model {name!r}", builder, settings, **shape)
+    shape |= settings
     try:
         model = BUILDERS[name](**shape) if name in BUILDERS else build_zoo_model(name, **shape)
         # In eval mode this trial changes neither running statistics nor the random state.

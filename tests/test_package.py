@@ -1,0 +1,77 @@
+"""The wheel and the sdist, built from this checkout."""
+
+import json
+import os
+import subprocess
+import sys
+import tarfile
+import zipfile
+from pathlib import Path
+
+import pytest
+from hatchling.builders.sdist import SdistBuilder
+from hatchling.builders.wheel import WheelBuilder
+
+ROOT = Path(__file__).parents[1]
+
+
+def tracked(*paths):
+    """With new files that are not yet added, and without deleted ones."""
+    command = ["git", "ls-files", "-z", "--cached", "--others", "--exclude-standard", *paths]
+    names = subprocess.check_output(command, cwd=ROOT, text=True).split("\0")
+    return {name for name in names if (ROOT / name).is_file()}
+
+
+def build(builder, root, folder):
+    (path,) = builder(str(root)).build(directory=str(folder), versions=["standard"])
+    return Path(path)
+
+
+@pytest.fixture(scope="module")
+def wheel(tmp_path_factory):
+    with zipfile.ZipFile(build(WheelBuilder, ROOT, tmp_path_factory.mktemp("dist"))) as archive:
+        yield archive
+
+
+def test_the_wheel_holds_both_packages_whole_and_nothing_else(wheel):
+    names = {name for name in wheel.namelist() if ".dist-info/" not in name}
+    assert names == {name.partition("/")[2] for name in tracked("methods", "suite")}
+    assert names > {
+        "regrad/py.typed",
+        "regrad/kernels/cpu/src/kernel.cpp",
+        "regrad_bench/py.typed",
+        "regrad_bench/data/fashion_mini/train-images-idx3-ubyte.gz",
+    }
+
+
+def test_the_sdist_leaves_out_the_runs_and_builds_the_same_wheel(wheel, tmp_path):
+    with tarfile.open(build(SdistBuilder, ROOT, tmp_path)) as archive:
+        archive.extractall(tmp_path / "unpacked", filter="data")
+    (source,) = (tmp_path / "unpacked").iterdir()
+    assert not (source / "results").exists()
+    assert (source / "tests" / "conftest.py").is_file()
+    assert build(WheelBuilder, source, tmp_path).read_bytes() == Path(wheel.filename).read_bytes()
+
+
+def test_bench_runs_from_the_wheel_outside_the_checkout(wheel, tmp_path):
+    site = tmp_path / "site"
+    wheel.extractall(site)
+    # The console script, as pip would write it. It must not find an editable install instead.
+    script = (
+        "import regrad, regrad_bench, importlib.metadata as metadata\n"
+        f"assert all(p.__file__.startswith({str(site)!r}) for p in (regrad, regrad_bench))\n"
+        "metadata.distribution('regrad').entry_points['regrad'].load()()"
+    )
+    flags = "bench --model mlp:width=8 --method fused_cpu --batch 8 --measure memory --out run"
+    done = subprocess.run(
+        [sys.executable, "-c", script, *flags.split()],
+        cwd=tmp_path,
+        env=os.environ | {"PYTHONPATH": str(site)},
+        capture_output=True,
+        text=True,
+    )
+    assert done.returncode == 0, done.stdout + done.stderr
+    record = json.loads((tmp_path / "run" / "records.jsonl").read_text())
+    assert (record["status"], record["cell"]["data"]) == ("ok", "fashion-mini")
+    assert record["environment"]["commit"] is None
+    assert (tmp_path / "run" / "report.md").is_file()
