@@ -17,6 +17,7 @@ from regrad_bench.errors import UserError, unknown
 from regrad_bench.grid import PRODUCT_KEYS, Block
 from regrad_bench.layers import match_layers
 from regrad_bench.measure.optimizers import OPTIMIZERS
+from regrad_bench.measure.workload import Workload
 from regrad_bench.method_specs import check_method
 from regrad_bench.models import build_model, check_model_name, is_plugin_model, model_names
 from regrad_bench.plugin_labels import Labels, with_full_path
@@ -194,11 +195,10 @@ def _check_among(kind: str, names: Iterable[str], choices: Collection[str]) -> N
 def _check_layers(jobs: Iterable[Job]) -> None:
     choices = {(j.cell.model, j.cell.size, j.cell.layers): j for j in jobs if j.cell.layers}
     for (name, size, patterns), job in choices.items():
-        classes, channels = 10, 3  # only the layers' names matter
-        if is_plugin_model(name):  # but a user's model may fit no other data than its own
-            data = load_data(job.source, size)
-            classes, channels = data.num_classes, data.channels
-        model = build_model(job.model, num_classes=classes, channels=channels, size=size)
+        if is_plugin_model(name):  # it may fit no other data than its own
+            model = Workload(job.cell, load_data(job.source, size), model_source=job.model).model()
+        else:
+            model = build_model(name, num_classes=10, channels=3, size=size)  # for its names alone
         try:
             match_layers(model, patterns)
         except UserError as error:

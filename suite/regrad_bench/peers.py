@@ -26,7 +26,8 @@ class Dense:
             checkpoint_blocks(model)
         if self.autocast:
             autocast = torch.autocast(next(model.parameters()).device.type, torch.bfloat16)
-            inner = autocast(model.forward)
-            model.forward = lambda images: inner(images).float()  # the loss stays in float32
+            model.forward = autocast(model.forward)
+            # The loss stays in float32. As a hook, this follows the one that finds a user's logits.
+            model.register_forward_hook(lambda _, images, logits: logits.float())
         if self.compile:
             model.compile()

@@ -2,6 +2,7 @@
 
 from collections.abc import Callable
 from dataclasses import dataclass, replace
+from functools import cached_property
 from typing import Any
 
 import torch
@@ -12,7 +13,7 @@ from regrad_bench.data import Data, Split
 from regrad_bench.data.augment import shift_and_flip
 from regrad_bench.errors import UserError
 from regrad_bench.measure.optimizers import OPTIMIZERS
-from regrad_bench.models import build_model, is_plugin_model
+from regrad_bench.models import build_model, input_channels, is_plugin_model
 from regrad_bench.records import Cell, Layout
 
 MEMORY_FORMATS: dict[Layout, torch.memory_format] = {
@@ -47,13 +48,23 @@ class Workload:
                 f"images of {self.cell.data}. Choose a smaller batch."
             )
 
+    @cached_property
+    def channels(self) -> int:
+        """Of the images that the model gets."""
+        return input_channels(
+            self.model_source or self.cell.model,
+            num_classes=self.data.num_classes,
+            channels=self.data.channels,
+            size=self.cell.size,
+        )
+
     def model(self, attach: Attach | None = None, seed: int | None = None) -> nn.Module:
         """A fresh model in training mode; dense without `attach`. Seeds the global generator."""
         torch.manual_seed(self.cell.recipe.seeds[0] if seed is None else seed)
         model = build_model(
             self.model_source or self.cell.model,
             num_classes=self.data.num_classes,
-            channels=self.data.channels,
+            channels=self.channels,
             size=self.cell.size,
         )
         model.to(**self._placement()).train()
@@ -81,6 +92,8 @@ class Workload:
         images, labels = split.batch(indices, self.cell.recipe.normalise)
         if augment:
             images = shift_and_flip(images, augment)
+        if self.channels != self.data.channels:
+            images = images.repeat(1, self.channels, 1, 1)
         return Batch(images.to(**self._placement()), labels.to(self.cell.device))
 
     def epoch(self, order: torch.Generator) -> Tensor:

@@ -14,7 +14,7 @@ from regrad_bench.models.zoo import build_zoo_model, vgg11_bn_half, zoo_names
 from regrad_bench.plugins import find_plugin, split_name
 from regrad_bench.settings import parse_settings, settings_for
 
-__all__ = ["build_model", "check_model_name", "is_plugin_model", "model_names"]
+__all__ = ["build_model", "check_model_name", "input_channels", "is_plugin_model", "model_names"]
 
 MAX_WIDTH = 32768
 
@@ -74,3 +74,20 @@ def build_model(name: str, *, num_classes: int, channels: int, size: int) -> nn.
             f"Model {name!r} cannot run on {size} px images ({cause}). Choose another --size."
         ) from error
     return model.train()
+
+
+def input_channels(name: str, *, num_classes: int, channels: int, size: int) -> int:
+    """The data's `channels`, or 3 if the data is grey and the model is written for colour."""
+    if channels != 1 or not is_plugin_model(name):
+        return channels
+    errors = []
+    for count in (1, 3):
+        try:
+            with torch.random.fork_rng([]):
+                build_model(name, num_classes=num_classes, channels=count, size=size)
+            return count
+        except UserError as error:
+            errors.append(error)
+    # The failure to report is the one that is not about the channels.
+    grey, colour = errors
+    raise colour if "to have 3 channels" in str(grey) else grey

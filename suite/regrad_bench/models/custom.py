@@ -56,41 +56,28 @@ def build_custom_model(
         )
     _built.update(layers)
 
-    # Hooks leave the layers' names as the user knows them, which a wrapper would not.
+    # A hook leaves the layers' names as the user knows them, which a wrapper would not.
     model.register_forward_hook(partial(_logits, where, shape["num_classes"]))
-    channels, size = shape["channels"], shape["size"]
-    error = _trial(model, channels, size)
-    if error and channels == 1:
-        model.register_forward_pre_hook(_grey_as_colour)
-        # Of two failures, the one that is not about the channels is the one to report.
-        again = _trial(model, channels, size)
-        error = again if again is None or "channels" in str(error) else error
-    if isinstance(error, UserError):
-        raise error
-    if error:
+    _try_out(where, model, shape["channels"], shape["size"])
+    return model
+
+
+def _try_out(where: str, model: nn.Module, channels: int, size: int) -> None:
+    like = next(model.parameters())
+    images = torch.zeros(_TRIAL_IMAGES, channels, size, size, dtype=like.dtype, device=like.device)
+    model.eval()  # so running statistics stay as they are
+    try:
+        with torch.no_grad():
+            model(images)
+    except UserError:
+        raise
+    except Exception as error:
         raise UserError(
             f"{where} cannot run on {channels}-channel images of {size} px: "
             f"{describe_error(error)}. It is given `channels` and `size` if it has parameters "
             "of those names, and --size sets the size."
         ) from error
     model.train()
-    return model
-
-
-def _trial(model: nn.Module, channels: int, size: int) -> Exception | None:
-    like = next(model.parameters())
-    images = torch.zeros(_TRIAL_IMAGES, channels, size, size, dtype=like.dtype, device=like.device)
-    try:
-        model.eval()  # so running statistics stay as they are
-        with torch.no_grad():
-            model(images)
-    except Exception as error:
-        return error
-    return None
-
-
-def _grey_as_colour(_: nn.Module, args: tuple[Tensor]) -> Tensor:
-    return args[0].repeat(1, 3, 1, 1)
 
 
 def _logits(where: str, classes: int, _: nn.Module, args: tuple[Tensor], output: Any) -> Tensor:

@@ -7,7 +7,7 @@ import torch
 
 from regrad_bench.cell import run_cell
 from regrad_bench.errors import UserError
-from regrad_bench.models import build_model, check_model_name
+from regrad_bench.models import build_model, check_model_name, input_channels
 from regrad_bench.trainings import Trainings
 
 MINE = """import collections, types
@@ -60,7 +60,8 @@ def mine(tmp_path, monkeypatch):
 
 
 def build(text, channels=1, size=8):
-    return build_model(f"mine.py:{text}", num_classes=4, channels=channels, size=size)
+    name, shape = f"mine.py:{text}", {"num_classes": 4, "size": size}
+    return build_model(name, channels=input_channels(name, channels=channels, **shape), **shape)
 
 
 @pytest.mark.parametrize("name", ["fitted", "renamed", "fixed", "open_ended:width=3", "lazy"])
@@ -71,11 +72,12 @@ def test_a_builder_gets_what_it_takes(name):
 
 
 @pytest.mark.parametrize("wrap", ["logits", "tuple", "dict", "object", "aux"])
-def test_a_colour_class_takes_grey_images_and_gives_its_logits(wrap):
-    model, grey = build(f"Net:width=5,wrap={wrap}"), torch.randn(3, 1, 8, 8)
+def test_a_colour_class_takes_grey_images_and_gives_its_logits(wrap, make_workload):
+    workload = make_workload(model=f"mine.py:Net:width=5,wrap={wrap}")
+    model, grey = workload.model(), make_workload().first_batch().images
     features = model.conv2(model.conv1(torch.cat([grey] * 3, 1)).relu()).relu()
     assert features.shape[1] == 5
-    torch.testing.assert_close(model(grey), model.fc(features.flatten(1)))
+    torch.testing.assert_close(model(workload.first_batch().images), model.fc(features.flatten(1)))
 
 
 @pytest.mark.parametrize(
@@ -112,9 +114,9 @@ def test_a_mistake_in_the_name_shows_before_anything_is_built(text, message):
 
 
 def test_the_rule_and_its_twin_never_share_layers():
-    build("shared")
+    build("shared", channels=3)
     with pytest.raises(UserError, match="the same layers each time"):
-        build("shared")
+        build("shared", channels=3)
 
 
 @pytest.mark.parametrize(
@@ -124,6 +126,7 @@ def test_the_rule_and_its_twin_never_share_layers():
         ("topk:keep=0.5", ["conv2"], ["conv2"]),
         ("compress_saved:bits=8", [], [""]),
         ("prune:ratio=0.5", [], []),
+        ("dense:autocast=true", [], []),
     ],
 )
 def test_a_cell_measures_it_in_the_layout_that_view_allows(
