@@ -1,6 +1,7 @@
 import shutil
 from dataclasses import replace
 from itertools import islice
+from unittest.mock import Mock
 
 import pytest
 import torch
@@ -98,8 +99,12 @@ def attack(make_jobs, targeted, pretrained, environment):
     return run
 
 
-def test_clean_images_are_judged_by_each_models_own_logits(attack, targeted, pretrained):
+def test_clean_images_are_judged_by_each_models_own_logits(
+    attack, targeted, pretrained, monkeypatch
+):
+    monkeypatch.setattr(stages, "load_pretrained", load := Mock(wraps=load_pretrained))
     record, images = attack("dense"), find_targeted_images(str(targeted), None)
+    assert load.call_count == 2  # each model once
     assert [(each.model, each.iteration) for each in record.transfer] == [
         (model, at) for model in ("tiny-resnet18", "tiny-vit") for at in (0, 20, 21)
     ]

@@ -42,7 +42,7 @@ def linear(inputs, outputs):
 fitted = lambda num_classes, channels, size: linear(channels * size * size, num_classes)
 renamed = lambda n_classes: linear(64, n_classes)
 fixed = lambda: linear(64, 4)
-open_ended = lambda **options: Net(**options)
+open_ended = lambda **given: linear(given["pixels"], given["num_classes"])
 lazy = lambda num_classes: nn.Sequential(nn.Flatten(), nn.LazyLinear(num_classes))
 grey = lambda num_classes: nn.Sequential(nn.Conv2d(1, num_classes, 8), nn.Flatten())
 imagenet = lambda num_classes: linear(64, 1000)
@@ -64,7 +64,7 @@ def build(text, channels=1, size=8):
     return build_model(name, channels=input_channels(name, channels=channels, **shape), **shape)
 
 
-@pytest.mark.parametrize("name", ["fitted", "renamed", "fixed", "open_ended:width=3", "lazy"])
+@pytest.mark.parametrize("name", ["fitted", "renamed", "fixed", "open_ended:pixels=64", "lazy"])
 def test_a_builder_gets_what_it_takes(name):
     model = build(name)
     assert model.training
