@@ -45,4 +45,12 @@ class CustomMethod(OwnBackward):
                 f"{name}.gradients must return regrad.Gradients(input, weight, bias), "
                 f"not {type(found).__name__}"
             )
-        return Gradients(*(g if needed else None for g, needed in zip(found, needs, strict=True)))
+        found = Gradients(*(g if needed else None for g, needed in zip(found, needs, strict=True)))
+        shapes = call.input.shape, call.weight.shape, grad.shape[1:2]
+        for key, gradient, shape in zip(found._fields, found, shapes, strict=True):
+            if gradient is not None and gradient.shape != shape:  # autograd would sum it to fit
+                raise ValueError(
+                    f"layer {call.name!r}: {name} gives the {key} a gradient of shape "
+                    f"{tuple(gradient.shape)}; expected {tuple(shape)}"
+                )
+        return found
