@@ -1,4 +1,4 @@
-"""Every choice of tile size. They follow from the hardware's limits and have not been timed."""
+"""Every choice of tile size. They were timed on an H100, in bfloat16."""
 
 from functools import cache
 from typing import Any
@@ -10,6 +10,7 @@ from torch import Tensor
 # and one fits the smallest GPU that is supported.
 SIDE, DEPTH_BYTES, STAGES = 128, 128, 3
 SMALLEST = 16  # side of a tensor core's operand
+RESIDENT_DEPTH, RESIDENT_WAVES = 160, 2
 STREAMED = 8192  # entries that a program takes at a time from a tensor that it only passes over
 SHORTEST_SPLIT = 8  # tiles; less work than this does not pay for adding up the parts
 _INTERPRETED_PROGRAMS = 4
@@ -56,3 +57,21 @@ def product(
         # Triton shares the stages out between a load of indices and the load that they steer.
         "num_stages": 2 * STAGES - 1 if indirect else STAGES,
     }
+
+
+def resident(like: Tensor, tf32: bool, rows: int, inputs: int, depth: int) -> dict[str, Any] | None:
+    """For dL/dx by programs that keep their filters over many tiles; None if those do not fit."""
+    if depth > RESIDENT_DEPTH or like.dtype == torch.float32:
+        return None
+    tile = product(like, tf32, rows, inputs, depth, indirect=False)
+    return tile | {"M": fitted(rows, SIDE // 2, SMALLEST), "K": SMALLEST, "num_warps": 4}
+
+
+def with_tail(like: Tensor, tf32: bool, inputs: int, columns: int, rows: int) -> dict[str, Any]:
+    """For dL/dW, M × (N + TAIL): nine taps are no power of two, but eight and one are."""
+    tile = product(like, tf32, inputs, columns, rows, indirect=False) | {"TAIL": 0}
+    eight = min(fitted(columns + 1, 2 * SIDE * 2) // 2, SIDE)
+    if like.dtype != torch.float32 and columns % 9 == 0 and eight >= SIDE // 2:
+        tile |= {"N": eight, "TAIL": max(eight // 8, SMALLEST)}
+        tile |= {"num_warps": 4 if tile["M"] < SIDE else 8, "num_stages": 3, "K": 32}
+    return tile
