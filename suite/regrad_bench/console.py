@@ -1,25 +1,32 @@
-"""A run as the terminal shows it: a progress bar, a line for each cell, and the check's table."""
+"""A run as the terminal shows it: a progress bar, a line for each cell, and tables of cells."""
 
 from collections import Counter
 from collections.abc import Sequence
+from contextlib import closing
 from pathlib import Path
 
 from tabulate import tabulate
 from tqdm import tqdm
 
 from regrad_bench.jobs import Job
+from regrad_bench.options import Options
 from regrad_bench.records import Environment, Record, append_record
 from regrad_bench.report.transfer import success_rate
 from regrad_bench.runner import run_jobs
 
 
 def run_with_progress(
-    jobs: Sequence[Job], environment: Environment, reused: Sequence[Record], folder: Path | None
+    jobs: Sequence[Job],
+    environment: Environment,
+    reused: Sequence[Record],
+    folder: Path | None,
+    options: Options | None = None,
+    finished: Sequence[tuple[Job, Record]] = (),
 ) -> list[Record]:
     """Run the jobs. Each record is saved, if there is a folder, and shown as its cell ends."""
     records = []
-    running = run_jobs(jobs, environment, reused)
-    with tqdm(running, total=len(jobs), unit="cell", disable=None) as bar:
+    running = run_jobs(jobs, environment, reused, options=options, finished=finished, folder=folder)
+    with closing(running), tqdm(running, total=len(jobs), unit="cell", disable=None) as bar:
         for record in bar:
             if folder:
                 append_record(folder, record)
@@ -65,6 +72,37 @@ def check_table(records: Sequence[Record]) -> str:
         for record in records
     ]
     return tabulate(rows, headers="keys", floatfmt=".1e")
+
+
+def plan_table(done: Sequence[Job], left: Sequence[Job]) -> str:
+    """A row for each cell. Beyond the main settings, it shows those in which the cells differ."""
+    rows = [_plan_row(job, "done") for job in done] + [_plan_row(job, "to run") for job in left]
+    main = ("state", "model", "data", "rule", "method", "batch", "measure")
+    shown = [
+        key
+        for key in (rows[0] if rows else ())
+        if key in main or any(row[key] != rows[0][key] for row in rows)
+    ]
+    return tabulate([[row[key] for key in shown] for row in rows], shown, disable_numparse=True)
+
+
+def _plan_row(job: Job, state: str) -> dict[str, object]:
+    cell, attack = job.cell, job.cell.attack
+    return {
+        "state": state,
+        **{
+            key: getattr(cell, key) for key in ("model", "data", "size", "device", "dtype", "batch")
+        },
+        "rule": str(cell.rule),
+        "layers": ",".join(cell.layers),
+        "method": cell.shown_method,
+        **vars(cell.recipe),
+        "seeds": len(cell.recipe.seeds),
+        "victims": attack and ",".join(attack.victims),
+        "iterations": attack and attack.iterations,
+        "images": attack and attack.images,
+        "measure": ",".join(sorted(job.measures)) or "check only",
+    }
 
 
 def tally(records: Sequence[Record]) -> str:

@@ -32,6 +32,14 @@ def describe_environment(command: str, threads: int | None) -> Environment:
     )
 
 
+def on_this_machine(environment: Environment) -> Environment:
+    """A run's environment, for a cell that is on another machine than the command."""
+    here = describe_environment(environment.command, environment.threads)
+    return replace(
+        environment, versions=here.versions, system=here.system, cpu=here.cpu, isa=here.isa
+    )
+
+
 def on_device(environment: Environment, device: str) -> Environment:
     """The environment of a cell on `device`: with the GPU's name, if it is one."""
     if torch.device(device).type != "cuda":

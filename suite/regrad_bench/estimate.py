@@ -2,15 +2,20 @@
 
 import math
 from collections.abc import Callable, Sequence
+from dataclasses import replace
 from functools import partial
 from time import perf_counter
 
 import torch
 
+from regrad_bench.attack.images import TargetedImages
+from regrad_bench.attack.pretrained import Pretrained
 from regrad_bench.attack.stages import attack_inputs
 from regrad_bench.attack.steps import attack_steps
 from regrad_bench.data import load_data
+from regrad_bench.errors import UserError
 from regrad_bench.jobs import Job
+from regrad_bench.layouts import usual_layout
 from regrad_bench.measure import speed, timing
 from regrad_bench.measure.workload import Workload
 from regrad_bench.pruning.settings import Prune
@@ -19,24 +24,29 @@ from regrad_bench.trainings import twin_of
 
 _SAMPLE_SECONDS = 0.2
 _TIMED_STEPS = 2 * (speed.MIN_PAIRS + timing.WARM_UP_STEPS)
+_CHECK_STEPS = 20  # the check replays each layer in float64
+
+_Attacked = dict[object, tuple[TargetedImages, Pretrained]]
 
 
 def estimate_seconds(jobs: Sequence[Job], finished: Sequence[Job] = ()) -> float:
     """Every step counts as a dense one. Data and weights are loaded, so a missing one shows now."""
     rates: dict[object, tuple[float, int]] = {}
+    attacked: _Attacked = {}
     trained = {repr(twin_of(job.cell)) for job in finished if "accuracy" in job.measures}
     total = 0.0
     for job in jobs:
         cell, key = job.cell, (job.layout_key, job.cell.recipe.optimizer, job.weights)
         if key not in rates:
-            rates[key] = _attack_rate(job) if cell.attack else _training_rate(job)
+            rates[key] = _rate(job, attacked)
         seconds, steps = rates[key]
-        rounds = cell.attack.iterations if cell.attack else 0
+        rounds = cell.attack.iterations if cell.attack and "transfer" in job.measures else 0
         if "accuracy" in job.measures:
             twin = repr(twin_of(cell))
             rounds = _own_epochs(job) + (twin not in trained) * cell.recipe.epochs
             trained.add(twin)
-        total += seconds * steps * rounds * len(cell.recipe.seeds)
+        # Beside a training, the check is nothing.
+        total += seconds * (steps * rounds * len(cell.recipe.seeds) or _CHECK_STEPS)
         if "speed" in job.measures:
             total += max(speed.SECONDS, seconds * _TIMED_STEPS)
     return total
@@ -49,17 +59,35 @@ def _own_epochs(job: Job) -> int:
     return 0 if job.cell.rule == twin_of(job.cell).rule else job.cell.recipe.epochs
 
 
+def _rate(job: Job, attacked: _Attacked) -> tuple[float, int]:
+    try:
+        return _attack_rate(job, attacked) if job.cell.attack else _training_rate(job)
+    except UserError:
+        raise
+    except Exception as error:  # in the user's own model, perhaps
+        raise UserError(
+            f"{job.cell.model} cannot take a dense step on {job.cell.data}: "
+            f"{type(error).__name__}: {error}"
+        ) from error
+
+
 def _training_rate(job: Job) -> tuple[float, int]:
     """The seconds of a step, and the steps of an epoch."""
-    workload = Workload(job.cell, load_data(job.source, job.cell.size), "channels_last")
+    workload = Workload(job.cell, load_data(job.source, job.cell.size))
+    workload = replace(workload, layout=usual_layout(workload))
     return _seconds_of(speed.timed_step(workload)), len(workload.data.train) // job.cell.batch
 
 
-def _attack_rate(job: Job) -> tuple[float, int]:
+def _attack_rate(job: Job, attacked: _Attacked) -> tuple[float, int]:
     """The seconds of an iteration on one batch, and the number of batches."""
-    cell, (images, models) = job.cell, attack_inputs(job)
+    cell = job.cell
+    key = job.source, job.weights, cell.device, cell.dtype, cell.attack and cell.attack.images
+    if key not in attacked:  # once for all sizes and batches; the victims are not kept
+        images, models = attack_inputs(job)
+        attacked[key] = images, models[cell.model]
+    images, model = attacked[key]
     pixels, targets = images.read(cell.size)[: cell.batch], images.targets[: cell.batch]
-    steps = attack_steps(models[cell.model], pixels, targets, torch.Generator().manual_seed(0))
+    steps = attack_steps(model, pixels, targets, torch.Generator().manual_seed(0))
     return _seconds_of(partial(next, steps)), math.ceil(len(images.files) / cell.batch)
 
 

@@ -1,7 +1,9 @@
 """Grids: blocks of settings, read from TOML and from flags."""
 
-import tomllib
-from collections.abc import Mapping
+import math
+import os
+import re
+from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, fields
 from pathlib import Path
 from typing import Annotated, Any
@@ -9,8 +11,16 @@ from typing import Annotated, Any
 import msgspec
 
 from regrad_bench.errors import UserError, unknown
+from regrad_bench.grid_file import BACKSLASH_ADVICE, read_tables
 
 DEFAULT_GRID = "quick"
+MAX_CELLS = 10_000
+MAX_SEEDS = 1_000
+MAX_NAMES = 1_000  # in a list that goes whole to each cell
+_PATH_KEYS = ("model", "data", "rule", "method", "victims")
+# Before any settings. In "data\new", TOML has already read \n as a line end.
+_BACKSLASH = re.compile(r"[^=]*[\\\b\t\n\f\r]")
+_ONLY_FLAGS = ("threads", "reuse", "out", "timeout", "layout", "workers", "slurm")
 _SHIPPED = Path(__file__).with_name("grids")
 
 _Count = Annotated[int, msgspec.Meta(gt=0)]
@@ -54,41 +64,68 @@ def grid_names() -> list[str]:
 
 def load_blocks(grid: str | None, flags: Mapping[str, Any]) -> list[Block]:
     """The blocks of a grid, given by name or path. A flag replaces its key in every block."""
+    blocks, cells = [], 0
+    for where, table in _tables(grid, flags):
+        blocks.append(block := _block(table, where))
+        cells += math.prod(len(getattr(block, key)) for key in PRODUCT_KEYS)
+        if cells > MAX_CELLS:
+            raise UserError(
+                f"{where}: that makes {cells:,} cells, and the limit is {MAX_CELLS:,}. "
+                "Split the grid into several runs."
+            )
+    return blocks
+
+
+def _tables(grid: str | None, flags: Mapping[str, Any]) -> Iterator[tuple[str, Mapping[str, Any]]]:
+    """Each block's place, for messages, and its settings."""
     if grid is None and "model" in flags:
-        return [_block(flags, "The flags")]
+        yield "The flags", flags
+        return
     grid = grid or DEFAULT_GRID
     shared = _read(grid)
-    for key in shared:
-        if key not in (*KEYS, "block"):
-            raise unknown("grid key", key, [*KEYS, "block"])
+    _check_keys(shared, [*KEYS, "block"])
     tables = shared.pop("block", [{}])
     if not (tables and isinstance(tables, list) and all(isinstance(t, dict) for t in tables)):
         raise UserError(f"Grid {grid}: start each block with a line [[block]].")
-    return [
-        _block({**shared, **table, **flags}, f"Grid {grid}, block {number}")
-        for number, table in enumerate(tables, start=1)
-    ]
+    for number, table in enumerate(tables, start=1):
+        yield f"Grid {grid}, block {number}", {**shared, **table, **flags}
 
 
 def _read(grid: str) -> dict[str, Any]:
     path = _SHIPPED / f"{grid}.toml" if grid in grid_names() else Path(grid)
     try:
-        return tomllib.loads(path.read_text(encoding="utf-8-sig"))
+        return read_tables(path, grid)
     except FileNotFoundError:
         beside = sorted(map(str, path.parent.glob("*.toml")))
         raise unknown("grid", grid, [*grid_names(), *beside]) from None
-    except (OSError, UnicodeDecodeError, tomllib.TOMLDecodeError) as error:
+    except OSError as error:
         raise UserError(f"Grid {grid} cannot be read as TOML: {error}") from error
 
 
 def _block(table: Mapping[str, Any], where: str) -> Block:
+    _check_keys(table, KEYS)
     lists = {key: v if isinstance(v, list | tuple) else [v] for key, v in table.items()}
     for key, values in lists.items():
-        if key not in KEYS:
-            raise unknown("grid key", key, KEYS)
         if key in PRODUCT_KEYS and not values:
             raise UserError(f"{where}: {key} is an empty list, which leaves no cell to run.")
+        if key in WHOLE_KEYS and len(values) > MAX_NAMES:
+            raise UserError(f"{where}: {key} has more than the limit of {MAX_NAMES:,} names.")
     try:
-        return msgspec.convert(lists, Block)
+        block = msgspec.convert(lists, Block)
     except msgspec.ValidationError as error:
         raise UserError(f"{where}: {error}") from error
+    if max(block.seeds) > MAX_SEEDS:
+        raise UserError(f"{where}: seeds is how many to train with, and at most {MAX_SEEDS:,}.")
+    for key in _PATH_KEYS:
+        for value in filter(None, getattr(block, key)):
+            if _BACKSLASH.match(value) and not os.path.lexists(value):
+                raise UserError(f"{where}: {key} {value!r} has a backslash. {BACKSLASH_ADVICE}")
+    return block
+
+
+def _check_keys(table: Mapping[str, Any], known: list[str]) -> None:
+    for key in table:
+        if key in _ONLY_FLAGS:
+            raise UserError(f"Unknown grid key {key!r}. Give it as the flag --{key}.")
+        if key not in known:
+            raise unknown("grid key", key, known)

@@ -4,6 +4,8 @@ Times are in seconds, sizes in bytes, and accuracies are shares from 0 to 1. The
 a number that is not finite is written as `null` and read back as `None`.
 """
 
+import logging
+import os
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Literal
@@ -248,7 +250,7 @@ class Record:
     status: Status
     environment: Environment
     reason: str = ""  # why the status is not "ok"
-    layout: Layout | None = None  # dense autograd's faster one; both sides run in it
+    layout: Layout | None = None  # both sides run in it
     methods: dict[str, str] = field(default_factory=dict)  # by layer: the choices of `auto`
     check: Check | None = None
     speed: Speed | None = None
@@ -257,6 +259,7 @@ class Record:
     format_version: int = FORMAT_VERSION
     pruning: Pruning | None = None  # then speed, memory and accuracy are the last round's
     transfer: tuple[Transfer, ...] = ()
+    layout_timed: bool | None = None  # whether the layout was chosen for a timed cell
 
 
 @dataclass(frozen=True)
@@ -265,18 +268,46 @@ class _Versioned:
 
 
 def append_record(folder: Path, record: Record) -> None:
-    """Add one line to the run's records."""
+    """Add one line to the run's records, and wait until it is on the disk."""
     with (folder / RECORDS_FILE).open("ab") as file:
         file.write(msgspec.json.encode(record) + b"\n")
+        file.flush()
+        os.fsync(file.fileno())
 
 
 def read_records(folder: Path) -> list[Record]:
     """The run's records, in the order in which their cells ended."""
+    lines, torn = read_lines(folder)
+    if torn:
+        logging.getLogger(__name__).warning(
+            "Warning: the last line of %s was cut short, and is left out. Resuming redoes it.",
+            folder / RECORDS_FILE,
+        )
+    return [record for _, record in lines]
+
+
+def read_lines(folder: Path) -> tuple[list[tuple[bytes, Record]], bool]:
+    """Each whole line with its record, and whether a torn line follows them."""
     path = folder / RECORDS_FILE
     if not path.is_file():
         raise UserError(f"{folder} is not a run: it holds no {RECORDS_FILE}.")
-    lines = enumerate(path.read_bytes().splitlines(), start=1)
-    return [decode_record(line, f"{path}, line {number}") for number, line in lines if line.strip()]
+    *lines, last = path.read_bytes().split(b"\n")
+    # An editor may strip the last newline of a whole record, so that alone does not tell.
+    torn = bool(last.strip()) and not _is_json(last)
+    numbered = enumerate(lines if torn else [*lines, last], start=1)
+    return [
+        (line + b"\n", decode_record(line, f"{path}, line {number}"))
+        for number, line in numbered
+        if line.strip()
+    ], torn
+
+
+def _is_json(line: bytes) -> bool:
+    try:
+        msgspec.json.decode(line)
+    except (msgspec.DecodeError, UnicodeDecodeError):
+        return False
+    return True
 
 
 def decode_record(line: bytes, where: str) -> Record:

@@ -1,17 +1,53 @@
 """Going on with a run in its own folder."""
 
-from collections.abc import Iterator, Sequence
+import errno
+import os
+import shutil
+from collections.abc import Iterable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager
+from dataclasses import dataclass, replace
 from pathlib import Path
 
-import msgspec
 from filelock import FileLock, Timeout
 
 from regrad_bench.errors import UserError
 from regrad_bench.jobs import Job
-from regrad_bench.records import RECORDS_FILE, Record, decode_record
+from regrad_bench.records import RECORDS_FILE, Record, read_lines
 
 LOCK_FILE = ".lock"
+SCRATCH_PREFIX = ".workers-"
+_DRAFT_FILE = "records.new"
+
+
+@dataclass(frozen=True)
+class Progress:
+    """How far a grid has come."""
+
+    done: list[Job]
+    left: list[Job]
+    finished: list[tuple[Job, Record]]  # also those that lack a measure, whose jobs are left
+
+
+def progress_of(jobs: Sequence[Job], records: Iterable[Record]) -> Progress:
+    by_cell = {repr(record.cell): record for record in records}
+    progress = Progress([], [], [])
+    for job in jobs:
+        if (record := by_cell.get(repr(job.cell))) is None:
+            progress.left.append(job)
+            continue
+        progress.finished.append((job, record))
+        measured = _measures_of(record)
+        if record.status != "ok" or job.measures <= measured:
+            progress.done.append(job)
+        else:  # its new record replaces the old, and so must hold no less
+            progress.left.append(replace(job, measures=job.measures | measured))
+    return progress
+
+
+def finished_records(folder: Path, jobs: Sequence[Job]) -> list[Record]:
+    """What `resumed` would give or refuse, with nothing written."""
+    with _explained(folder):
+        return [record for _, record in _finished_lines(folder, jobs)]
 
 
 @contextmanager
@@ -21,51 +57,107 @@ def resumed(folder: Path, jobs: Sequence[Job]) -> Iterator[list[Record]]:
     Their lines stay byte for byte. A torn last line and cells that ended in an error are dropped,
     so that they run again.
     """
-    path = folder / RECORDS_FILE
     with ExitStack() as held:
-        try:
+        with _explained(folder):
+            _finished_lines(folder, jobs)  # a folder that is refused gets not even a lock
             folder.mkdir(parents=True, exist_ok=True)
-            if not path.exists() and any(each.name != LOCK_FILE for each in folder.iterdir()):
-                raise UserError(f"{folder} is neither empty nor a run. Pick another.")
             held.enter_context(FileLock(folder / LOCK_FILE, blocking=False))
-            finished = _keep_finished(path, jobs)
-        except Timeout:
-            raise UserError(f"Another run is writing to {folder}.") from None
+            kept = _finished_lines(folder, jobs)
+            _clear_leftovers(folder)
+            _rewrite(folder, (line for line, _ in kept))
+        try:
+            yield [record for _, record in kept]
         except OSError as error:
-            raise UserError(f"Cannot keep a run in {folder}: {error.strerror}.") from error
-        yield finished
-
-
-def _keep_finished(path: Path, jobs: Sequence[Job]) -> list[Record]:
-    path.touch()
-    cells = [job.cell for job in jobs]
-    before = path.read_bytes()
-    kept: list[tuple[bytes, Record]] = []
-    for number, line in enumerate(before.splitlines(keepends=True), start=1):
-        if not line.strip() or _is_torn(line):
-            continue
-        record = decode_record(line, f"{path}, line {number}")
-        if record.status == "error":
-            continue
-        if record.cell not in cells:
-            cell = record.cell
+            if error.errno not in (errno.ENOSPC, errno.EDQUOT, errno.EFBIG):
+                raise
             raise UserError(
-                f"{path.parent} holds a run with other settings ({cell.model} on {cell.data}, "
+                f"Cannot write the run: {error.strerror}. Its finished cells are safe. "
+                "Make room, and resume it."
+            ) from error
+
+
+def drop_replaced(folder: Path) -> None:
+    """Remove the records of cells that have since been finished with more measures."""
+    lines, _ = read_lines(folder)
+    last = {repr(record.cell): at for at, (_, record) in enumerate(lines) if _is_finished(record)}
+    _rewrite(
+        folder,
+        (line for at, (line, each) in enumerate(lines) if at >= last.get(repr(each.cell), at)),
+    )
+
+
+def _finished_lines(folder: Path, jobs: Sequence[Job]) -> list[tuple[bytes, Record]]:
+    if not (folder / RECORDS_FILE).exists():
+        if folder.exists() and any(each.name != LOCK_FILE for each in folder.iterdir()):
+            raise UserError(
+                f"{folder} is neither empty nor a run, and no run starts in a folder that is "
+                "not empty. Pick another."
+            )
+        return []
+    cells = {repr(job.cell) for job in jobs}
+    kept: dict[str, tuple[bytes, Record]] = {}
+    for line, record in read_lines(folder)[0]:
+        if not _is_finished(record):
+            continue
+        if (key := repr(cell := record.cell)) not in cells:
+            raise UserError(
+                f"{folder} holds a run with other settings ({cell.model} on {cell.data}, "
                 f"{cell.rule}). Give the same flags as then, or another --out."
             )
-        kept.append((line if line.endswith(b"\n") else line + b"\n", record))
-    if (after := b"".join(line for line, _ in kept)) != before:
-        draft = path.with_suffix(".new")
-        draft.write_bytes(after)
-        draft.replace(path)
-    return [record for _, record in kept]
+        kept.pop(key, None)  # the run was killed before it came to `drop_replaced`
+        kept[key] = line, record
+    if kept and len(cells) < len(jobs):
+        raise UserError(
+            f"Cannot resume {folder}: the grid has two files or folders of one name, which records "
+            "do not tell apart. Rename one, and give another --out."
+        )
+    return list(kept.values())
 
 
-def _is_torn(line: bytes) -> bool:
-    """An editor may strip the last newline of a whole record, so that alone does not tell."""
-    if not line.endswith(b"\n"):
+def _is_finished(record: Record) -> bool:
+    return record.status != "error"
+
+
+def _measures_of(record: Record) -> frozenset[str]:
+    names = ("speed", "memory", "accuracy", "transfer")
+    return frozenset(name for name in names if getattr(record, name))
+
+
+def _clear_leftovers(folder: Path) -> None:
+    (folder / _DRAFT_FILE).unlink(missing_ok=True)
+    for scratch in folder.glob(f"{SCRATCH_PREFIX}*"):
+        shutil.rmtree(scratch, ignore_errors=True)
+
+
+def _rewrite(folder: Path, lines: Iterable[bytes]) -> None:
+    """Leave just these lines in the records. Cut short at any point, it loses none of them."""
+    path, draft = folder / RECORDS_FILE, folder / _DRAFT_FILE
+    if not path.exists():
+        path.touch()
+    before, after = path.read_bytes(), b"".join(lines)
+    if not before.startswith(after):
         try:
-            msgspec.json.decode(line)
-        except (msgspec.DecodeError, UnicodeDecodeError):
-            return True
-    return False
+            with draft.open("wb") as file:
+                file.write(after)
+                file.flush()
+                os.fsync(file.fileno())
+            draft.replace(path)
+        finally:
+            draft.unlink(missing_ok=True)
+    elif before != after:
+        os.truncate(path, len(after))  # needs no room
+    entry = os.open(folder, os.O_RDONLY)  # or a power cut could undo the file's new name
+    try:
+        os.fsync(entry)
+    finally:
+        os.close(entry)
+
+
+@contextmanager
+def _explained(folder: Path) -> Iterator[None]:
+    try:
+        yield
+    except Timeout:
+        raise UserError(f"Another run is writing to {folder}.") from None
+    except OSError as error:
+        raise UserError(f"Cannot keep a run in {folder}: {error.strerror}.") from error

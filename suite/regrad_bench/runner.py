@@ -1,30 +1,21 @@
-"""A run: its folder, and its cells one after another."""
+"""A run's cells: one after another, or fanned out."""
 
-import re
-from collections import defaultdict
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Generator, Iterable, Sequence
 from contextlib import closing, suppress
-from dataclasses import replace
 from datetime import datetime
 from itertools import count
 from pathlib import Path
 
-from regrad_bench.cell import run_cell
 from regrad_bench.errors import UserError
 from regrad_bench.jobs import Job
-from regrad_bench.records import RECORDS_FILE, Environment, Layout, Record
-from regrad_bench.trainings import Trainings
+from regrad_bench.options import Options
+from regrad_bench.records import RECORDS_FILE, Environment, Record
+from regrad_bench.tasks import Tasks, without_paths
 from regrad_bench.worker import Worker, WorkerDied
 
-LATEST = Path("results", "latest")
+__all__ = ["LATEST", "Worker", "claim_folder", "run_jobs", "without_paths"]
 
-_FOLDERS = re.compile(  # of an absolute path
-    r"""
-    (?<=['"]) /[^'"\n]*/                                   # in quotes, it may have spaces
-    | (?: (?<=-[IL]) | (?<![\w.:/)\]]) ) /(?:[^\s/'"]+/)+  # a compiler's, or one that starts a word
-    """,
-    re.VERBOSE,
-)
+LATEST = Path("results", "latest")
 
 
 def claim_folder(out: Path | None) -> Path:
@@ -41,29 +32,38 @@ def claim_folder(out: Path | None) -> Path:
 
 
 def run_jobs(
-    jobs: Iterable[Job], environment: Environment, reused: Sequence[Record] = ()
-) -> Iterator[Record]:
-    """Yield each cell's record as the cell ends, however it ends."""
-    layouts: dict[object, Layout | None] = {}
-    # By source, since two folders of images can have one name.
-    trainings: dict[str, Trainings] = defaultdict(lambda: Trainings(reused))
+    jobs: Iterable[Job],
+    environment: Environment,
+    reused: Sequence[Record] = (),
+    *,
+    options: Options | None = None,
+    finished: Sequence[tuple[Job, Record]] = (),
+    folder: Path | None = None,
+) -> Generator[Record, None, None]:
+    """Yield each cell's record as the cell ends, however it ends.
+
+    Trainings are taken from `reused` and `finished`, and layouts from `finished`. Workers that
+    fan out keep their scratch files in `folder`.
+    """
+    jobs, options = list(jobs), options or Options()
+    tasks = Tasks(jobs, environment, options, reused, finished)
+    if options.fans_out:
+        from regrad_bench.fanout.phases import fan_out  # only this needs submitit
+
+        yield from fan_out(jobs, tasks, options, environment.threads, folder or Path())
+        return
     with closing(Worker()) as worker:
         for job in jobs:
-            layout, known = layouts.get(job.layout_key), trainings[job.source]
-            try:
-                record = worker.call(run_cell, job, layout, known, environment)
-            except WorkerDied as death:
-                record = Record(job.cell, "error", environment, str(death))
-            layouts[job.layout_key] = record.layout or layout
-            known.add_record(record)
-            yield replace(record, reason=without_paths(record.reason, job))
+            yield tasks.record(job, _run_job(job, tasks, worker))
 
 
-def without_paths(text: str, job: Job) -> str:
-    """Cut absolute paths down to their last name: records get shared, and paths are private."""
-    if Path(job.source).is_dir():
-        text = text.replace(str(Path(job.source).resolve()), job.cell.data)
-    return _FOLDERS.sub("", text)
+def _run_job(job: Job, tasks: Tasks, worker: Worker) -> Record | WorkerDied:
+    if not tasks.layouts.of(job):
+        choice = tasks.for_layout(job).run_in(worker)
+        if isinstance(choice, WorkerDied):
+            return choice
+        tasks.layouts.settle(job, choice)
+    return tasks.for_cell(job).run_in(worker)
 
 
 def _new_folder() -> Path:

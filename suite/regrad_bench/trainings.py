@@ -2,6 +2,7 @@
 
 from collections.abc import Iterable
 from dataclasses import replace
+from itertools import product
 
 from regrad_bench.records import Cell, Record, RuleSpec, Training
 
@@ -15,6 +16,15 @@ class Trainings:
         self._known: dict[tuple[str, int], Training] = {}
         for record in records:
             self.add_record(record)
+
+    @classmethod
+    def of_cell(cls, cell: Cell, *sources: "Trainings") -> "Trainings":
+        """Just those that a cell can use: all the rest need not travel to its worker."""
+        chosen = cls()
+        for source, each, seed in product(sources, (twin_of(cell), cell), cell.recipe.seeds):
+            if training := source.find(each, seed):
+                chosen.add(each, training)
+        return chosen
 
     def add_record(self, record: Record) -> None:
         if accuracy := record.accuracy:

@@ -3,7 +3,7 @@
 import pytest
 
 from regrad_bench.errors import UserError
-from regrad_bench.grid import grid_names, load_blocks
+from regrad_bench.grid import Block, grid_names, load_blocks
 from regrad_bench.jobs import plan_jobs
 
 TWO_BLOCKS = """
@@ -79,8 +79,48 @@ def test_the_shipped_grids_are_valid(name):
         ("model = 'mlp'\nbatch = '8'", "block 1.*batch"),
         ("model = 'mlp'\nlr = nan", "lr"),
         ("model = 'mlp'\nlr = inf", "lr"),
+        ("model = 'mlp'\nthreads = 2", "flag --threads"),
+        ("model = “mlp”", "line 1.*curly"),
+        ("model =\u00a0'mlp'\nbatch = 2", "line 1.*no-break"),
+        ('model = "mlp"\ndata = "C:\\Users\\me"\n', "line 2.*forward slashes"),
+        ('model = "mlp"\ndata = "photos\\train"', "data.*backslash"),
+        ("model = 'mlp'\ndata = 'photos\\train'", "data.*backslash"),
+        ("model = 'mlp'\nseeds = 10_000_000_000", "at most 1,000"),
     ],
 )
 def test_a_bad_grid_gets_one_message(plan, text, message):
     with pytest.raises(UserError, match=message):
         plan(text)
+
+
+@pytest.mark.parametrize("line_end", ["\r\n", "\r"])
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16", "utf-16-be"])
+def test_a_grid_saved_on_windows_reads_like_a_clean_one(tmp_path, encoding, line_end):
+    path = tmp_path / "grid.toml"
+    path.write_text("model = 'mlp'\ndata = 'café'\n", encoding, newline=line_end)
+    assert load_blocks(str(path), {}) == [Block(model=("mlp",), data=("café",))]
+
+
+def test_a_grid_in_a_code_page_is_told_so(tmp_path):
+    path = tmp_path / "grid.toml"
+    path.write_text("model = 'mlp'  # café\n", "cp1252")
+    with pytest.raises(UserError, match="Save it as UTF-8"):
+        load_blocks(str(path), {})
+
+
+def test_the_limits_hold_before_anything_is_expanded(tmp_path):
+    def load(text):
+        (tmp_path / "grid.toml").write_text(f"model = 'mlp'\n{text}")
+        return load_blocks(str(tmp_path / "grid.toml"), {})
+
+    hundred = list(range(1, 101))
+    largest = f"[[block]]\nbatch = {hundred}\nepochs = {hundred}\n"
+    assert load(largest)
+    for text, message in {
+        f"{largest}[[block]]": "block 2.*10,001 cells",
+        f"{largest}size = {hundred}\nlr = {hundred}\nseeds = {hundred}": "10,000,000,000 cells",
+        f"layers = {['fc'] * 1001}": "1,000 names",
+        "#" * 2**20: "1 MiB",
+    }.items():
+        with pytest.raises(UserError, match=message):
+            load(text)

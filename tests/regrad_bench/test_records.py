@@ -41,8 +41,8 @@ def test_numbers_that_are_not_finite_are_null(tmp_path, record):
 @pytest.mark.parametrize(
     ("line", "message"),
     [
-        (b'{"cell": {"mod', "line 2 is not a record"),
-        (b"\xff\xfe", "line 2 is not a record"),
+        (b'{"cell": {"mod\n', "line 2 is not a record"),
+        (b"\xff\xfe\n", "line 2 is not a record"),
         (b'{"format_version": 1}', "line 2 is not a record.*cell"),
         (b'{"format_version": 99}', "line 2 is in format 99"),
     ],
@@ -53,6 +53,23 @@ def test_a_bad_line_is_named(tmp_path, record, line, message):
         file.write(line)
     with pytest.raises(UserError, match=message):
         read_records(tmp_path)
+
+
+@pytest.mark.parametrize("tail", [b'{"cell": {"mod', b'{"reason": "\xc3', b"\0\0\0"])
+def test_a_torn_last_line_is_left_out_with_a_warning(tmp_path, record, tail, caplog):
+    append_record(tmp_path, record)
+    assert (read_records(tmp_path), caplog.text) == ([record], "")
+    with (tmp_path / RECORDS_FILE).open("ab") as file:
+        file.write(tail)
+    assert read_records(tmp_path) == [record]
+    assert "cut short" in caplog.text
+
+
+def test_a_record_is_synced_once_it_is_whole(tmp_path, record, monkeypatch):
+    synced = []
+    monkeypatch.setattr("os.fsync", lambda _: synced.extend(read_records(tmp_path)))
+    append_record(tmp_path, record)
+    assert synced == [record]
 
 
 def test_a_folder_without_records_is_not_a_run(tmp_path):

@@ -1,3 +1,5 @@
+from dataclasses import replace
+
 import pytest
 
 from regrad_bench.errors import UserError
@@ -53,3 +55,22 @@ def test_a_folder_of_other_files_is_refused(tmp_path):
     with pytest.raises(UserError, match="neither empty nor a run"), resumed(tmp_path, []):
         pass
     assert [path.name for path in tmp_path.iterdir()] == ["report.md"]
+
+
+def test_what_a_kill_leaves_is_cleared_unread(run):
+    jobs, lines, path = run
+    folder = path.parent
+    path.write_bytes(b"".join([*lines, lines[0]]))  # a record that was about to be replaced
+    (folder / "records.new").write_text("half")
+    (folder / ".workers-old").mkdir()
+    (folder / ".workers-old" / "1_0_result.pkl").write_text("no pickle")
+    with resumed(folder, jobs):
+        assert {each.name for each in folder.iterdir()} == {RECORDS_FILE, ".lock"}
+    assert path.read_bytes() == lines[2] + lines[0]
+
+
+def test_cells_that_records_cannot_tell_apart_are_not_resumed(run):
+    jobs, _, path = run
+    namesake = replace(jobs[0], source="elsewhere/stripes")
+    with pytest.raises(UserError, match="one name"), resumed(path.parent, [*jobs, namesake]):
+        pass

@@ -5,7 +5,7 @@ from unittest.mock import Mock
 import pytest
 
 import regrad
-from regrad_bench import cell
+from regrad_bench import cell, layouts
 from regrad_bench.errors import UserError
 from regrad_bench.measure import accuracy
 from regrad_bench.runner import claim_folder, run_jobs, without_paths
@@ -57,7 +57,7 @@ def test_what_is_measured_is_what_was_checked(make_jobs, environment, in_process
     verify, apply = Mock(wraps=regrad.verify), Mock(wraps=regrad.apply)
     monkeypatch.setattr(regrad, "verify", verify)
     monkeypatch.setattr(regrad, "apply", apply)
-    monkeypatch.setattr(cell, "faster_layout", lambda _: "channels_last")
+    monkeypatch.setattr(layouts, "_clearly_faster", lambda *_: False)
     (record,) = run_jobs(make_jobs(model="small_cnn", method="auto"), environment)
 
     assert list(record.methods) == [f"conv{number}" for number in range(1, 7)]

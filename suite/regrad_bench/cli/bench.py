@@ -1,15 +1,26 @@
 """`regrad bench` and `regrad check`."""
 
+import shlex
 from collections.abc import Callable
 from dataclasses import replace
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import click
 
-from regrad_bench.cli.common import COUNT, command_line, exit_on_failure
+from regrad_bench.cli.common import (
+    COUNT,
+    command_line,
+    exit_on_failure,
+    recorded_options,
+    run_options,
+)
 from regrad_bench.grid import Block, load_blocks
+from regrad_bench.options import Options
 from regrad_bench.records import Record, read_records
+
+if TYPE_CHECKING:
+    from regrad_bench.runs import Run
 
 
 def _setting(key: str, metavar: str, text: str, **kwargs: Any) -> Callable[[Any], Any]:
@@ -21,10 +32,20 @@ def _setting(key: str, metavar: str, text: str, **kwargs: Any) -> Callable[[Any]
 
 _RUN_PARAMETERS = [
     click.argument("grid", required=False),
-    _setting("model", "NAME", "A model from `regrad list`. Repeatable.", multiple=True),
-    _setting("data", "NAME|PATH", "A data set, or a folder of one.  [default: the shipped one]"),
-    _setting("rule", "RULE", "A rule and its settings. Repeatable.", multiple=True),
-    _setting("method", "NAME", "How the rule is computed. Repeatable.", multiple=True),
+    _setting(
+        "model", "NAME", "A model from `regrad list`, or mine.py:build. Repeatable.", multiple=True
+    ),
+    _setting(
+        "data",
+        "NAME|PATH",
+        "A data set, a folder of one, or mine.py:load.  [default: the shipped one]",
+    ),
+    _setting(
+        "rule", "RULE", "A rule or mine.py:Name, and its settings. Repeatable.", multiple=True
+    ),
+    _setting(
+        "method", "NAME", "How the rule is computed, or mine.py:Name. Repeatable.", multiple=True
+    ),
     _setting(
         "layers",
         "GLOB",
@@ -41,7 +62,6 @@ _RUN_PARAMETERS = [
     _setting("lr", "RATE", "Peak learning rate.", type=click.FloatRange(min=0, min_open=True)),
     _setting("optimizer", "NAME", "sgd, or adam at a constant rate."),
     _setting("seeds", "N", "How many seeds to train with.", type=COUNT),
-    click.option("--threads", metavar="N", type=COUNT, help="CPU threads.  [default: torch's]"),
     click.option(
         "--reuse",
         metavar="DIR",
@@ -49,11 +69,17 @@ _RUN_PARAMETERS = [
         multiple=True,
         help="Take finished trainings from this earlier run. Repeatable.",
     ),
-    click.option("--out", metavar="DIR", type=Path, help="A new or empty folder for the run."),
+    click.option(
+        "--out",
+        metavar="DIR",
+        type=Path,
+        help="The run's folder. If it holds this run already, the run resumes.",
+    ),
 ]
 
 
 def _run_parameters(command: Any) -> Any:
+    command = run_options(command)
     for parameter in reversed(_RUN_PARAMETERS):
         command = parameter(command)
     return command
@@ -66,7 +92,7 @@ def bench(**parameters: Any) -> None:
 
     GRID is `quick`, `full` or a TOML file, and a flag replaces that setting throughout it. With
     no GRID, the flags make the grid if they name a model; otherwise it is `quick`. With no --out,
-    the run goes to a new folder under results/latest/.
+    the run goes to a new folder under results/latest/. With --out, the same command resumes.
     """
     exit_on_failure(_run("bench", **parameters))
 
@@ -80,15 +106,15 @@ def check(**parameters: Any) -> None:
     """
     from regrad_bench.console import check_table
 
-    records = _run("check", **parameters)
-    click.echo(f"\n{check_table(records)}")
+    if records := _run("check", **parameters):
+        click.echo(f"\n{check_table(records)}")
     exit_on_failure(records)
 
 
 def _run(
     command: str,
     grid: str | None,
-    threads: int | None,
+    options: Options,
     reuse: tuple[Path, ...],
     out: Path | None,
     **settings: Any,
@@ -100,29 +126,42 @@ def _run(
     blocks = load_blocks(grid, flags)
     reused = [record for earlier in reuse for record in read_records(earlier)]
 
-    from regrad_bench.console import run_with_progress, tally
-    from regrad_bench.environment import describe_environment
     from regrad_bench.jobs import plan_jobs
-    from regrad_bench.report import write_report
     from regrad_bench.runner import claim_folder
+    from regrad_bench.runs import Run
 
     jobs = plan_jobs(blocks)
     if command == "check":
         jobs = [replace(job, measures=frozenset()) for job in jobs]
-    folder = claim_folder(out) if command == "bench" or out else None
-    if folder:
-        click.echo(f"Records go to {folder} as cells end.")
 
-    # The recorded command names no folder of this machine.
-    if "data" in given:
-        given["data"] = jobs[0].cell.data
-    if "model" in given:
-        given["model"] = tuple(dict.fromkeys(job.cell.model for job in jobs))
-    given |= {"threads": threads, "reuse": tuple(earlier.resolve().name for earlier in reuse)}
-    line = command_line(command, grid and Path(grid).name, given)
-    records = run_with_progress(jobs, describe_environment(line, threads), reused, folder)
-    click.echo(f"{tally(records)}.")
-    if folder:
+    # The recorded command names no folder of this machine, and nor does a cell.
+    for key in given.keys() & {"model", "data", "rule", "method"}:
+        given[key] = tuple(dict.fromkeys(str(getattr(job.cell, key)) for job in jobs))
+    given |= recorded_options(options)
+    given["reuse"] = tuple(earlier.resolve().name for earlier in reuse)
+    run = Run(jobs, out, command_line(command, grid and Path(grid).name, given), options, reused)
+
+    progress = run.survey()
+    if options.dry_run:
+        run.rehearse(progress)
+        return []
+    if out:
+        return _saved(run, out, "The same command resumes.")
+    if command == "bench":
+        folder = claim_folder(None)
+        how = f"To resume, add --out {shlex.quote(str(folder))} to the same command."
+        return _saved(replace(run, folder=folder), folder, how)
+    return run.finish(progress)
+
+
+def _saved(run: "Run", folder: Path, how_to_resume: str) -> list[Record]:
+    from regrad_bench.report import write_report
+
+    with run.held() as progress:
+        click.echo(f"Records go to {folder} as cells end. {how_to_resume}")
+        if progress.finished:
+            click.echo(f"{len(progress.done)} cells done, {len(progress.left)} to run.")
+        records = run.finish(progress)
         write_report(folder)
-        click.echo(f"Report: {folder / 'report.md'}")
+    click.echo(f"Report: {folder / 'report.md'}")
     return records

@@ -4,8 +4,9 @@ from pathlib import Path
 
 import click
 
-from regrad_bench.cli.common import COUNT, command_line, exit_on_failure
+from regrad_bench.cli.common import command_line, exit_on_failure, recorded_options, run_options
 from regrad_bench.errors import UserError
+from regrad_bench.options import Options
 
 
 @click.command()
@@ -23,8 +24,8 @@ from regrad_bench.errors import UserError
 )
 @click.option("--untimed", is_flag=True, help="Leave the timed cells for a later, quiet run.")
 @click.option("--device", metavar="DEVICE", default="cpu", help="Such as cpu or cuda.")
-@click.option("--threads", metavar="N", type=COUNT, help="CPU threads.  [default: torch's]")
 @click.option("--out", metavar="DIR", type=Path, help="The run's folder, for one NAME.")
+@run_options
 def reproduce(
     names: tuple[str, ...],
     quick: bool,
@@ -33,7 +34,7 @@ def reproduce(
     weights: tuple[str, ...],
     untimed: bool,
     device: str,
-    threads: int | None,
+    options: Options,
     out: Path | None,
 ) -> None:
     """Test a paper's claims, and give a verdict on each.
@@ -41,10 +42,10 @@ def reproduce(
     NAME is a paper from `regrad list`, or `all`. With no --out, the run goes to a folder of that
     name under results/latest/. The same command resumes it.
     """
-    from regrad_bench.environment import describe_environment
     from regrad_bench.papers import reproduce as steps
     from regrad_bench.papers.paper import Scale
     from regrad_bench.runner import LATEST
+    from regrad_bench.runs import Run
 
     if quick and full:
         raise UserError("Choose one of --quick and --full.")
@@ -55,12 +56,15 @@ def reproduce(
     given = steps.given_inputs("data", data, papers) | steps.given_inputs(
         "weights", weights, papers
     )
-    switches = {"quick": quick, "full": full, "untimed": untimed, "threads": threads}
+    switches = {"quick": quick, "full": full, "untimed": untimed, **recorded_options(options)}
     runs = []
     for paper in papers:
         jobs = steps.plan(paper, scale, given, device)
         flags = {**steps.recorded_inputs(paper, given), **switches, "device": device}
-        environment = describe_environment(command_line("reproduce", paper.name, flags), threads)
+        line = command_line("reproduce", paper.name, flags)
         folder = out or LATEST / f"{paper.name}-{scale}".removesuffix("-standard")
-        runs.append(steps.Run(paper, jobs, folder, environment))
-    exit_on_failure(steps.reproduce(runs, untimed=untimed))
+        runs.append((paper, Run(jobs, folder, line, options, untimed=untimed)))
+    if options.dry_run:
+        steps.rehearse(runs)
+    else:
+        exit_on_failure(steps.reproduce(runs))

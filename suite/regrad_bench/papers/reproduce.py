@@ -2,34 +2,23 @@
 
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import ExitStack
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from pathlib import Path
 
 import click
-import torch
 from tabulate import tabulate
-from tqdm import tqdm
 
 from regrad_bench.attack.pretrained import pretrained_label
-from regrad_bench.console import run_with_progress, tally
 from regrad_bench.data import DEFAULT_DATA
 from regrad_bench.errors import UserError, unknown
-from regrad_bench.estimate import estimate_seconds
 from regrad_bench.jobs import Job, plan_jobs
 from regrad_bench.papers import PAPERS
 from regrad_bench.papers.paper import Inputs, Paper, Scale
 from regrad_bench.papers.verdicts import COLUMNS, VERDICTS_FILE, render_verdicts, verdict_rows
-from regrad_bench.records import Environment, Record, read_records
+from regrad_bench.records import Record
 from regrad_bench.report import write_report
-from regrad_bench.resuming import resumed
-
-
-@dataclass(frozen=True)
-class Run:
-    paper: Paper
-    jobs: Sequence[Job]
-    folder: Path
-    environment: Environment
+from regrad_bench.resuming import Progress
+from regrad_bench.runs import Run
 
 
 def papers_named(names: Sequence[str]) -> list[Paper]:
@@ -83,43 +72,36 @@ def recorded_inputs(paper: Paper, given: Mapping[str, str]) -> dict[str, tuple[s
     }
 
 
-def reproduce(runs: Sequence[Run], *, untimed: bool) -> list[Record]:
+def rehearse(runs: Sequence[tuple[Paper, Run]]) -> None:
+    for paper, run in runs:
+        click.echo(f"{_title(paper, run)}:\n")
+        run.rehearse(run.survey())
+
+
+def reproduce(runs: Sequence[tuple[Paper, Run]]) -> list[Record]:
     """Run the cells that the folders lack, and give all their records.
 
     Every estimate comes first, so that missing data or weights show before hours are spent.
     """
+    for _, run in runs:
+        run.survey()  # if one folder is refused, none has been touched
     with ExitStack() as folders:
-        finished = [folders.enter_context(resumed(run.folder, run.jobs)) for run in runs]
-        left = [_announce(run, done, untimed) for run, done in zip(runs, finished, strict=True)]
-        by_run = [_finish(*each) for each in zip(runs, left, finished, strict=True)]
-    return [record for records in by_run for record in records]
+        begun = [(paper, run, folders.enter_context(run.held())) for paper, run in runs]
+        for paper, run, progress in begun:
+            click.echo(f"{_title(paper, run)}: {run.forecast(progress)}.")
+        return [record for each in begun for record in _finish(*each)]
 
 
-def _announce(run: Run, finished: Sequence[Record], untimed: bool) -> list[Job]:
-    """The jobs that are left."""
-    cells, threads = [record.cell for record in finished], run.environment.threads
-    done = [job for job in run.jobs if job.cell in cells]
-    left = [job for job in run.jobs if job not in done]
-    left = [job for job in left if not (untimed and "speed" in job.measures)]
-    others = {record.environment.threads for record in finished if record.speed} - {threads}
-    if others and any("speed" in job.measures for job in left):
-        raise UserError(f"{run.folder} was timed with --threads {others.pop()}. Give the same.")
-    torch.set_num_threads(threads)
-    time = tqdm.format_interval(estimate_seconds(left, done))
-    data = " and ".join(dict.fromkeys(job.cell.data for job in run.jobs))
-    click.echo(
-        f"{run.paper.name} on {data}: {len(done)} cells done, {len(left)} to run in about {time}."
-    )
-    return left
+def _title(paper: Paper, run: Run) -> str:
+    return f"{paper.name} on {' and '.join(dict.fromkeys(job.cell.data for job in run.jobs))}"
 
 
-def _finish(run: Run, left: Sequence[Job], finished: Sequence[Record]) -> list[Record]:
+def _finish(paper: Paper, run: Run, progress: Progress) -> list[Record]:
+    assert run.folder
     click.echo(f"\nRecords go to {run.folder} as cells end. The same command resumes.")
-    run_with_progress(left, run.environment, finished, run.folder)
-    records, page = read_records(run.folder), run.folder / VERDICTS_FILE
+    records, page = run.finish(progress), run.folder / VERDICTS_FILE
     write_report(run.folder)
-    page.write_text(render_verdicts(run.paper, records), encoding="utf-8")
-    click.echo(f"{tally(records)}.\n")
-    click.echo(tabulate(verdict_rows(run.paper, records), COLUMNS, maxcolwidths=[40, 24, 24, None]))
-    click.echo(f"\nVerdicts: {page}")
+    page.write_text(render_verdicts(paper, records), encoding="utf-8")
+    table = tabulate(verdict_rows(paper, records), COLUMNS, maxcolwidths=[40, 24, 24, None])
+    click.echo(f"\n{table}\n\nVerdicts: {page}")
     return records

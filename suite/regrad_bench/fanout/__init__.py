@@ -1,0 +1,1 @@
+"""Cells side by side, through submitit: in local processes, or on Slurm."""

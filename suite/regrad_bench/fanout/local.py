@@ -1,0 +1,48 @@
+"""Workers on this machine."""
+
+import fcntl
+import os
+from collections.abc import Iterable
+from contextlib import closing
+from pathlib import Path
+from time import sleep
+from typing import Any
+
+import submitit
+
+from regrad_bench.fanout.pool import Outcomes, Pool
+from regrad_bench.fanout.supervisor import supervise_locally
+from regrad_bench.tasks import Task
+from regrad_bench.worker import Limit, Worker, ctrl_c_ignored
+
+_NO_LIMIT_MINUTES = 10**7  # submitit's own is two minutes; the supervisor keeps ours
+
+
+class LocalPool(Pool):
+    poll_seconds = 0.1
+
+    def __init__(self, workers: int, folder: Path) -> None:
+        super().__init__(workers)
+        self._executor = submitit.LocalExecutor(folder)
+        self._executor.update_parameters(timeout_min=_NO_LIMIT_MINUTES)
+        # Jobs end when this lock is let go, as it is even by `kill -9`.
+        self._lifeline = (folder / "lifeline").open("wb")
+        fcntl.flock(self._lifeline, fcntl.LOCK_EX)
+
+    def run(self, tasks: Iterable[Task], *, timed: bool) -> Outcomes:
+        if not timed:
+            yield from super().run(tasks, timed=False)
+            return
+        with closing(Worker()) as worker:  # one at a time, so one process can serve them all
+            for task in tasks:
+                yield task, task.run_in(worker)
+
+    def close(self) -> None:
+        self._lifeline.close()
+        while not all(job.done() for job in self._running):
+            sleep(self.poll_seconds)
+
+    def _submit(self, call: bytes, limit: Limit | None, timed: bool) -> submitit.Job[Any]:
+        lifeline, gpus = Path(self._lifeline.name), os.environ.get("CUDA_VISIBLE_DEVICES")
+        with ctrl_c_ignored():
+            return self._executor.submit(supervise_locally, lifeline, gpus, call, limit)

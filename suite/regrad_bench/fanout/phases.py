@@ -1,0 +1,109 @@
+"""The order of a fanned-out run: layouts, then what is timed, then dense twins, then the rest."""
+
+from collections import defaultdict
+from collections.abc import Iterator, Sequence
+from contextlib import closing
+from dataclasses import replace
+from pathlib import Path
+from tempfile import TemporaryDirectory
+
+from regrad_bench.fanout.local import LocalPool
+from regrad_bench.fanout.pool import Pool
+from regrad_bench.fanout.slurm import SlurmPool
+from regrad_bench.jobs import Job
+from regrad_bench.options import Options
+from regrad_bench.pruning.settings import Prune
+from regrad_bench.records import Record
+from regrad_bench.resuming import SCRATCH_PREFIX
+from regrad_bench.rule_specs import build_rule
+from regrad_bench.tasks import Tasks
+from regrad_bench.trainings import twin_of
+from regrad_bench.worker import WorkerDied
+
+_ACCURACY = frozenset({"accuracy"})
+
+
+def fan_out(
+    jobs: Sequence[Job], tasks: Tasks, options: Options, threads: int, folder: Path
+) -> Iterator[Record]:
+    """Yield each cell's record as the cell ends. The cluster's nodes must see `folder`."""
+    # Pickles can run code, so only those in this new folder, which no one else can open, are read.
+    with TemporaryDirectory(
+        prefix=SCRATCH_PREFIX, dir=folder.absolute(), ignore_cleanup_errors=True
+    ) as scratch:
+        pool = (
+            SlurmPool(options, threads, Path(scratch))
+            if options.slurm
+            else LocalPool(options.workers or 1, Path(scratch))
+        )
+        with closing(pool):
+            yield from run_phases(jobs, tasks, pool)
+
+
+def run_phases(jobs: Sequence[Job], tasks: Tasks, pool: Pool) -> Iterator[Record]:
+    deaths = _choose_layouts(jobs, tasks, pool)
+    yield from (
+        tasks.record(job, deaths[job.layout_key]) for job in jobs if job.layout_key in deaths
+    )
+    jobs = [job for job in jobs if job.layout_key not in deaths]
+
+    # Training needs no quiet machine, so a timed cell leaves it for later. Parts are told apart by
+    # id: cells can be equal, and their settings have no hash.
+    parts = [(_timed_part(job), job) for job in jobs if "speed" in job.measures]
+    whole = {id(part): job for part, job in parts}
+    untimed = [job for job in jobs if "speed" not in job.measures]
+    timed: dict[int, Record] = {}
+    for task, outcome in pool.run((tasks.for_cell(part) for part, _ in parts), timed=True):
+        record, job = tasks.record(task.job, outcome), whole[id(task.job)]
+        if record.status != "ok" or task.job.measures == job.measures:
+            yield record
+        else:
+            untimed.append(rest := replace(job, measures=_ACCURACY))
+            timed[id(rest)] = record
+
+    twins = _shared_twins(untimed, tasks)
+    for task, outcome in pool.run(map(tasks.for_cell, twins), timed=False):
+        tasks.record(task.job, outcome)  # if it failed, each cell tries for itself and says why
+
+    for task, outcome in pool.run(map(tasks.for_cell, untimed), timed=False):
+        record = tasks.record(task.job, outcome)
+        if first := timed.get(id(task.job)):
+            record = replace(
+                first, status=record.status, reason=record.reason, accuracy=record.accuracy
+            )
+        yield record
+
+
+def _choose_layouts(jobs: Sequence[Job], tasks: Tasks, pool: Pool) -> dict[object, WorkerDied]:
+    """Gives the deaths by `layout_key`: there, not even a dense step could be taken."""
+    layouts, deaths = tasks.layouts, {}
+    undecided = {job.layout_key: job for job in reversed(jobs) if not layouts.of(job)}.values()
+    for timed in (True, False):
+        some = [tasks.for_layout(job) for job in undecided if layouts.needs_timing(job) == timed]
+        for task, outcome in pool.run(some, timed=timed):
+            if isinstance(outcome, WorkerDied):
+                deaths[task.job.layout_key] = outcome
+            else:
+                layouts.settle(task.job, outcome)
+    return deaths
+
+
+def _timed_part(job: Job) -> Job:
+    return job if _prunes(job) else replace(job, measures=job.measures - _ACCURACY)
+
+
+def _shared_twins(jobs: Sequence[Job], tasks: Tasks) -> list[Job]:
+    """A job for each dense training that several cells want, and that is yet to be done."""
+    wanted: dict[object, list[Job]] = defaultdict(list)
+    for job in jobs:
+        if "accuracy" in job.measures and not _prunes(job):
+            cell, known = twin_of(job.cell), tasks.known(job)
+            for seed in (seed for seed in cell.recipe.seeds if not known.find(cell, seed)):
+                one = replace(cell, recipe=replace(cell.recipe, seeds=(seed,)))
+                wanted[job.layout_key, repr(one)].append(replace(job, cell=one, measures=_ACCURACY))
+    return [first for first, *others in wanted.values() if others]
+
+
+def _prunes(job: Job) -> bool:
+    """Such a cell times and retrains the weights that it has trained, so it stays in one piece."""
+    return isinstance(build_rule(job.cell.rule), Prune)

@@ -1,0 +1,53 @@
+"""So many submitit jobs at a time, whatever runs them."""
+
+import pickle
+from abc import ABC, abstractmethod
+from collections.abc import Iterable, Iterator
+from itertools import islice
+from time import sleep
+from typing import Any
+
+import submitit
+from submitit.core.utils import UncompletedJobError
+
+from regrad_bench.tasks import Task
+from regrad_bench.worker import Limit, WorkerDied
+
+Outcomes = Iterator[tuple[Task, Any]]
+
+
+class Pool(ABC):
+    poll_seconds: float
+
+    def __init__(self, workers: int) -> None:
+        self._workers = workers
+        self._running: dict[submitit.Job[Any], Task] = {}
+
+    def run(self, tasks: Iterable[Task], *, timed: bool) -> Outcomes:
+        """Each task with its outcome, as it ends. A timed one shares its cores with nothing."""
+        waiting = iter(tasks)
+        while True:
+            for task in islice(waiting, self._workers - len(self._running)):
+                call = pickle.dumps((task.function, task.args))
+                self._running[self._submit(call, task.limit, timed)] = task
+            if not self._running:
+                return
+            sleep(self.poll_seconds)
+            for job in [job for job in self._running if job.done()]:
+                yield self._running.pop(job), _outcome(job)
+
+    @abstractmethod
+    def close(self) -> None:
+        """End the jobs that still run."""
+
+    @abstractmethod
+    def _submit(self, call: bytes, limit: Limit | None, timed: bool) -> submitit.Job[Any]: ...
+
+
+def _outcome(job: submitit.Job[Any]) -> Any:
+    try:
+        return job.result()
+    except UncompletedJobError:
+        # The log goes when the run ends, and its last line is the likeliest to name the cause.
+        last_words = (job.stderr() or "").strip().rpartition("\n")[2]
+        return WorkerDied(f"The cell's job gave no result ({job.state}). {last_words}".strip())

@@ -1,0 +1,123 @@
+"""The calls that a run hands to workers, and what they learn from each other's answers."""
+
+import re
+from collections import defaultdict
+from collections.abc import Callable, Iterable, Sequence
+from dataclasses import dataclass, replace
+from pathlib import Path
+from typing import Any
+
+from torch.optim.optimizer import register_optimizer_step_post_hook
+
+from regrad_bench.cell import run_cell
+from regrad_bench.environment import on_this_machine
+from regrad_bench.jobs import Job
+from regrad_bench.layouts import Choice, Layouts, choose_layout
+from regrad_bench.options import Options
+from regrad_bench.records import Environment, Layout, Record
+from regrad_bench.trainings import Trainings
+from regrad_bench.worker import Limit, Worker, WorkerDied, report_progress
+
+_STALLED = Limit(
+    3600,
+    "The cell went an hour without a training step, so it was taken to hang. "
+    "If it needs longer, give --timeout.",
+    renewed_by_progress=True,
+)
+
+_FOLDERS = re.compile(  # of an absolute path
+    r"""
+    (?<=['"]) /[^'"\n]*/                                   # in quotes, it may have spaces
+    | (?: (?<=-[IL]) | (?<![\w.:/)\]]) ) /(?:[^\s/'"]+/)+  # a compiler's, or one that starts a word
+    """,
+    re.VERBOSE,
+)
+
+
+@dataclass(frozen=True)
+class Task:
+    job: Job
+    function: Callable[..., Any]
+    args: tuple[Any, ...]
+    limit: Limit | None
+
+    def run_in(self, worker: Worker) -> Any:
+        """The function's answer, or else the `WorkerDied`."""
+        worker.limit = self.limit
+        try:
+            return worker.call(self.function, *self.args)
+        except WorkerDied as death:
+            return death
+
+
+class Tasks:
+    """Makes a run's tasks, so that no layout is chosen twice and no training is done twice."""
+
+    def __init__(
+        self,
+        jobs: Sequence[Job],
+        environment: Environment,
+        options: Options,
+        reused: Iterable[Record],
+        finished: Sequence[tuple[Job, Record]],
+    ) -> None:
+        self.layouts = Layouts(jobs, finished, options.layout)
+        self._environment, self._options = environment, options
+        self._reused = Trainings(reused)
+        # Not by cell alone, since two folders of images can have one name.
+        self._trained: dict[object, Trainings] = defaultdict(Trainings)
+        for job, record in finished:
+            self._trained[job.layout_key].add_record(record)
+
+    def for_layout(self, job: Job) -> Task:
+        args = job, self.layouts.needs_timing(job), self._environment.threads
+        return Task(job, choose_layout, args, self._limit(job))
+
+    def for_cell(self, job: Job) -> Task:
+        choice = self.layouts.of(job)
+        assert choice
+        function = _run_on_a_node if self._options.slurm else _run_watched
+        args = job, choice.layout, self.known(job), self._environment
+        return Task(job, function, args, self._limit(job))
+
+    def known(self, job: Job) -> Trainings:
+        return Trainings.of_cell(job.cell, self._reused, self._trained[job.layout_key])
+
+    def record(self, job: Job, outcome: Record | WorkerDied) -> Record:
+        """The record for a task's outcome. Later tasks get its trainings."""
+        if isinstance(outcome, WorkerDied):
+            environment = self._environment
+            if self._options.slurm:  # the node never said what it is
+                environment = replace(environment, cpu="unknown", isa=None)
+            outcome = Record(job.cell, "error", environment, str(outcome))
+        self._trained[job.layout_key].add_record(outcome)
+        choice = self.layouts.of(job)
+        if choice and not choice.layout and outcome.layout:  # it has run after all, and timed one
+            self.layouts.settle(job, choice := Choice(outcome.layout, timed=True))
+        return replace(
+            outcome,
+            reason=without_paths(outcome.reason, job),
+            layout_timed=choice.timed if choice and outcome.layout else None,
+        )
+
+    def _limit(self, job: Job) -> Limit | None:
+        seconds = self._options.timeout
+        if seconds is None:
+            return None if job.cell.attack else _STALLED  # an attack takes no training steps
+        return Limit(seconds, f"The cell ran past --timeout {seconds}.") if seconds else None
+
+
+def without_paths(text: str, job: Job) -> str:
+    """Cut absolute paths down to their last name: records get shared, and paths are private."""
+    if Path(job.source).is_dir():
+        text = text.replace(str(Path(job.source).resolve()), job.cell.data)
+    return _FOLDERS.sub("", text)
+
+
+def _run_watched(job: Job, layout: Layout | None, known: Trainings, where: Environment) -> Record:
+    with register_optimizer_step_post_hook(lambda *_: report_progress()):
+        return run_cell(job, layout, known, where)
+
+
+def _run_on_a_node(job: Job, layout: Layout | None, known: Trainings, where: Environment) -> Record:
+    return _run_watched(job, layout, known, on_this_machine(where))

@@ -1,0 +1,141 @@
+"""Real submitit jobs, mostly of calls that need no torch. Slurm is four shell scripts."""
+
+import os
+import sys
+import time
+from contextlib import closing
+from pathlib import Path
+from unittest.mock import Mock
+
+import pytest
+import submitit
+
+from regrad_bench.errors import UserError
+from regrad_bench.fanout.local import LocalPool
+from regrad_bench.fanout.slurm import SlurmPool
+from regrad_bench.options import Options
+from regrad_bench.records import read_records
+from regrad_bench.tasks import Task
+from regrad_bench.worker import Limit
+
+# The job's number is the process's. `partition=none` is refused, and `partition=stuck` never runs.
+SLURM = {
+    "sbatch": """
+        grep -q partition=none "$1" && { echo invalid partition >&2; exit 1; }
+        cp "$1" "$LOG/$$.sh"
+        grep -q partition=stuck "$1" || SLURM_JOB_ID=$$ bash "$LOG/$$.sh" > /dev/null 2>&1 &
+        echo Submitted batch job $$""",
+    "srun": f'while [ "$1" != "{sys.executable}" ]; do shift; done; exec "$@"',
+    "sacct": """
+        echo 'JobID|State|NodeList'
+        for word; do case $word in [0-9]*) echo "$word|${STATE:-RUNNING}|node";; esac; done""",
+    "scancel": 'touch "$LOG/$1.cancelled"',
+}
+
+
+@pytest.fixture
+def slurm(tmp_path, monkeypatch):
+    """The folder in which the scripts note what they were given."""
+    folder = tmp_path / "slurm"
+    folder.mkdir()
+    for name, script in SLURM.items():
+        (folder / name).write_text(f"#!/bin/bash\n{script}\n")
+        (folder / name).chmod(0o755)
+    monkeypatch.setenv("PATH", f"{folder}{os.pathsep}{os.environ['PATH']}")
+    monkeypatch.setenv("LOG", str(folder))
+    monkeypatch.setattr(SlurmPool, "poll_seconds", 0.05)
+    submitit.SlurmJob.watcher.clear()
+    return folder
+
+
+def task(function, *args, limit=None):
+    return Task(None, function, args, limit)
+
+
+def python(code, limit=None):
+    return task(exec, f"import os, pathlib, time\n{code}", {}, limit=limit)
+
+
+def meeting(mine, theirs):
+    """Ends only if the other one runs at the same time."""
+    code = f"open({str(mine)!r}, 'w')\nwhile not os.path.exists({str(theirs)!r}): time.sleep(0.05)"
+    return python(code, Limit(60, "alone"))
+
+
+def outcomes(pool, tasks, timed=False):
+    with closing(pool):
+        return [str(outcome) for _, outcome in pool.run(tasks, timed=timed)]
+
+
+def test_local_tasks_run_side_by_side_and_fail_alone(tmp_path, monkeypatch):
+    monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "3")
+    tasks = [
+        meeting(tmp_path / "a", tmp_path / "b"),
+        meeting(tmp_path / "b", tmp_path / "a"),
+        task(time.sleep, 600, limit=Limit(0.1, "hung")),
+        task(os.getenv, "CUDA_VISIBLE_DEVICES"),
+    ]
+    assert sorted(outcomes(LocalPool(2, tmp_path), tasks)) == ["3", "None", "None", "hung"]
+
+
+def test_local_timed_tasks_take_turns_in_one_process(tmp_path):
+    first, second = outcomes(LocalPool(2, tmp_path), [task(os.getpid)] * 2, timed=True)
+    assert first == second != str(os.getpid())
+
+
+def test_local_tasks_end_when_the_command_lets_go(tmp_path):
+    os.mkfifo(pipe := tmp_path / "pipe")
+    tasks = [
+        python(f"held = open({str(pipe)!r}, 'w'); time.sleep(60); print(file=held, flush=True)"),
+        task(abs, 1),
+    ]
+    with closing(pool := LocalPool(2, tmp_path)):
+        next(pool.run(tasks, timed=False))
+        held = pipe.open()
+    with held:
+        assert held.read() == ""
+
+
+@pytest.mark.parametrize("timed", [False, True])
+def test_only_a_timed_job_asks_for_a_whole_node(slurm, tmp_path, timed):
+    options = Options(timeout=61, slurm={"mem-per-cpu": "2G"})
+    assert outcomes(SlurmPool(options, 3, tmp_path), [task(abs, -1)], timed) == ["1"]
+    (script,) = [path.read_text().splitlines() for path in slurm.glob("*.sh")]
+    assert {"#SBATCH --mem-per-cpu=2G", "#SBATCH --cpus-per-task=3", "#SBATCH --time=12"} < {
+        *script
+    }
+    assert ("#SBATCH --exclusive" in script) == timed
+
+
+def test_slurms_refusal_is_passed_on(slurm, tmp_path):
+    with pytest.raises(UserError, match="invalid partition"):
+        outcomes(SlurmPool(Options(slurm={"partition": "none"}), 1, tmp_path), [task(abs, 1)])
+
+
+def test_a_lost_job_is_a_death_and_the_rest_are_cancelled_on_closing(slurm, tmp_path, monkeypatch):
+    monkeypatch.setenv("STATE", "NODE_FAIL")
+    monkeypatch.setattr(submitit.SlurmJob, "_results_timeout_s", 0)
+    with closing(SlurmPool(Options(slurm={"partition": "stuck"}), 1, tmp_path)) as pool:
+        _, death = next(pool.run([task(abs, 1)] * 2, timed=False))
+    assert "NODE_FAIL" in str(death)
+    assert len(list(slurm.glob("*.cancelled"))) == 1
+
+
+def test_a_cell_on_slurm_records_its_own_machine(
+    slurm, regrad_command, stripes, tmp_path, monkeypatch
+):
+    monkeypatch.setattr("regrad_bench.report.write_report", Mock())
+    monkeypatch.setattr("regrad_bench.environment._cpu_name", lambda: "the login node")
+    line = "check --model mlp --method hooks --layout contiguous --slurm account=secret --data"
+    assert regrad_command(line, stripes, "--out", run := tmp_path / "run").exit_code == 0
+    (record,) = read_records(run)
+    assert record.check and record.environment.cpu not in ("the login node", "unknown")
+    assert "secret" not in record.environment.command
+    assert not [path for path in run.iterdir() if path.is_dir()]
+
+
+def test_without_slurm_the_missing_program_is_named(regrad_command, tmp_path, monkeypatch):
+    monkeypatch.setenv("PATH", "")
+    result = regrad_command("bench --slurm time=5 --out", tmp_path / "run")
+    assert (result.exit_code, "sbatch" in result.output) == (2, True)
+    assert not Path(tmp_path, "run").exists()
