@@ -19,6 +19,7 @@ T = TypeVar("T")
 
 _EXIT_SECONDS = 10  # for a child that has closed its pipe to finish dying
 _START_SECONDS = 3600  # for its imports, which do not count against a call's limit
+_POLL_SECONDS = 0.5
 _PROGRESS_SECONDS = 10  # between signs of progress, so that they cost a timed step nothing
 
 
@@ -71,12 +72,12 @@ class Worker:
     def _answer(self, pipe: Connection) -> Any:
         limit, begun, deadline = self.limit, False, monotonic() + _START_SECONDS
         while True:
-            if pipe.poll(1):
+            if pipe.poll(_POLL_SECONDS):
                 if not isinstance(message := pipe.recv(), _Progress):
                     return message
                 if limit and (limit.renewed_by_progress or not begun):
                     begun, deadline = True, monotonic() + limit.seconds
-            elif limit and monotonic() > deadline:
+            if limit and monotonic() > deadline:
                 self.close()
                 raise WorkerDied(limit.reason)
 

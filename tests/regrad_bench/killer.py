@@ -35,7 +35,7 @@ torch.nn.modules.module.register_module_forward_pre_hook(count_calls)
 calls, fatal_call = 0, None
 run("alone")
 
-for number, share in enumerate(random.Random(0).sample(range(1, 50), KILLS)):
+for number, share in enumerate(random.Random(0).sample(range(1, 60), KILLS)):
     if not (child := os.fork()):
         calls, fatal_call = 0, calls * share // 100
         run("killed")

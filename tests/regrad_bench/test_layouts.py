@@ -42,10 +42,15 @@ def test_only_a_clear_lead_changes_the_layout(choose, monkeypatch, channels_last
     assert choose(nn.Sequential(nn.Conv2d(1, 4, 3), nn.Flatten()), timed=True) == expected
 
 
-def test_no_clock_is_read_unless_speed_is_measured_and_there_is_a_choice(choose, monkeypatch):
+def test_no_clock_is_read_unless_speed_is_measured_and_there_is_a_choice(
+    choose, make_jobs, monkeypatch
+):
+    size = make_jobs()[0].cell.size
     monkeypatch.setattr(speed, "timed_step", None)
     assert choose(nn.Sequential(nn.Conv2d(1, 4, 3), nn.Flatten()), timed=False) == "channels_last"
-    assert choose(nn.Sequential(nn.Flatten(), nn.LazyLinear(4)), timed=True) == "contiguous"
+    assert (
+        choose(nn.Sequential(nn.Flatten(), nn.Linear(size * size, 4)), timed=True) == "contiguous"
+    )
     assert choose(nn.Sequential(nn.Conv2d(1, 2, 1), Viewing(2, 4, 3)), timed=True) == "contiguous"
 
 

@@ -147,7 +147,7 @@ def test_the_timeout_reaches_the_worker(regrad, monkeypatch, flag, limit):
 def test_a_run_killed_at_random_moments_ends_like_one_left_alone(stripes, tmp_path):
     killer = Path(__file__).with_name("killer.py")
     rules = ["topk:keep=0.1", "topk:keep=0.5", "sample:keep=0.3", "pruned_weights:ratio=0.5,p=0.5"]
-    flags = "--model small_cnn --method hooks --batch 32 --epochs 1 --seeds 1 --measure accuracy"
+    flags = "--model mlp --method hooks --batch 16 --epochs 1 --seeds 1 --measure accuracy"
     command = ["bench", *flags.split(), f"--data={stripes}", *(f"--rule={each}" for each in rules)]
     no_gpu = os.environ | {"CUDA_VISIBLE_DEVICES": "", "OMP_NUM_THREADS": "1"}  # neither can fork
     subprocess.run([sys.executable, killer, *command], cwd=tmp_path, env=no_gpu, check=True)

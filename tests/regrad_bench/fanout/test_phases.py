@@ -5,6 +5,7 @@ from dataclasses import replace
 from unittest.mock import Mock
 
 import pytest
+import torch
 
 from regrad_bench.fanout.phases import run_phases
 from regrad_bench.layouts import choose_layout
@@ -26,6 +27,13 @@ class AllAtOnce:
             self.ran.append((task, timed))
             args = pickle.loads(pickle.dumps(task.args))
             yield task, WorkerDied("died") if self.fatal(task) else task.function(*args)
+
+
+@pytest.fixture
+def environment(environment):
+    threads = torch.get_num_threads()
+    yield replace(environment, threads=1)
+    torch.set_num_threads(threads)
 
 
 @pytest.fixture

@@ -127,7 +127,8 @@ def test_a_cell_on_slurm_records_its_own_machine(
     monkeypatch.setattr("regrad_bench.report.write_report", Mock())
     monkeypatch.setattr("regrad_bench.environment._cpu_name", lambda: "the login node")
     line = "check --model mlp --method hooks --layout contiguous --slurm account=secret --data"
-    assert regrad_command(line, stripes, "--out", run := tmp_path / "run").exit_code == 0
+    run = tmp_path / "run"
+    assert regrad_command(line, stripes, "--out", run).exit_code == 0
     (record,) = read_records(run)
     assert record.check and record.environment.cpu not in ("the login node", "unknown")
     assert "secret" not in record.environment.command
