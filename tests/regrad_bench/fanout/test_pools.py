@@ -23,12 +23,16 @@ SLURM = {
     "sbatch": """
         grep -q partition=none "$1" && { echo invalid partition >&2; exit 1; }
         cp "$1" "$LOG/$$.sh"
-        grep -q partition=stuck "$1" || SLURM_JOB_ID=$$ bash "$LOG/$$.sh" > /dev/null 2>&1 &
+        echo "${STATE:-RUNNING}" > "$LOG/$$.state"
+        if ! grep -q partition=stuck "$1"; then
+            (SLURM_JOB_ID=$$ bash "$LOG/$$.sh"; echo COMPLETED > "$LOG/$$.state") &> /dev/null &
+        fi
         echo Submitted batch job $$""",
     "srun": f'while [ "$1" != "{sys.executable}" ]; do shift; done; exec "$@"',
     "sacct": """
         echo 'JobID|State|NodeList'
-        for word; do case $word in [0-9]*) echo "$word|${STATE:-RUNNING}|node";; esac; done""",
+        for word; do [ -s "$LOG/$word.state" ] && echo "$word|$(< "$LOG/$word.state")|node"; done
+        true""",
     "scancel": 'touch "$LOG/$1.cancelled"',
 }
 
