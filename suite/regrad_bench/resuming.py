@@ -4,7 +4,7 @@ import errno
 import os
 import shutil
 from collections.abc import Iterable, Iterator, Sequence
-from contextlib import ExitStack, contextmanager
+from contextlib import ExitStack, contextmanager, suppress
 from dataclasses import dataclass, replace
 from pathlib import Path
 
@@ -146,11 +146,10 @@ def _rewrite(folder: Path, lines: Iterable[bytes]) -> None:
             draft.unlink(missing_ok=True)
     elif before != after:
         os.truncate(path, len(after))  # needs no room
-    entry = os.open(folder, os.O_RDONLY)  # or a power cut could undo the file's new name
-    try:
+    # Or a power cut could undo the file's new name. Not every file system can sync a folder.
+    with suppress(OSError), ExitStack() as opened:
+        opened.callback(os.close, entry := os.open(folder, os.O_RDONLY))
         os.fsync(entry)
-    finally:
-        os.close(entry)
 
 
 @contextmanager

@@ -67,7 +67,7 @@ def run_options(command: Any) -> Any:
     @wraps(command)
     def with_options(**parameters: Any) -> Any:
         given = {field.name: parameters.pop(field.name) for field in fields(Options)}
-        options = Options(**given | {"slurm": _sbatch_options(given["slurm"])})
+        options = Options(slurm=_sbatch_options(given.pop("slurm")), **given)
         if options.slurm and not options.dry_run:
             for program in ("sbatch", "srun", "sacct", "scancel"):
                 if not shutil.which(program):

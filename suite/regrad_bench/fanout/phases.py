@@ -76,7 +76,8 @@ def run_phases(jobs: Sequence[Job], tasks: Tasks, pool: Pool) -> Iterator[Record
 
 def _choose_layouts(jobs: Sequence[Job], tasks: Tasks, pool: Pool) -> dict[object, WorkerDied]:
     """Gives the deaths by `layout_key`: there, not even a dense step could be taken."""
-    layouts, deaths = tasks.layouts, {}
+    layouts = tasks.layouts
+    deaths: dict[object, WorkerDied] = {}
     undecided = {job.layout_key: job for job in reversed(jobs) if not layouts.of(job)}.values()
     for timed in (True, False):
         some = [tasks.for_layout(job) for job in undecided if layouts.needs_timing(job) == timed]
