@@ -8,15 +8,15 @@ import torch
 
 import regrad
 from regrad_bench.attack.stages import attack_stages
-from regrad_bench.data import load_data
 from regrad_bench.environment import on_device
 from regrad_bench.errors import UserError
 from regrad_bench.jobs import Job
+from regrad_bench.layouts import usual_layout
 from regrad_bench.measure.accuracy import measure_accuracy
 from regrad_bench.measure.check import as_checked, with_check
 from regrad_bench.measure.memory import measure_memory
-from regrad_bench.measure.speed import faster_layout, measure_speed
-from regrad_bench.measure.workload import Attach, Workload
+from regrad_bench.measure.speed import measure_speed
+from regrad_bench.measure.workload import Attach
 from regrad_bench.method_specs import method_in_use
 from regrad_bench.peers import Dense
 from regrad_bench.plugins import describe_error, file_of
@@ -61,11 +61,8 @@ def _stages(record: Record, job: Job, known: Trainings) -> Iterator[Record]:
     if job.cell.attack:
         yield from attack_stages(record, job)
         return
-    workload = Workload(job.cell, load_data(job.source, job.cell.size), model_source=job.model)
-    layout = record.layout
-    if layout is None:
-        layout = faster_layout(workload) if workload.takes_channels_last() else "contiguous"
-    workload = replace(workload, layout=layout)
+    workload = job.workload()
+    workload = replace(workload, layout=record.layout or usual_layout(workload))
     yield (record := replace(record, layout=workload.layout))
 
     rule = build_rule(job.rule)

@@ -11,6 +11,7 @@ from tqdm import tqdm
 from regrad_bench.jobs import Job
 from regrad_bench.options import Options
 from regrad_bench.records import Environment, Record, append_record
+from regrad_bench.report.labels import printable
 from regrad_bench.report.transfer import success_rate
 from regrad_bench.runner import run_jobs
 
@@ -31,7 +32,7 @@ def run_with_progress(
             if folder:
                 append_record(folder, record)
             records.append(record)
-            tqdm.write(f"[{len(records)}/{len(jobs)}] {describe(record)}")
+            tqdm.write(f"[{len(records)}/{len(jobs)}] {printable(describe(record))}")
     return records
 
 
@@ -61,10 +62,10 @@ def describe(record: Record) -> str:
 def check_table(records: Sequence[Record]) -> str:
     rows = [
         {
-            "model": record.cell.model,
+            "model": printable(record.cell.model),
             "batch": record.cell.batch,
-            "rule": str(record.cell.rule),
-            "method": record.cell.shown_method,
+            "rule": printable(str(record.cell.rule)),
+            "method": printable(record.cell.shown_method),
             "status": record.status,
             "layers": len(record.check.layers) if record.check else None,
             "max_error": record.check.max_error if record.check else None,
@@ -83,7 +84,10 @@ def plan_table(done: Sequence[Job], left: Sequence[Job]) -> str:
         for key in (rows[0] if rows else ())
         if key in main or any(row[key] != rows[0][key] for row in rows)
     ]
-    return tabulate([[row[key] for key in shown] for row in rows], shown, disable_numparse=True)
+    texts = [
+        ["" if row[key] is None else printable(str(row[key])) for key in shown] for row in rows
+    ]
+    return tabulate(texts, shown, disable_numparse=True)
 
 
 def _plan_row(job: Job, state: str) -> dict[str, object]:

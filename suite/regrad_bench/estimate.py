@@ -12,12 +12,10 @@ from regrad_bench.attack.images import TargetedImages
 from regrad_bench.attack.pretrained import Pretrained
 from regrad_bench.attack.stages import attack_inputs
 from regrad_bench.attack.steps import attack_steps
-from regrad_bench.data import load_data
 from regrad_bench.errors import UserError
 from regrad_bench.jobs import Job
 from regrad_bench.layouts import usual_layout
 from regrad_bench.measure import speed, timing
-from regrad_bench.measure.workload import Workload
 from regrad_bench.pruning.settings import Prune
 from regrad_bench.rule_specs import build_rule
 from regrad_bench.trainings import twin_of
@@ -54,7 +52,7 @@ def estimate_seconds(jobs: Sequence[Job], finished: Sequence[Job] = ()) -> float
 
 def _own_epochs(job: Job) -> int:
     """Beyond those of the dense twin."""
-    if isinstance(rule := build_rule(job.cell.rule), Prune):
+    if isinstance(rule := build_rule(job.rule), Prune):
         return rule.rounds * rule.retrain
     return 0 if job.cell.rule == twin_of(job.cell).rule else job.cell.recipe.epochs
 
@@ -73,7 +71,7 @@ def _rate(job: Job, attacked: _Attacked) -> tuple[float, int]:
 
 def _training_rate(job: Job) -> tuple[float, int]:
     """The seconds of a step, and the steps of an epoch."""
-    workload = Workload(job.cell, load_data(job.source, job.cell.size))
+    workload = job.workload()
     workload = replace(workload, layout=usual_layout(workload))
     return _seconds_of(speed.timed_step(workload)), len(workload.data.train) // job.cell.batch
 

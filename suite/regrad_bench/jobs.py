@@ -42,9 +42,13 @@ class Job:
     # For the cell's "model", "rule" and "method": the text with its paths, where it has any.
     plugins: dict[str, str] = field(default_factory=dict)
 
+    def workload(self) -> Workload:
+        """In the contiguous layout. This loads the data."""
+        data = load_data(self.source, self.cell.size)
+        return Workload(self.cell, data, model_source=self.model)
+
     @property
     def model(self) -> str:
-        """What `Workload` takes as `model_source`."""
         return self.plugins.get("model", self.cell.model)
 
     @property
@@ -196,7 +200,7 @@ def _check_layers(jobs: Iterable[Job]) -> None:
     choices = {(j.cell.model, j.cell.size, j.cell.layers): j for j in jobs if j.cell.layers}
     for (name, size, patterns), job in choices.items():
         if is_plugin_model(name):  # it may fit no other data than its own
-            model = Workload(job.cell, load_data(job.source, size), model_source=job.model).model()
+            model = job.workload().model()
         else:
             model = build_model(name, num_classes=10, channels=3, size=size)  # for its names alone
         try:

@@ -6,14 +6,13 @@ from typing import NamedTuple
 
 import torch
 
-from regrad_bench.data import load_data
 from regrad_bench.jobs import Job
 from regrad_bench.measure import speed
 from regrad_bench.measure.timing import median_with_interval, time_pairs
 from regrad_bench.measure.workload import Workload
-from regrad_bench.records import Layout, Record
+from regrad_bench.records import Layout, Record, StepTimes
 
-CLEAR_LEAD = 1.05  # what `contiguous` must gain, at the low end of the interval, to be taken
+CLEAR_LEAD = 1.02  # what `contiguous` must gain, at the low end of the interval, to be taken
 _PAIRS = 6  # the fewest that give a 95% interval
 
 
@@ -55,7 +54,7 @@ def choose_layout(job: Job, timed: bool, threads: int) -> Choice:
     torch.set_num_threads(threads)
     torch.backends.cudnn.benchmark = True  # before any convolution: cuDNN keeps its first choice
     try:
-        plain = Workload(job.cell, load_data(job.source, job.cell.size), "contiguous")
+        plain = job.workload()
         usual = replace(plain, layout=usual_layout(plain))
         if timed and usual.layout != plain.layout and _clearly_faster(plain, usual):
             return Choice(plain.layout, timed)
@@ -78,7 +77,12 @@ def usual_layout(workload: Workload) -> Layout:
 
 
 def _clearly_faster(first: Workload, second: Workload) -> bool:
+    def lead(pairs: Sequence[tuple[StepTimes, StepTimes]]) -> tuple[float, float]:
+        return median_with_interval([b.total / a.total for a, b in pairs])[1:]
+
+    def decided(pairs: Sequence[tuple[StepTimes, StepTimes]]) -> bool:
+        low, high = lead(pairs)
+        return not low <= CLEAR_LEAD <= high
+
     steps = speed.timed_step(first), speed.timed_step(second)
-    pairs = time_pairs(*steps, _PAIRS, speed.LAYOUT_SECONDS)
-    _, low, _ = median_with_interval([b.total / a.total for a, b in pairs])
-    return low > CLEAR_LEAD
+    return lead(time_pairs(*steps, _PAIRS, speed.LAYOUT_SECONDS, decided))[0] > CLEAR_LEAD

@@ -92,8 +92,8 @@ class Tasks:
             outcome = Record(job.cell, "error", environment, str(outcome))
         self._trained[job.layout_key].add_record(outcome)
         choice = self.layouts.of(job)
-        if choice and not choice.layout and outcome.layout:  # it has run after all, and timed one
-            self.layouts.settle(job, choice := Choice(outcome.layout, timed=True))
+        if choice and not choice.layout and outcome.layout:  # it has run after all
+            self.layouts.settle(job, choice := Choice(outcome.layout, timed=False))
         return replace(
             outcome,
             reason=without_paths(outcome.reason, job),

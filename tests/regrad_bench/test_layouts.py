@@ -29,7 +29,7 @@ def choose(make_jobs, few_pairs, monkeypatch):
     ("channels_last", "expected"),
     [
         ([0.5], "channels_last"),
-        ([1.03], "channels_last"),  # a near tie
+        ([1.01], "channels_last"),  # a near tie
         ([1.5, 1.5, 0.9], "channels_last"),  # noise
         ([1.2], "contiguous"),
     ],

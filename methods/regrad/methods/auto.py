@@ -23,6 +23,8 @@ _GROUPED_OVERHEAD = 3
 _FEWEST_ROWS = 32
 # Gathering whole channels pays from this many input channels, unless very few are kept.
 _WIDE, _FEW_CHANNELS = 32, 0.15
+# Where the GPU kernels save arithmetic. They have been timed in half precision only.
+_WHOLE = ("channel", "position")
 
 
 class Choice(NamedTuple):
@@ -58,7 +60,11 @@ def _by_speed(job: Job) -> list[Choice]:
     if job.sparse_rows:
         return [Choice("function", "gives dL/dW as sparse rows")]
     rule = job.gradient_rule
-    if not isinstance(rule, TopK | Sample) or not job.stock or job.device.type != "cpu":
+    if not isinstance(rule, TopK | Sample) or not job.stock:
+        return stock_ops
+    if job.device.type == "cuda" and job.dtype.itemsize == 2 and rule.scope in _WHOLE:
+        return [Choice("fused_cuda", "multiplies the kept channels or positions alone"), *stock_ops]
+    if job.device.type != "cpu":
         return stock_ops
     sparse = Choice("fused_cpu", "computes from the kept entries alone")
     dense = [Choice("fused_select", "the sparse kernel would be slower"), *stock_ops]

@@ -6,11 +6,13 @@ from functools import partial
 from types import ModuleType
 from typing import Any
 
+import torch
 from torch import Tensor, nn
 
 from regrad.errors import Unsupported
 from regrad.kernels import cuda
 from regrad.methods.base import OWN_CODE, Call, Job, refuse_second_order
+from regrad.methods.function import Function
 from regrad.methods.own_backward import OwnBackward, gradients_by_pick
 from regrad.ops import ConvOp, Gradients, Needs
 from regrad.rules import Sample, TopK
@@ -76,6 +78,8 @@ class FusedCuda(OwnBackward):
         return cuda.refusal(job.device, job.dtype)
 
     def backward(self, call: Call, grad: Tensor, needs: Needs) -> Gradients:
+        if torch.is_grad_enabled() and not call.by_name:  # create_graph shows only now
+            return Function().backward(call, grad, needs)
         refuse_second_order(call.name, "fused_cuda")
         try:
             kept = _SELECTIONS[type(call.rule)](call.rule, grad)

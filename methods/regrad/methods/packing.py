@@ -43,7 +43,7 @@ class Packing:
                     "Use saved_tensors"
                 )
             return Choice(self._asked, "asked for by name")
-        # The Triton kernels have never run on a GPU, so they must be asked for.
+        # The Triton kernels have not been timed, so they must be asked for.
         if not (refusal := _refusal("fused_cpu", tensor)):
             return Choice("fused_cpu", "packs and unpacks in one pass each")
         return Choice("saved_tensors", NOT_BUILT if refusal.startswith(NOT_BUILT) else refusal)

@@ -163,5 +163,5 @@ def _saved(run: "Run", folder: Path, how_to_resume: str) -> list[Record]:
             click.echo(f"{len(progress.done)} cells done, {len(progress.left)} to run.")
         records = run.finish(progress)
         write_report(folder)
-    click.echo(f"Report: {folder / 'report.md'}")
+    click.echo(f"Report: {folder / 'report.html'}")
     return records

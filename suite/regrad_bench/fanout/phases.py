@@ -101,10 +101,11 @@ def _shared_twins(jobs: Sequence[Job], tasks: Tasks) -> list[Job]:
             cell, known = twin_of(job.cell), tasks.known(job)
             for seed in (seed for seed in cell.recipe.seeds if not known.find(cell, seed)):
                 one = replace(cell, recipe=replace(cell.recipe, seeds=(seed,)))
-                wanted[job.layout_key, repr(one)].append(replace(job, cell=one, measures=_ACCURACY))
+                twin = replace(job, cell=one, measures=_ACCURACY, plugins={"model": job.model})
+                wanted[job.layout_key, repr(one)].append(twin)
     return [first for first, *others in wanted.values() if others]
 
 
 def _prunes(job: Job) -> bool:
     """Such a cell times and retrains the weights that it has trained, so it stays in one piece."""
-    return isinstance(build_rule(job.cell.rule), Prune)
+    return isinstance(build_rule(job.rule), Prune)

@@ -1,17 +1,15 @@
 """Wall-clock time of a training step, in interleaved pairs."""
 
 from collections.abc import Callable, Sequence
-from dataclasses import replace
 from statistics import median
 
 from regrad_bench.measure.timing import Stopwatch, median_with_interval, time_pairs
 from regrad_bench.measure.workload import Attach, Workload
-from regrad_bench.records import Layout, Speed, Speedup, StepTimes
+from regrad_bench.records import Speed, Speedup, StepTimes
 
 MIN_PAIRS = 10  # from nine on, the interval leaves out the most extreme pair at each end
 SECONDS = 3.0  # quick steps get more pairs, until this is spent
 WIDEST = 1.05  # high over low: two runs with such intervals show a 10% change among many cells
-LAYOUT_PAIRS = 4
 LAYOUT_SECONDS = 1.0
 
 TimedStep = Callable[[], StepTimes]
@@ -25,16 +23,6 @@ def measure_speed(workload: Workload, attach: Attach) -> Speed:
 def _precise(pairs: Sequence[tuple[StepTimes, StepTimes]]) -> bool:
     step = _speedup([dense.total / rule.total for dense, rule in pairs])
     return step.high < WIDEST * step.low
-
-
-def faster_layout(workload: Workload) -> Layout:
-    """The memory layout in which a dense step takes less time."""
-    first, second = (
-        replace(workload, layout="contiguous"),
-        replace(workload, layout="channels_last"),
-    )
-    pairs = time_pairs(timed_step(first), timed_step(second), LAYOUT_PAIRS, LAYOUT_SECONDS)
-    return second.layout if median(a.total / b.total for a, b in pairs) > 1 else first.layout
 
 
 def timed_step(workload: Workload, attach: Attach | None = None) -> TimedStep:

@@ -1,7 +1,7 @@
 """A cell made concrete: its models, batches, loss and optimizer, the same for every measure."""
 
 from collections.abc import Callable
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from functools import cached_property
 from typing import Any
 
@@ -13,7 +13,7 @@ from regrad_bench.data import Data, Split
 from regrad_bench.data.augment import shift_and_flip
 from regrad_bench.errors import UserError
 from regrad_bench.measure.optimizers import OPTIMIZERS
-from regrad_bench.models import build_model, input_channels, is_plugin_model
+from regrad_bench.models import build_model, input_channels
 from regrad_bench.records import Cell, Layout
 
 MEMORY_FORMATS: dict[Layout, torch.memory_format] = {
@@ -71,18 +71,6 @@ class Workload:
         if attach:
             attach(model)
         return model
-
-    def takes_channels_last(self) -> bool:
-        """Many users' models call `view` on a feature map, which that layout does not allow."""
-        if not is_plugin_model(self.cell.model):
-            return True
-        other = replace(self, layout="channels_last")
-        batch = other.first_batch()
-        try:
-            batch.loss(other.model()(batch.images)).backward()
-        except RuntimeError:  # any other cause shows again in the contiguous layout
-            return False
-        return True
 
     def optimizer(self, model: nn.Module, lr: float | None = None) -> torch.optim.Optimizer:
         recipe = self.cell.recipe

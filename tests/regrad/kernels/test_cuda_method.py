@@ -154,10 +154,15 @@ def test_a_layer_past_the_limit_is_refused_by_name(conv, monkeypatch):
 
 
 @every_rule
-def test_auto_does_not_choose_it(rule, conv):
-    with regrad.apply(conv[0], rule) as handle:
-        conv[0](conv[1])
-    assert handle.methods[""] != "fused_cuda"
+@pytest.mark.parametrize("dtype", [torch.float16, torch.float32])
+def test_auto_chooses_it_on_a_gpu_where_it_saves_arithmetic(rule, dtype, conv):
+    layer, x, _ = (each.to(dtype) for each in conv)
+    with regrad.apply(layer, rule) as handle:
+        output = layer(x)
+    wanted = x.is_cuda and dtype == torch.float16 and rule.scope in ("channel", "position")
+    assert (handle.methods[""] == "fused_cuda") == wanted
+    (first,) = torch.autograd.grad(output.square().sum(), layer.weight, create_graph=True)
+    assert first.requires_grad
 
 
 def test_a_layer_on_the_cpu_is_refused(monkeypatch):

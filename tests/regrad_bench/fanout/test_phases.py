@@ -2,11 +2,13 @@
 
 import pickle
 from dataclasses import replace
+from pathlib import Path
 from unittest.mock import Mock
 
 import pytest
 import torch
 
+from regrad_bench.estimate import estimate_seconds
 from regrad_bench.fanout.phases import run_phases
 from regrad_bench.layouts import choose_layout
 from regrad_bench.measure import accuracy
@@ -82,3 +84,15 @@ def test_a_death_costs_only_its_cells_and_keeps_what_was_timed(make_jobs, fan_ou
         ("error", "died", True),
         ("ok", "", True),
     ]
+
+
+def test_plugins_in_another_folder_reach_every_phase(make_jobs, fan_out):
+    examples = Path(__file__).parents[3] / "examples"
+    rules = [f"{examples}/plugin_rule.py:Clip:limit={limit}" for limit in (1e-9, 9)]
+    model = f"{examples}/plugin_model.py:build"
+    jobs = make_jobs(model=model, rule=rules, measure=["speed", "accuracy"])
+    assert estimate_seconds(jobs) > 0
+    clipped, untouched = fan_out(jobs, pool := AllAtOnce())
+    assert untouched.accuracy.rule == untouched.accuracy.dense == clipped.accuracy.dense
+    assert clipped.accuracy.rule != clipped.accuracy.dense
+    assert [task.job.rule.name for task, _ in pool.ran].count("dense") == 1

@@ -99,17 +99,6 @@ def test_the_rule_is_on_one_side_only(make_workload, clock, few_pairs, monkeypat
     assert speed.measure_speed(make_workload(), slow_down).backward == Speedup(0.25, 0.25, 0.25)
 
 
-@pytest.mark.parametrize("faster", ["contiguous", "channels_last"])
-def test_the_faster_layout_wins(make_workload, few_pairs, monkeypatch, faster):
-    def timed_step(workload):
-        model = workload.model()
-        layout = "contiguous" if model.conv2.weight.is_contiguous() else "channels_last"
-        return lambda: StepTimes(1, 1 if layout == faster else 2, 1)
-
-    monkeypatch.setattr(speed, "timed_step", timed_step)
-    assert speed.faster_layout(make_workload(model="small_cnn")) == faster
-
-
 def test_the_clock_waits_for_an_accelerator(monkeypatch):
     monkeypatch.setattr(torch.accelerator, "synchronize", synchronize := Mock())
     for device in ("cpu", "mps"):
