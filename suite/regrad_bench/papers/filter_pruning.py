@@ -14,7 +14,7 @@ VGG16_LAYERS = tuple(f"features.{index}" for index in (0, 24, 27, 30, 34, 37, 40
 
 def blocks(scale: Scale, inputs: Inputs) -> list[Block]:
     full = scale == "full"
-    epochs, retrain = {"quick": (1, 1), "standard": (10, 5), "full": (160, 40)}[scale]
+    epochs, retrain = {"quick": (1, 1), "standard": (4, 2), "full": (160, 40)}[scale]
     rules = [f"{rule},retrain={retrain}" for rule in (UNPRUNED, L1, RANDOM)]
     block = Block(
         model=("vgg16_bn" if full else "small_cnn",),
@@ -56,7 +56,7 @@ PAPER = Paper(
     ),
     scaled_down=(
         "The network is `small_cnn` at 16 px, not VGG-16 with batch norm at 32 px.",
-        "It trains 10 epochs and retrains 5, not 160 and 40, and has no augmentation.",
+        "It trains 4 epochs and retrains 2, without augmentation; `--full` takes 160 and 40, with.",
     ),
     changes=(
         "Training and retraining are each one cycle of the learning rate, up to 0.1.",

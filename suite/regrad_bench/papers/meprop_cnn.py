@@ -18,7 +18,7 @@ def blocks(scale: Scale, inputs: Inputs) -> list[Block]:
         rule=("dense", *RULES.values()),
         layers=("conv",),
         batch=(50,),
-        epochs=({"quick": 1, "standard": 5, "full": 20}[scale],),
+        epochs=({"quick": 1, "standard": 3, "full": 20}[scale],),
         lr=(1e-3,),
         seeds=(1 if scale == "quick" else 3,),
         optimizer=("adam",),
@@ -48,7 +48,7 @@ PAPER = Paper(
         *_claims("is as accurate as dense on MNIST", "matches dense", MNIST_SIZE, 0.2),
         *_claims("carries over to CIFAR-10", "not claimed", CIFAR_SIZE, 0.5),
     ),
-    scaled_down=("The network has 16 and 32 filters, not 32 and 64, and trains 5 epochs, not 20.",),
+    scaled_down=("The network has 16 and 32 filters, not 32 and 64, and trains 3 epochs, not 20.",),
     changes=(
         "The network and the recipe are ours at every scale: two 5×5 convolutions, and Adam as in "
         "meProp, at batch 50.",

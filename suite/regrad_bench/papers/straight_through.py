@@ -25,7 +25,7 @@ def blocks(scale: Scale, inputs: Inputs) -> list[Block]:
         rule=("dense", *THROUGH.values(), *TRUE.values()),
         layers=("linear",),
         batch=(100,),
-        epochs=({"quick": 1, "standard": 15, "full": 100}[scale],),
+        epochs=({"quick": 1, "standard": 6, "full": 100}[scale],),
         lr=(1e-3,),
         seeds=(1 if scale == "quick" else 3,),
         optimizer=("adam",),
@@ -58,7 +58,7 @@ PAPER = Paper(
             for kind, rule in THROUGH.items()
         ),
     ),
-    scaled_down=("Training takes 15 epochs, not 100.",),
+    scaled_down=("Training takes 6 epochs; `--full` takes 100.",),
     changes=(
         "The protocol is ours: meProp's MLP and optimizer on MNIST, at batch 100.",
         "Every layer's weights are multiples of 1/32, or ±1/32. The network has no biases, which "

@@ -13,7 +13,8 @@ from regrad.kernels import cuda
 
 pytest.importorskip("triton")
 
-SMALLEST_SHARED_MEMORY = 99 * 1024  # for one program, among the GPUs from sm_80 on
+# For one program. Every GPU but a Hopper gets the tiles of sm_80, and the smallest has 99 KiB.
+SHARED_MEMORY = {80: 99 * 1024, 90: 227 * 1024}
 
 
 @pytest.mark.parametrize(("capability", "instruction"), [(80, "mma."), (90, "wgmma.")])
@@ -28,13 +29,13 @@ def test_every_kernel_compiles(capability, instruction):
     in_the_source = {
         f"{path.stem}.{name}"
         for path in Path(cuda.__file__).parent.glob("*.py")
-        for name in re.findall(r"^ +(_\w+)\[\(", path.read_text(), re.M)
+        for name in re.findall(r"^ +launch\((_\w+),", path.read_text(), re.M)
     }
     assert {launch["kernel"] for launch in launches} == in_the_source
 
     for launch in launches:
         assert launch["binary_bytes"] > 0 and launch["target"].startswith(f"sm_{capability}")
-        assert launch["shared_bytes"] <= SMALLEST_SHARED_MEMORY, launch
+        assert launch["shared_bytes"] <= SHARED_MEMORY[capability], launch
         if not launch["kernel"].endswith("_gradient"):
             continue
         precision = launch["case"].split()[0]

@@ -88,7 +88,7 @@ def test_a_death_costs_only_its_cells_and_keeps_what_was_timed(make_jobs, fan_ou
 
 def test_plugins_in_another_folder_reach_every_phase(make_jobs, fan_out):
     examples = Path(__file__).parents[3] / "examples"
-    rules = [f"{examples}/plugin_rule.py:Clip:limit={limit}" for limit in (1e-9, 9)]
+    rules = [f"{examples}/plugin_rule.py:ClipExamples:limit={limit}" for limit in (1e-9, 9)]
     model = f"{examples}/plugin_model.py:build"
     jobs = make_jobs(model=model, rule=rules, measure=["speed", "accuracy"])
     assert estimate_seconds(jobs) > 0

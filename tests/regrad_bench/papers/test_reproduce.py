@@ -63,8 +63,8 @@ def test_missing_weights_show_before_any_paper_runs(regrad_command, inputs):
 @pytest.mark.parametrize("name", [name for name in PAPERS if name != "dwp"])
 def test_the_full_protocol_can_be_planned_and_is_longer(name):
     standard, full = (plan(PAPERS[name], scale, {}, "cpu") for scale in ("standard", "full"))
-    assert len(full) >= len(standard)
-    assert full[0].cell.recipe.epochs > standard[0].cell.recipe.epochs
+    epochs = [sum(job.cell.recipe.epochs for job in jobs) for jobs in (standard, full)]
+    assert epochs[1] > epochs[0]
 
 
 @pytest.mark.parametrize(

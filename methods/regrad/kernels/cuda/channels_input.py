@@ -10,6 +10,7 @@ from regrad.kernels.cuda.phases import load_tile, phase_of, pixels_at, tap_of
 from regrad.kernels.cuda.replay import launch
 from regrad.kernels.cuda.tensors import is_even, offsets, strided
 from regrad.kernels.cuda.tiles import cdiv
+from regrad.kernels.cuda.timed_tiles import INPUT
 
 
 def input_gradient(
@@ -24,13 +25,13 @@ def input_gradient(
     y, x = axes
     pitch, inputs = packed.shape[1], out.shape[1]
     rows, columns = len(out) * y.phase_size * x.phase_size, y.phase_taps * x.phase_taps * pitch
-    resident = tiles.resident(packed, tf32, rows, inputs, columns)
-    tile = resident or tiles.product(
-        packed, tf32, rows, inputs, columns, indirect=order is not None
-    )
+    tile = tiles.product(packed, tf32, rows, inputs, columns, indirect=order is not None)
+    at_once = 0
+    if found := tiles.timed(INPUT, packed, y.phase_taps * x.phase_taps, rows, inputs):
+        tile, at_once = found[0], found[1].at_once
     kinds, down = y.stride * x.stride * cdiv(inputs, tile["N"]), cdiv(rows, tile["M"])
-    if resident:
-        down = min(down, cdiv(tiles.RESIDENT_WAVES * tiles.resident_programs(out.device), kinds))
+    if at_once:  # few programs, which each load their filters once
+        down = min(down, cdiv(tiles.resident_programs(out.device, at_once), kinds))
     out, strides = strided(out)
     launch(_input_gradient, kinds * down)(
         packed,
@@ -45,7 +46,7 @@ def input_gradient(
         inputs,
         pitch,
         is_even(strides, y.size * x.size),
-        bool(resident),
+        at_once > 0,
         **tile,
     )
 

@@ -12,6 +12,7 @@ from regrad.kernels.cuda.phases import load_tile, phase_of, pixels_at, tap_of
 from regrad.kernels.cuda.replay import aside, launch
 from regrad.kernels.cuda.tensors import is_even, strided
 from regrad.kernels.cuda.tiles import cdiv
+from regrad.kernels.cuda.timed_tiles import WEIGHT
 
 
 def weight_gradient(
@@ -27,11 +28,14 @@ def weight_gradient(
     y, x = axes
     pitch, inputs = packed.shape[1], out.shape[1]
     rows, columns = len(batch) * y.phase_size * x.phase_size, y.phase_taps * x.phase_taps * pitch
-    tile = tiles.with_tail(packed, tf32, inputs, columns, rows)
+    tile = tiles.product(packed, tf32, inputs, columns, rows, indirect=False) | {"TAIL": 0}
+    at_once = 2
+    if found := tiles.timed(WEIGHT, packed, y.phase_taps * x.phase_taps, inputs, columns):
+        tile, at_once = found[0] | {"TAIL": found[1].tail}, found[1].at_once
     programs = (
         cdiv(inputs, tile["M"]) * cdiv(columns, tile["N"] + tile["TAIL"]) * y.stride * x.stride
     )
-    splits = tiles.splits(out.device, programs, cdiv(rows, tile["K"]))
+    splits = tiles.splits(out.device, programs, cdiv(rows, tile["K"]), at_once)
     batch, strides = strided(batch)
     layer = y, x, inputs, pitch, is_even(strides, y.size * x.size)
 

@@ -17,7 +17,7 @@ def finish_filters(parts: Tensor | None, order: Tensor | None, kept: int, out: T
     summing = kept * cdiv(size, breadth) if splits else 0
     blocks = (len(out) - kept) * cdiv(size, block)
     # Zeros are most of a wide Linear's time. Few programs write them, to leave room for products.
-    zeroing = min(blocks, tiles.resident_programs(out.device) // 2)
+    zeroing = min(blocks, tiles.resident_programs(out.device, 1))
     if summing + zeroing:
         launch(_finish, summing + zeroing)(
             parts, splits, order, kept, summing, blocks, out, size, height, breadth, block

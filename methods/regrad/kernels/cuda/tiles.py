@@ -1,16 +1,18 @@
-"""Every choice of tile size. They were timed on an H100, in bfloat16."""
+"""Tile sizes: from `timed_tiles` where it has them, and else from the hardware's limits."""
 
+from collections.abc import Mapping
 from functools import cache
 from typing import Any
 
 import torch
 from torch import Tensor
 
+from regrad.kernels.cuda.timed_tiles import Timed
+
 # A product's tile. Three stages of it take 96 KiB, so two programs share an H100's multiprocessor
 # and one fits the smallest GPU that is supported.
 SIDE, DEPTH_BYTES, STAGES = 128, 128, 3
 SMALLEST = 16  # side of a tensor core's operand
-RESIDENT_DEPTH, RESIDENT_WAVES = 160, 2
 STREAMED = 8192  # entries that a program takes at a time from a tensor that it only passes over
 SHORTEST_SPLIT = 8  # tiles; less work than this does not pay for adding up the parts
 _INTERPRETED_PROGRAMS = 4
@@ -26,16 +28,16 @@ def fitted(size: int, largest: int, smallest: int = 1) -> int:
 
 
 @cache
-def resident_programs(device: torch.device) -> int:
-    """How many programs it takes to fill the device."""
+def resident_programs(device: torch.device, at_once: int = 2) -> int:
+    """How many programs fill the device, with `at_once` on each multiprocessor."""
     if device.type != "cuda":
         return _INTERPRETED_PROGRAMS
-    return 2 * torch.cuda.get_device_properties(device).multi_processor_count
+    return at_once * torch.cuda.get_device_properties(device).multi_processor_count
 
 
-def splits(device: torch.device, programs: int, steps: int) -> int:
+def splits(device: torch.device, programs: int, steps: int, at_once: int = 2) -> int:
     """Into how many parts to cut a sum of `steps` tiles, which `programs` programs compute."""
-    return max(1, min(resident_programs(device) // programs, steps // SHORTEST_SPLIT))
+    return max(1, min(resident_programs(device, at_once) // programs, steps // SHORTEST_SPLIT))
 
 
 def product(
@@ -59,19 +61,22 @@ def product(
     }
 
 
-def resident(like: Tensor, tf32: bool, rows: int, inputs: int, depth: int) -> dict[str, Any] | None:
-    """For dL/dx by programs that keep their filters over many tiles; None if those do not fit."""
-    if depth > RESIDENT_DEPTH or like.dtype == torch.float32:
+@cache
+def takes_timed_tiles(device: torch.device) -> bool:
+    """They need a Hopper's shared memory. The interpreter takes them so that they are tested."""
+    return device.type != "cuda" or torch.cuda.get_device_capability(device)[0] == 9
+
+
+def timed(
+    table: Mapping[tuple[int, int], Timed], packed: Tensor, taps: int, rows: int, columns: int
+) -> tuple[dict[str, Any], Timed] | None:
+    """The launch settings that were fastest for these taps and the nearest number of channels."""
+    pitch = packed.shape[1]
+    near = [other for kind, other in table if kind == taps and other / 2 < pitch <= other]
+    if not (near and packed.element_size() == 2 and takes_timed_tiles(packed.device)):
         return None
-    tile = product(like, tf32, rows, inputs, depth, indirect=False)
-    return tile | {"M": fitted(rows, SIDE // 2, SMALLEST), "K": SMALLEST, "num_warps": 4}
-
-
-def with_tail(like: Tensor, tf32: bool, inputs: int, columns: int, rows: int) -> dict[str, Any]:
-    """For dL/dW, M × (N + TAIL): nine taps are no power of two, but eight and one are."""
-    tile = product(like, tf32, inputs, columns, rows, indirect=False) | {"TAIL": 0}
-    eight = min(fitted(columns + 1, 2 * SIDE * 2) // 2, SIDE)
-    if like.dtype != torch.float32 and columns % 9 == 0 and eight >= SIDE // 2:
-        tile |= {"N": eight, "TAIL": max(eight // 8, SMALLEST)}
-        tile |= {"num_warps": 4 if tile["M"] < SIDE else 8, "num_stages": 3, "K": 32}
-    return tile
+    tile = table[taps, near[0]]
+    m, n = fitted(rows, tile.m, SMALLEST), fitted(columns, tile.n, SMALLEST)
+    warps = tile.warps if (m, n) == (tile.m, tile.n) else 4
+    sizes = {"PRECISION": "ieee", "M": m, "N": n, "K": tile.k}
+    return sizes | {"num_warps": warps, "num_stages": tile.stages}, tile
