@@ -24,6 +24,14 @@ def seeded():
     torch.manual_seed(0)
 
 
+@pytest.fixture(autouse=True)
+def threads_restored():
+    """Threads that one test leaves behind would wait on each other in every later one."""
+    threads = torch.get_num_threads()
+    yield
+    torch.set_num_threads(threads)
+
+
 @pytest.fixture(scope="module")
 def triton_device():
     """Where the Triton kernels run: on a GPU if there is one, else in Triton's interpreter."""

@@ -55,7 +55,7 @@ def make_workload(make_jobs):
 
 @pytest.fixture
 def environment():
-    return Environment("", "regrad bench", None, None, {}, "Linux", "a CPU", None, threads=2)
+    return Environment("", "regrad bench", None, None, {}, "Linux", "a CPU", None, threads=1)
 
 
 @pytest.fixture
@@ -72,11 +72,9 @@ def in_process(monkeypatch, few_pairs):
 
 @pytest.fixture
 def regrad_command(in_process):
-    threads = torch.get_num_threads()
-    yield lambda line, *more: CliRunner().invoke(
+    return lambda line, *more: CliRunner().invoke(
         main, [*line.split(), *map(str, more)], catch_exceptions=False
     )
-    torch.set_num_threads(threads)
 
 
 @pytest.fixture(scope="session")

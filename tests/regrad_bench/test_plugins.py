@@ -8,7 +8,6 @@ from unittest.mock import Mock
 
 import msgspec
 import pytest
-import torch
 
 import regrad
 from regrad_bench import cell
@@ -61,7 +60,6 @@ def mine(tmp_path, monkeypatch):
 
 
 def run(job, environment, call=lambda function, *args: function(*args)):
-    environment = replace(environment, threads=torch.get_num_threads())
     return call(run_cell, job, "contiguous", Trainings(), environment)
 
 

@@ -1,5 +1,4 @@
 import shutil
-from dataclasses import replace
 from itertools import islice
 from unittest.mock import Mock
 
@@ -93,8 +92,7 @@ def attack(make_jobs, targeted, pretrained, environment):
         models = {"model": str(pretrained["resnet18"]), "victims": [str(pretrained["vit"])]}
         settings = {"size": 32, "iterations": 21, "batch": 3, "layers": "conv", "method": "auto"}
         (job,) = make_jobs(data=str(targeted), rule=rule, measure="transfer", **models, **settings)
-        threads = replace(environment, threads=torch.get_num_threads())
-        return run_cell(job, None, Trainings(), threads)
+        return run_cell(job, None, Trainings(), environment)
 
     return run
 

@@ -6,7 +6,6 @@ from pathlib import Path
 from unittest.mock import Mock
 
 import pytest
-import torch
 
 from regrad_bench.estimate import estimate_seconds
 from regrad_bench.fanout.phases import run_phases
@@ -29,13 +28,6 @@ class AllAtOnce:
             self.ran.append((task, timed))
             args = pickle.loads(pickle.dumps(task.args))
             yield task, WorkerDied("died") if self.fatal(task) else task.function(*args)
-
-
-@pytest.fixture
-def environment(environment):
-    threads = torch.get_num_threads()
-    yield replace(environment, threads=1)
-    torch.set_num_threads(threads)
 
 
 @pytest.fixture

@@ -1,7 +1,5 @@
 """`--model mine.py:build`, with models as people really write them."""
 
-from dataclasses import replace
-
 import pytest
 import torch
 
@@ -135,7 +133,7 @@ def test_a_cell_measures_it_in_the_layout_that_view_allows(
     (job,) = make_jobs(
         model="mine.py:Net:wrap=tuple", rule=rule, layers=layers, method="auto", measure="speed"
     )
-    record = run_cell(job, None, Trainings(), replace(environment, threads=torch.get_num_threads()))
+    record = run_cell(job, None, Trainings(), environment)
     assert (record.status, record.reason, record.layout) == ("ok", "", "contiguous")
     assert list(record.methods) == checked
     assert record.speed
@@ -143,5 +141,4 @@ def test_a_cell_measures_it_in_the_layout_that_view_allows(
 
 def test_a_model_with_no_hidden_layer_is_told_of_layers(make_jobs, environment):
     (job,) = make_jobs(model="mine.py:fixed", measure=[])
-    environment = replace(environment, threads=torch.get_num_threads())
     assert "--layers" in run_cell(job, "contiguous", Trainings(), environment).reason
