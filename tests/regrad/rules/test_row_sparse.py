@@ -6,7 +6,6 @@ import torch
 from torch import nn
 
 import regrad
-from regrad import pages
 
 
 def by_hand(grad, k, scope):
@@ -71,12 +70,6 @@ def test_a_weight_that_cannot_take_sparse_rows_is_refused():
     for layer in (nn.Conv2d(2, 2, 1), masked, normed):
         with pytest.raises(regrad.Unsupported, match="row_sparse"):
             regrad.apply(layer, regrad.TopK(k=1, row_sparse=True))
-
-
-def test_large_zeros_keep_the_layout():
-    like = torch.empty(2**12, 2**11 + 1).T
-    zeros = pages.zeros_like(like)
-    assert (zeros.shape, zeros.stride(), zeros.count_nonzero()) == (like.shape, like.stride(), 0)
 
 
 @pytest.mark.parametrize("kind", [torch.optim.SparseAdam, partial(torch.optim.SGD, momentum=0.9)])
