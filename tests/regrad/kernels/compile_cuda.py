@@ -80,8 +80,7 @@ def compile_launches(capability, report):
         report(kernel, grid, run(kernel, *args, grid=grid, warmup=True, **kwargs))
 
     triton.JITFunction.run = compile_only
-    tiles.resident_programs = lambda _, at_once=2: at_once * 132  # an H100's
-    tiles.takes_timed_tiles = lambda _: capability == 90
+    tiles.resident_programs = lambda _: 2 * 132  # an H100's
 
 
 def describe(case, kernel, grid, compiled):

@@ -13,8 +13,7 @@ from regrad.kernels import cuda
 
 pytest.importorskip("triton")
 
-# For one program. Every GPU but a Hopper gets the tiles of sm_80, and the smallest has 99 KiB.
-SHARED_MEMORY = {80: 99 * 1024, 90: 227 * 1024}
+SMALLEST_SHARED_MEMORY = 99 * 1024  # for one program, among the GPUs from sm_80 on
 
 
 @pytest.mark.parametrize(("capability", "instruction"), [(80, "mma."), (90, "wgmma.")])
@@ -35,7 +34,7 @@ def test_every_kernel_compiles(capability, instruction):
 
     for launch in launches:
         assert launch["binary_bytes"] > 0 and launch["target"].startswith(f"sm_{capability}")
-        assert launch["shared_bytes"] <= SHARED_MEMORY[capability], launch
+        assert launch["shared_bytes"] <= SMALLEST_SHARED_MEMORY, launch
         if not launch["kernel"].endswith("_gradient"):
             continue
         precision = launch["case"].split()[0]

@@ -231,35 +231,6 @@ def test_a_layer_that_fills_the_gpu(rule, dtype, tf32, stride, monkeypatch):
     assert report.ok, report
 
 
-@on_a_gpu
-@pytest.mark.parametrize(
-    ("make", "shape"),
-    [
-        (partial(nn.Conv2d, 64, 64, 3, 1, 1), (64, 64, 28, 28)),
-        (partial(nn.Conv2d, 128, 128, 3, 2, 1), (64, 128, 28, 28)),
-        (partial(nn.Linear, 4096, 4096), (512, 4096)),
-    ],
-)
-def test_two_streams_in_a_graph_give_the_same_bits_as_one(make, shape):
-    layout = torch.channels_last if len(shape) == 4 else torch.contiguous_format
-    placement = {"device": "cuda", "dtype": torch.bfloat16, "memory_format": layout}
-    layer, x = make().to(**placement), torch.randn(shape).to(**placement)
-    grad, graph = torch.randn_like(layer(x)), torch.cuda.CUDAGraph()
-    rule = TopK(0.125, scope="channel")
-    assert regrad.verify(layer, rule, x.clone().requires_grad_(), method="fused_cuda").ok
-    with regrad.apply(layer, rule, method="fused_cuda"):
-        side = torch.cuda.Stream()
-        side.wait_stream(torch.cuda.current_stream())
-        with torch.cuda.stream(side):
-            oracle.gradients(layer, x, grad)
-        with torch.cuda.graph(graph, stream=side):
-            captured = oracle.gradients(layer, x, grad)
-        for _ in range(3):
-            grad.normal_()
-            graph.replay()
-            torch.testing.assert_close(captured, oracle.gradients(layer, x, grad), rtol=0, atol=0)
-
-
 @pytest.mark.skipif(torch.cuda.device_count() < 2, reason="needs two GPUs")
 def test_the_kernels_run_on_the_tensors_device():
     from regrad.kernels.cuda import ops

@@ -3,8 +3,6 @@
 import pytest
 import torch
 
-import oracle
-
 pytest.importorskip("triton")
 
 WINDOW = ([1, 1], [0, 0], [1, 1])
@@ -119,18 +117,3 @@ def test_offsets_past_32_bits(ops, triton_device, dim):
         ]
 
     torch.testing.assert_close(run(*apart), run(*near))
-
-
-@pytest.mark.parametrize(("stride", "kept"), [(1, 7), (1, 16), (1, 29), (1, 64), (2, 13), (2, 32)])
-def test_the_timed_tiles(ops, triton_device, stride, kept):
-    """Half precision with these many channels takes them. A GPU gets enough to fill them."""
-    examples, inputs = (40, 272) if triton_device.type == "cuda" else (3, 20)
-    with triton_device:
-        layer = torch.nn.Conv2d(inputs, 70, 3, stride, 1).half()
-        x = torch.randn(examples, 7, 9, inputs).half().movedim(-1, 1)
-        grad, order = torch.randn_like(layer(x)), torch.randperm(70).int()
-    window = [stride] * 2, [1, 1], [1, 1]
-    found = ops.channel_backward(grad, order, kept, x, layer.weight.data, *window, [True] * 3)
-    grad[:, order[kept:]] = 0
-    for ours, wanted in zip(found, oracle.dense_gradients(layer, x, grad).values(), strict=True):
-        assert (ours - wanted).norm() < 1e-3 * wanted.norm()

@@ -6,10 +6,9 @@ from functools import partial
 import torch
 from torch import Tensor
 
-from regrad.kernels.cuda import by_position, channels_input, channels_weight
+from regrad.kernels.cuda import by_channel, by_position
 from regrad.kernels.cuda.geometry import Axis, Window, axes
 from regrad.kernels.cuda.packing import pack_channels, pack_positions
-from regrad.kernels.cuda.replay import aside
 from regrad.kernels.cuda.sums import sum_by_channel
 from regrad.kernels.cuda.tensors import (
     check_list,
@@ -40,12 +39,11 @@ def from_channels(
     if order is not None:
         check_list("order", order, channels, torch.int32, grad)
     packed = pack_channels(grad, order, kept)
-    for_input = partial(channels_input.input_gradient, packed, order, kept)
-    for_weight = partial(channels_weight.weight_gradient, packed, order, kept)
+    for_input = partial(by_channel.input_gradient, packed, order, kept)
+    for_weight = partial(by_channel.weight_gradient, packed, order, kept)
     found = _products(for_input, for_weight, x, weight, geometry, needs)
     if needs[2]:
-        with aside():
-            found.append(sum_by_channel(packed[:, :kept], grad.new_empty(channels), order))
+        found.append(sum_by_channel(packed[:, :kept], grad.new_empty(channels), order))
     return found
 
 
@@ -81,16 +79,16 @@ def _products(
     switch = torch.backends.cudnn.conv if x.dim() == 4 else torch.backends.cuda.matmul  # type: ignore[attr-defined]
     tf32 = switch.fp32_precision == "tf32"
     found = []
-    if needs[1]:  # first, so that dL/dx can run beside it
+    if needs[0]:
+        found.append(empty_gradient(x))
+        # Every tile of pixels reads the filters, so it pays to lay them out for that first.
+        rearrange = pixels_of(weight) > 1 and not is_channels_last(weight)
+        filters = empty_channels_last(weight).copy_(weight) if rearrange else weight
+        for_input(filters, geometry, tf32, found[-1])
+    if needs[1]:
         found.append(empty_gradient(weight))
         out = found[-1] if is_channels_last(found[-1]) else empty_channels_last(weight)
         for_weight(x, geometry, tf32, out)
         if out is not found[-1]:
             found[-1].copy_(out)
-    if needs[0]:
-        found.insert(0, empty_gradient(x))
-        # Every tile of pixels reads the filters, so it pays to lay them out for that first.
-        rearrange = pixels_of(weight) > 1 and not is_channels_last(weight)
-        filters = empty_channels_last(weight).copy_(weight) if rearrange else weight
-        for_input(filters, geometry, tf32, found[0])
     return found

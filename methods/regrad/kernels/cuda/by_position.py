@@ -11,9 +11,9 @@ import triton.language as tl
 from torch import Tensor
 
 from regrad.kernels.cuda import tiles
-from regrad.kernels.cuda.filters import finish_filters
 from regrad.kernels.cuda.geometry import Axis
 from regrad.kernels.cuda.replay import launch
+from regrad.kernels.cuda.sums import sum_by_channel
 from regrad.kernels.cuda.tensors import empty_channels_last, offsets, strided
 from regrad.kernels.cuda.tiles import cdiv
 
@@ -79,7 +79,7 @@ def weight_gradient(
         packed, positions, count, *strided(batch), parts, *axes, inputs, outputs, pitch, **tile
     )
     if splits > 1:
-        finish_filters(parts, None, outputs, out)
+        sum_by_channel(parts, out)
 
 
 @triton.jit

@@ -7,8 +7,6 @@ channel. An entry is the dL/dy of the window that lays that tap on that pixel, o
 import triton
 import triton.language as tl
 
-from regrad.kernels.cuda.tensors import offsets
-
 
 @triton.jit
 def _first_tap(phase: tl.tensor, AXIS: tl.constexpr) -> tl.tensor:
@@ -30,46 +28,14 @@ def phase_of(index: tl.tensor, Y: tl.constexpr, X: tl.constexpr, PITCH: tl.const
 
 
 @triton.jit
-def _place_of(row: tl.tensor, Y: tl.constexpr, X: tl.constexpr) -> tuple:
-    """A row's example, and its y and x among the pixels of the phase."""
-    unsigned = row.to(tl.uint32)  # which divides in fewer instructions
-    line = unsigned // X.phase_size
-    example = line // Y.phase_size
-    y, x = line - example * Y.phase_size, unsigned - line * X.phase_size
-    return example.to(tl.int32), y.to(tl.int32), x.to(tl.int32)
-
-
-@triton.jit
-def pixels_at(
-    row: tl.tensor,
-    rows: tl.tensor,
-    channel: tl.tensor,
-    strides: tl.tuple,
-    phase: tl.tuple,
-    Y: tl.constexpr,
-    X: tl.constexpr,
-    EVEN: tl.constexpr,
-    READ: tl.constexpr,
-) -> tuple:
-    """The offsets of rows × channels in x or dL/dx, and which rows exist, or else are `READ`.
-
-    With `EVEN`, each example begins one pixel's stride after the end of the one before.
-    """
-    HEIGHT: tl.constexpr = Y.reach if READ else Y.size
-    WIDTH: tl.constexpr = X.reach if READ else X.size
-    example, y, x = _place_of(row, Y, X)
-    y, x = y * Y.stride + phase[0], x * X.stride + phase[1]
-    inside = row < rows
-    if Y.phase_size * Y.stride > HEIGHT or X.phase_size * X.stride > WIDTH:
-        inside &= (y < HEIGHT) & (x < WIDTH)
-    # The forms without y and x let the compiler see that neighbouring rows are so in memory.
-    if EVEN:
-        pixel = row if Y.stride * X.stride == 1 else (example * Y.size + y) * X.size + x
-        example = tl.zeros_like(row)
-    else:
-        pixel = row % (Y.size * X.size) if Y.stride * X.stride == 1 else y * X.size + x
-        example = row // (Y.phase_size * X.phase_size)
-    return offsets(strides, example[:, None], channel[None, :], pixel[:, None]), inside[:, None]
+def pixel_of(row: tl.tensor, phase: tl.tuple, Y: tl.constexpr, X: tl.constexpr) -> tuple:
+    """A row's example, its y and x in the input, and its index among the example's pixels."""
+    within = row % (Y.phase_size * X.phase_size)
+    y = within // X.phase_size * Y.stride + phase[0]
+    x = within % X.phase_size * X.stride + phase[1]
+    # The first form lets the compiler see that neighbouring rows are neighbours in memory.
+    pixel = within if Y.stride * X.stride == 1 else y * X.size + x
+    return row // (Y.phase_size * X.phase_size), y, x, pixel
 
 
 @triton.jit
@@ -98,13 +64,10 @@ def load_tile(
     down = (phase[0] + Y.padding - tap_y * Y.dilation) // Y.stride
     right = (phase[1] + X.padding - tap_x * X.dilation) // X.stride
     shift = (down * X.outputs + right).to(tl.int64) * PITCH + slot
-    example, y, x = _place_of(row, Y, X)
-    if Y.phase_size == Y.outputs and X.phase_size == X.outputs:
-        origin = row.to(tl.int64) * PITCH
-    else:
-        origin = ((example.to(tl.int64) * Y.outputs + y) * X.outputs + x) * PITCH
-    # Without its sign, what lies before the start is past the end.
-    inside = (y[:, None] + down[None, :]).to(tl.uint32) < Y.outputs
-    inside &= (x[:, None] + right[None, :]).to(tl.uint32) < X.outputs
+    y, x = row // X.phase_size % Y.phase_size, row % X.phase_size
+    example = row // (Y.phase_size * X.phase_size)
+    origin = ((example.to(tl.int64) * Y.outputs + y) * X.outputs + x) * PITCH
+    y, x = y[:, None] + down[None, :], x[:, None] + right[None, :]
+    inside = (y >= 0) & (y < Y.outputs) & (x >= 0) & (x < X.outputs)
     mask = inside & (row < rows)[:, None] & exists[None, :]
     return tl.load(packed + origin[:, None] + shift[None, :], mask, 0)

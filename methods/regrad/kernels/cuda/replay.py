@@ -5,10 +5,9 @@ from its arguments' shapes, so the first call writes them down, and later calls 
 fill in addresses. A call that also needs one of torch's own kernels is never repeated this way.
 """
 
-from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager
+from collections.abc import Callable, Sequence
 from contextvars import ContextVar
-from functools import cache, lru_cache, partial, wraps
+from functools import lru_cache, partial, wraps
 from typing import Any, NamedTuple
 
 import torch
@@ -28,7 +27,6 @@ class _Launch(NamedTuple):
     run: Callable[..., None]
     arguments: list[Any]
     addresses: list[tuple[int, int, int]]  # (which argument, in which block, at which offset)
-    aside: bool
 
 
 class _Script(NamedTuple):
@@ -43,17 +41,11 @@ class _Script(NamedTuple):
         results, scratch = [allocate() for allocate in self.results], self.scratch()
         blocks = [tensor.data_ptr() for tensor in (*tensors, *results, scratch)]
         stream = _current_stream(scratch.device)
-        side = None
-        for run, arguments, addresses, aside in self.launches:
+        for run, arguments, addresses in self.launches:
             arguments = arguments.copy()
             for place, block, offset in addresses:
                 arguments[place] = blocks[block] + offset
-            # Outside a graph, a second stream costs the host more time than it saves the GPU.
-            if aside and not side and scratch.is_cuda and torch.cuda.is_current_stream_capturing():
-                (side := _side_stream(scratch.device)).wait_stream(torch.cuda.current_stream())
-            run(*arguments, stream=side.cuda_stream if aside and side else stream)
-        if side:
-            torch.cuda.current_stream().wait_stream(side)
+            run(*arguments, stream=stream)
         return results[0] if self.alone else tuple(results)
 
 
@@ -61,8 +53,8 @@ class _Recording(TorchDispatchMode):
     def __init__(self) -> None:
         super().__init__()
         self.allocated: list[Tensor] = []  # kept alive, so that no two share an address
-        self.launches: list[tuple[Callable[..., None], list[Any], bool]] = []
-        self.complete, self.aside = True, False
+        self.launches: list[tuple[Callable[..., None], list[Any]]] = []
+        self.complete = True
 
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         result = func(*args, **kwargs or {})
@@ -95,9 +87,8 @@ class _Recording(TorchDispatchMode):
                 run,
                 [None if isinstance(each, Tensor) else each for each in given],
                 [(i, *address(each)) for i, each in enumerate(given) if isinstance(each, Tensor)],
-                aside,
             )
-            for run, given, aside in self.launches
+            for run, given in self.launches
         ]
         empty = partial(partial, torch.empty_strided, device=tensors[0].device)
         allocations = [empty(each.shape, each.stride(), dtype=each.dtype) for each in results]
@@ -118,19 +109,10 @@ def launch(kernel: Any, programs: int, splits: int = 1) -> Callable[..., None]:
         if compiled is None:  # Triton's interpreter
             recording.complete = False
         else:
-            given = [*args, *(kwargs[name] for name in kernel.arg_names[len(args) :])]
-            recording.launches.append((compiled[programs, splits, 1], given, recording.aside))
+            named = [kwargs[name] for name in kernel.arg_names[len(args) :]]
+            recording.launches.append((compiled[programs, splits, 1], [*args, *named]))
 
     return run
-
-
-@contextmanager
-def aside() -> Iterator[None]:
-    """Launches that may run beside all of the op's others from the first of them on."""
-    recording = _RECORDING.get() or _Recording()
-    recording.aside = True
-    yield
-    recording.aside = False
 
 
 def replayed(op: Callable[..., Results]) -> Callable[..., Results]:
@@ -183,11 +165,6 @@ def _switches() -> tuple[object, ...]:
 
 def _current_stream(device: torch.device) -> int:
     return torch._C._cuda_getCurrentRawStream(device.index)  # as Triton does
-
-
-@cache
-def _side_stream(device: torch.device) -> torch.cuda.Stream:
-    return torch.cuda.Stream(device, priority=-1)
 
 
 def _memory(tensor: Tensor) -> int:

@@ -1,4 +1,4 @@
-"""Sums over positions: the channels' sizes, and dL/db.
+"""Sums over positions: the channels' sizes, dL/db, and the parts of a split dL/dW.
 
 They are in float64, and in one order for all channels, so that equal channels tie.
 """
@@ -15,9 +15,12 @@ from regrad.kernels.cuda.tiles import cdiv, fitted
 
 
 def sum_by_channel(
-    source: Tensor, out: Tensor, order: Tensor | None = None, absolute: bool = False
+    source: Tensor, out: Tensor, order: Tensor | None = None, width: int = 1, absolute: bool = False
 ) -> Tensor:
-    """Write each channel's sum to `out`. With `order`, its channels past the source's get 0."""
+    """Write each channel's sum to `out`; with `order`, the i-th `width` of them to row order[i].
+
+    With a `width` of 1, the rest of `order` gets zeros.
+    """
     rows, columns = positions_of(source), source.shape[1]
     entries = tiles.STREAMED * 2 // source.element_size()
     # A large tensor is read in whole cache lines; a small one is spread over more programs.
@@ -26,7 +29,7 @@ def sum_by_channel(
     programs = cdiv(columns, breadth)
     splits = tiles.splits(source.device, programs, cdiv(rows, height))
     target = out if splits == 1 else source.new_empty((splits, columns), dtype=torch.float64)
-    written = out.numel() if splits == 1 else columns
+    written = out.numel() if splits == width == 1 else columns
     launch(_sum, cdiv(written, breadth), splits)(
         *strided(source),
         rows,
@@ -34,13 +37,14 @@ def sum_by_channel(
         written,
         target,
         order if splits == 1 else None,
+        WIDTH=width,
         PIXELS=pixels_of(source),
         ABSOLUTE=absolute,
         ROWS=height,
         COLUMNS=breadth,
         num_warps=8,
     )
-    return out if splits == 1 else sum_by_channel(target, out, order)
+    return out if splits == 1 else sum_by_channel(target, out, order, width)
 
 
 @triton.jit(do_not_specialize=["rows"])
@@ -52,6 +56,7 @@ def _sum(
     written: tl.tensor,
     out: tl.tensor,
     order: tl.tensor,
+    WIDTH: tl.constexpr,
     PIXELS: tl.constexpr,
     ABSOLUTE: tl.constexpr,
     ROWS: tl.constexpr,
@@ -71,5 +76,9 @@ def _sum(
     total = tl.sum(totals, 0)
     if out.dtype.element_ty != tl.float64:
         total = total.to(tl.float32)
-    place = split * columns + column if order is None else tl.load(order + column, column < written)
+    if order is None:
+        place = split * columns + column
+    else:
+        place = tl.load(order + column // WIDTH, column < written, 0).to(tl.int64) * WIDTH
+        place += column % WIDTH
     tl.store(out + place, total, column < written)

@@ -54,11 +54,6 @@ def strided(tensor: Tensor) -> tuple[Tensor, tuple[int, ...]]:
     return flat, tuple(s if n > 1 else 0 for n, s in zip(flat.shape, flat.stride(), strict=True))
 
 
-def is_even(strides: tuple[int, ...], pixels: int) -> bool:
-    """Whether the examples' pixels follow each other as those of one long example would."""
-    return strides[0] == pixels * strides[2] > 0
-
-
 def is_channels_last(tensor: Tensor) -> bool:
     return tensor.movedim(1, -1).is_contiguous()
 

@@ -1,13 +1,10 @@
-"""Tile sizes: from `timed_tiles` where it has them, and else from the hardware's limits."""
+"""Every choice of tile size. They follow from the hardware's limits, and are not tuned."""
 
-from collections.abc import Mapping
 from functools import cache
 from typing import Any
 
 import torch
 from torch import Tensor
-
-from regrad.kernels.cuda.timed_tiles import Timed
 
 # A product's tile. Three stages of it take 96 KiB, so two programs share an H100's multiprocessor
 # and one fits the smallest GPU that is supported.
@@ -28,16 +25,16 @@ def fitted(size: int, largest: int, smallest: int = 1) -> int:
 
 
 @cache
-def resident_programs(device: torch.device, at_once: int = 2) -> int:
-    """How many programs fill the device, with `at_once` on each multiprocessor."""
+def resident_programs(device: torch.device) -> int:
+    """How many programs it takes to fill the device."""
     if device.type != "cuda":
         return _INTERPRETED_PROGRAMS
-    return at_once * torch.cuda.get_device_properties(device).multi_processor_count
+    return 2 * torch.cuda.get_device_properties(device).multi_processor_count
 
 
-def splits(device: torch.device, programs: int, steps: int, at_once: int = 2) -> int:
+def splits(device: torch.device, programs: int, steps: int) -> int:
     """Into how many parts to cut a sum of `steps` tiles, which `programs` programs compute."""
-    return max(1, min(resident_programs(device, at_once) // programs, steps // SHORTEST_SPLIT))
+    return max(1, min(resident_programs(device) // programs, steps // SHORTEST_SPLIT))
 
 
 def product(
@@ -59,24 +56,3 @@ def product(
         # Triton shares the stages out between a load of indices and the load that they steer.
         "num_stages": 2 * STAGES - 1 if indirect else STAGES,
     }
-
-
-@cache
-def takes_timed_tiles(device: torch.device) -> bool:
-    """They need a Hopper's shared memory. The interpreter takes them so that they are tested."""
-    return device.type != "cuda" or torch.cuda.get_device_capability(device)[0] == 9
-
-
-def timed(
-    table: Mapping[tuple[int, int], Timed], packed: Tensor, taps: int, rows: int, columns: int
-) -> tuple[dict[str, Any], Timed] | None:
-    """The launch settings that were fastest for these taps and the nearest number of channels."""
-    pitch = packed.shape[1]
-    near = [other for kind, other in table if kind == taps and other / 2 < pitch <= other]
-    if not (near and packed.element_size() == 2 and takes_timed_tiles(packed.device)):
-        return None
-    tile = table[taps, near[0]]
-    m, n = fitted(rows, tile.m, SMALLEST), fitted(columns, tile.n, SMALLEST)
-    warps = tile.warps if (m, n) == (tile.m, tile.n) else 4
-    sizes = {"PRECISION": "ieee", "M": m, "N": n, "K": tile.k}
-    return sizes | {"num_warps": warps, "num_stages": tile.stages}, tile
