@@ -32,7 +32,7 @@ class _Launch(NamedTuple):
 class _Script(NamedTuple):
     """Its blocks of memory are the op's tensors, then its results, then one for all scratch."""
 
-    results: list[Callable[[], Tensor]]
+    results: Sequence[Callable[[], Tensor]]
     scratch: Callable[[], Tensor]
     launches: list[_Launch]
     alone: bool  # the result is one tensor, not a sequence
