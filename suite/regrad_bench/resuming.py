@@ -11,7 +11,7 @@ from pathlib import Path
 from filelock import FileLock, Timeout
 
 from regrad_bench.errors import UserError
-from regrad_bench.jobs import Job
+from regrad_bench.jobs import MEASURES, Job
 from regrad_bench.records import RECORDS_FILE, Record, read_lines
 
 LOCK_FILE = ".lock"
@@ -119,8 +119,7 @@ def _is_finished(record: Record) -> bool:
 
 
 def _measures_of(record: Record) -> frozenset[str]:
-    names = ("speed", "memory", "accuracy", "transfer")
-    return frozenset(name for name in names if getattr(record, name))
+    return frozenset(name for name in MEASURES if getattr(record, name))
 
 
 def _clear_leftovers(folder: Path) -> None:

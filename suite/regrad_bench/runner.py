@@ -10,10 +10,8 @@ from regrad_bench.errors import UserError
 from regrad_bench.jobs import Job
 from regrad_bench.options import Options
 from regrad_bench.records import RECORDS_FILE, Environment, Record
-from regrad_bench.tasks import Tasks, without_paths
+from regrad_bench.tasks import Tasks
 from regrad_bench.worker import Worker, WorkerDied
-
-__all__ = ["LATEST", "Worker", "claim_folder", "run_jobs", "without_paths"]
 
 LATEST = Path("results", "latest")
 

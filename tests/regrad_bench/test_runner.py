@@ -8,7 +8,8 @@ import regrad
 from regrad_bench import cell, layouts
 from regrad_bench.errors import UserError
 from regrad_bench.measure import accuracy
-from regrad_bench.runner import claim_folder, run_jobs, without_paths
+from regrad_bench.runner import claim_folder, run_jobs
+from regrad_bench.tasks import without_paths
 
 
 class Fatal(str):

@@ -30,7 +30,7 @@ def gradients_by_pick(
 ) -> Gradients:
     """Run once for the picks for dL/dx and dL/dW if they are one, else once for each."""
     assert call.rule is not None
-    exact_bias = needs.bias and call.rule.treats_bias_apart
+    exact_bias = needs.bias and call.exact_bias
     if exact_bias:
         needs = Needs(needs.input, needs.weight, False)
     if picks[0] is picks[1]:
