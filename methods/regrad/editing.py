@@ -10,10 +10,11 @@ from torch.autograd.graph import GradientEdge, get_gradient_edge
 
 from regrad.edited_call import CallCounter, EditedCall, Edits
 from regrad.errors import Unsupported
-from regrad.invocation import Invocation, StockInvocation, swapped, tensors_in
+from regrad.invocation import Invocation, StockInvocation
 from regrad.layers import label
 from regrad.methods.base import Method
 from regrad.methods.taps import tap_in_place
+from regrad.nested import swapped, tensors_in
 
 
 def run_edited(

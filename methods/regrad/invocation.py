@@ -8,12 +8,12 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 from torch.nn.utils import parametrize
-from torch.utils._pytree import tree_leaves, tree_map_only
+from torch.utils._pytree import tree_leaves
 
 from regrad.errors import Unsupported
 from regrad.intercept import Caught, intercept, stock_call
 from regrad.layers import label
-from regrad.nested import tensors_by_path
+from regrad.nested import swapped, tensors_by_path, tensors_in
 
 LinearMap = Callable[[Caught], Tensor]
 Replace = Callable[[Tensor], Tensor]
@@ -158,22 +158,6 @@ class StockInvocation(Invocation):
         assert weight is not None
         caught = stock_call(self.layer, self._args[0], weight, self.parameter("bias"))
         return linear_map(caught) if linear_map else caught.run()
-
-
-def tensors_in(structure: Any) -> list[Tensor]:
-    """Each tensor in nested tuples, lists and dicts, once."""
-    if isinstance(structure, Tensor):
-        return [structure]
-    return list({id(x): x for x in tree_leaves(structure) if isinstance(x, Tensor)}.values())
-
-
-def swapped(structure: Any, old: Tensor, new: Tensor) -> Any:
-    """With `new` in place of `old`. A structure that does not hold it stays the same object."""
-    if structure is old:
-        return new
-    if not any(tensor is old for tensor in tensors_in(structure)):
-        return structure
-    return tree_map_only(Tensor, lambda tensor: new if tensor is old else tensor, structure)
 
 
 def version(tensor: Tensor) -> int | None:

@@ -1,9 +1,11 @@
-"""Find the tensors in what a layer takes and returns."""
+"""Find and replace the tensors in what a layer takes and returns."""
 
 from collections.abc import Iterator, Mapping
 from dataclasses import fields, is_dataclass
+from typing import Any
 
 from torch import Tensor
+from torch.utils._pytree import tree_leaves, tree_map_only
 
 
 def tensors_by_path(value: object, path: str) -> Iterator[tuple[str, Tensor]]:
@@ -19,3 +21,19 @@ def tensors_by_path(value: object, path: str) -> Iterator[tuple[str, Tensor]]:
     elif is_dataclass(value) and not isinstance(value, type):
         for field in fields(value):
             yield from tensors_by_path(getattr(value, field.name, None), f"{path}.{field.name}")
+
+
+def tensors_in(structure: Any) -> list[Tensor]:
+    """Each tensor in nested tuples, lists and dicts, once."""
+    if isinstance(structure, Tensor):
+        return [structure]
+    return list({id(x): x for x in tree_leaves(structure) if isinstance(x, Tensor)}.values())
+
+
+def swapped(structure: Any, old: Tensor, new: Tensor) -> Any:
+    """With `new` in place of `old`. A structure that does not hold it stays the same object."""
+    if structure is old:
+        return new
+    if not any(tensor is old for tensor in tensors_in(structure)):
+        return structure
+    return tree_map_only(Tensor, lambda tensor: new if tensor is old else tensor, structure)

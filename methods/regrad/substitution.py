@@ -7,8 +7,9 @@ from typing import Any
 from torch import Tensor
 
 from regrad.errors import Unsupported
-from regrad.invocation import Invocation, swapped, tensors_in
+from regrad.invocation import Invocation
 from regrad.layers import label
+from regrad.nested import swapped, tensors_in
 from regrad.rules.base import SubstituteRule
 
 

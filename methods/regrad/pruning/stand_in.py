@@ -15,9 +15,10 @@ from torch.nn import functional as F
 from torch.overrides import TorchFunctionMode
 from torch.utils._pytree import tree_leaves
 
+from regrad.copies import call_on_copies, same_randomness
 from regrad.errors import Unsupported
+from regrad.nested import tensors_in
 from regrad.pruning.cuts import ChannelNorm
-from regrad.verification.recording import call_on_copies, same_randomness, tensors_in
 
 Inputs = tuple[tuple[Any, ...], dict[str, Any]]  # args and kwargs
 

@@ -13,9 +13,9 @@ from torch.utils._pytree import tree_map_only
 from torch_pruning.dependency import index_mapping
 
 from regrad.errors import Unsupported
+from regrad.nested import tensors_in
 from regrad.pruning.cuts import RESIZABLE, Convolution, has_shared_slope, mixes_channels
 from regrad.pruning.stand_in import Inputs, Steady, run, stand_in
-from regrad.verification.recording import tensors_in
 
 
 class Boundary(nn.Module):

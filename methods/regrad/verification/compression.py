@@ -13,10 +13,10 @@ from torch import Tensor
 from regrad.compression.graph import Node
 from regrad.compression.packed import Packed
 from regrad.compression.saved import Saved
+from regrad.copies import same_randomness
 from regrad.handle import Handle
 from regrad.kernels.packing import stock
 from regrad.verification.distance import Step
-from regrad.verification.recording import same_randomness
 from regrad.verification.report import Finding
 from regrad.verification.rounding import storage_problem
 from regrad.verification.tolerance import relative_error, tolerance

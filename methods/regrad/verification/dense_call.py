@@ -7,14 +7,9 @@ from typing import Any, NamedTuple
 from torch import Tensor, nn
 from torch.nn.utils import parametrize
 
-from regrad.invocation import tensors_in
-from regrad.verification.recording import (
-    LayerCall,
-    call_on_copies,
-    detached,
-    independent_copy,
-    main_output,
-)
+from regrad.copies import call_on_copies, detached, independent_copy
+from regrad.nested import tensors_in
+from regrad.verification.recording import LayerCall, main_output
 from regrad.verification.replay import Operands, wanted_tensors
 
 

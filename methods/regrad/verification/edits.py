@@ -13,13 +13,14 @@ from torch import Tensor, nn
 from torch.autograd.graph import GradientEdge, get_gradient_edge
 
 from regrad.context import Context
+from regrad.copies import independent_copy, same_randomness
 from regrad.errors import Unsupported
 from regrad.handle import Handle
 from regrad.layers import is_stock
 from regrad.rules.base import GRADIENTS, EditRule
 from regrad.rules.mask import Mask
 from regrad.verification.dense_call import dense_call
-from regrad.verification.recording import LayerCall, independent_copy, same_randomness
+from regrad.verification.recording import LayerCall
 from regrad.verification.replay import Operands, Results, Verdict, compare, replay, results_of
 
 _GIVEN = "the gradient that the rule is given"

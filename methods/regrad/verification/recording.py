@@ -1,6 +1,5 @@
 """Run a model once, and keep what went into each layer and the gradient that came back."""
 
-import copy
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass
@@ -9,10 +8,10 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
-from torch.utils._pytree import tree_map_only
 
+from regrad.copies import detached, same_randomness
 from regrad.handle import Handle
-from regrad.invocation import swapped, tensors_in
+from regrad.nested import swapped, tensors_in
 
 
 @dataclass
@@ -30,40 +29,9 @@ class LayerCall:
                 self.grad = self.like_output().normal_()
 
 
-def independent_copy(model: nn.Module) -> nn.Module:
-    """A deep copy, also of layers whose weight a hook computes (`torch.nn.utils.prune`)."""
-    computed = {
-        id(value): value.detach().clone()
-        for module in model.modules()
-        for value in vars(module).values()
-        if isinstance(value, Tensor) and not value.is_leaf
-    }
-    return copy.deepcopy(model, computed)
-
-
-def detached(inputs: Any, convert: Callable[[Tensor], Tensor] = torch.clone) -> Any:
-    """The same structure with new leaves, which need a gradient where the old tensors did."""
-    return tree_map_only(
-        Tensor, lambda t: convert(t.detach()).requires_grad_(t.requires_grad), inputs
-    )
-
-
 def main_output(output: Any) -> Tensor | None:
     """What the check follows of a layer's output: its first floating-point tensor."""
     return next((tensor for tensor in tensors_in(output) if tensor.is_floating_point()), None)
-
-
-def call_on_copies(module: nn.Module, inputs: Any) -> Any:
-    """Call with `(args, kwargs)`, cloned because the module may work in place."""
-    args, kwargs = tree_map_only(Tensor, torch.clone, inputs)
-    return module(*args, **kwargs)
-
-
-@contextmanager
-def same_randomness() -> Iterator[None]:
-    """A block after which the random state is as before, so the next draws the same numbers."""
-    with torch.random.fork_rng(range(torch.cuda.device_count() * torch.cuda.is_initialized())):
-        yield
 
 
 @contextmanager

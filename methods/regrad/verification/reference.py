@@ -7,11 +7,11 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from regrad.copies import call_on_copies
 from regrad.intercept import Caught, intercept
 from regrad.layers import as_batch
 from regrad.rules.base import GradientRule, Pick, Rule, Selection, WeightRule
 from regrad.verification.dense_call import float64_copies
-from regrad.verification.recording import call_on_copies
 from regrad.verification.replay import OUTPUT, Operands, Results, wanted_tensors
 
 

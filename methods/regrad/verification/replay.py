@@ -9,17 +9,12 @@ import torch
 from torch import Tensor, nn
 
 from regrad.attachment import Attachment
+from regrad.copies import call_on_copies, detached, same_randomness
 from regrad.handle import Handle
-from regrad.invocation import tensors_in
 from regrad.layers import is_stock
 from regrad.methods.base import Observer
-from regrad.verification.recording import (
-    LayerCall,
-    call_on_copies,
-    detached,
-    main_output,
-    same_randomness,
-)
+from regrad.nested import tensors_in
+from regrad.verification.recording import LayerCall, main_output
 from regrad.verification.tolerance import relative_error, tolerance
 
 OUTPUT = "the output"

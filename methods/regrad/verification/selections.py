@@ -7,11 +7,12 @@ from typing import NamedTuple
 from torch import Tensor, nn
 
 from regrad.attachment import Attachment
+from regrad.copies import independent_copy, same_randomness
 from regrad.handle import Handle
 from regrad.layers import as_batch, is_stock
 from regrad.rules.base import GradientRule, Selection, WeightRule
 from regrad.verification import bias
-from regrad.verification.recording import LayerCall, independent_copy, same_randomness
+from regrad.verification.recording import LayerCall
 from regrad.verification.reference import Reference
 from regrad.verification.replay import Results, Verdict, compare, need_input_gradients, replay
 

@@ -5,10 +5,11 @@ from copy import copy
 import torch
 from torch import Tensor, nn
 
+from regrad.copies import independent_copy, same_randomness
 from regrad.handle import Handle
 from regrad.rules import Stop, StraightThrough
 from regrad.verification.dense_call import dense_call
-from regrad.verification.recording import LayerCall, independent_copy, same_randomness
+from regrad.verification.recording import LayerCall
 from regrad.verification.replay import (
     OUTPUT,
     Operands,

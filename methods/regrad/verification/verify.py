@@ -9,22 +9,16 @@ import torch
 from torch import Tensor, nn
 from torch.utils._pytree import tree_map_only
 
+from regrad.copies import call_on_copies, detached, independent_copy, same_randomness
 from regrad.handle import Handle, apply, layers_for
-from regrad.invocation import tensors_in
 from regrad.layers import Layers
+from regrad.nested import tensors_in
 from regrad.rules import CompressSaved, Stop, StraightThrough
 from regrad.rules.base import EditRule, GradientRule, Rule, SubstituteRule, WeightRule
 from regrad.verification.compression import check_compression
 from regrad.verification.distance import Step, alternate_signs, distance, whole_cosine
 from regrad.verification.edits import check_edit
-from regrad.verification.recording import (
-    LayerCall,
-    call_on_copies,
-    detached,
-    independent_copy,
-    record_calls,
-    same_randomness,
-)
+from regrad.verification.recording import LayerCall, record_calls
 from regrad.verification.replay import Verdict
 from regrad.verification.report import Finding, LayerCheck, Report
 from regrad.verification.selections import check_selection
