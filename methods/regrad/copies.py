@@ -7,7 +7,8 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
-from torch.utils._pytree import tree_map_only
+
+from regrad.nested import map_tensors
 
 
 def independent_copy(model: nn.Module) -> nn.Module:
@@ -23,14 +24,12 @@ def independent_copy(model: nn.Module) -> nn.Module:
 
 def detached(inputs: Any, convert: Callable[[Tensor], Tensor] = torch.clone) -> Any:
     """The same structure with new leaves, which need a gradient where the old tensors did."""
-    return tree_map_only(
-        Tensor, lambda t: convert(t.detach()).requires_grad_(t.requires_grad), inputs
-    )
+    return map_tensors(lambda t: convert(t.detach()).requires_grad_(t.requires_grad), inputs)
 
 
 def call_on_copies(module: nn.Module, inputs: Any) -> Any:
     """Call with `(args, kwargs)`, cloned because the module may work in place."""
-    args, kwargs = tree_map_only(Tensor, torch.clone, inputs)
+    args, kwargs = map_tensors(torch.clone, inputs)
     return module(*args, **kwargs)
 
 

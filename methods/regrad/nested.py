@@ -1,6 +1,6 @@
 """Find and replace the tensors in what a layer takes and returns."""
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from dataclasses import fields, is_dataclass
 from typing import Any
 
@@ -37,3 +37,9 @@ def swapped(structure: Any, old: Tensor, new: Tensor) -> Any:
     if not any(tensor is old for tensor in tensors_in(structure)):
         return structure
     return tree_map_only(Tensor, lambda tensor: new if tensor is old else tensor, structure)
+
+
+def map_tensors(fn: Callable[[Tensor], Tensor], structure: Any) -> Any:
+    """With `fn` of each tensor. One that stands in several places, as in attention, stays one."""
+    mapped = {id(tensor): fn(tensor) for tensor in tensors_in(structure)}
+    return tree_map_only(Tensor, lambda tensor: mapped[id(tensor)], structure)

@@ -13,7 +13,7 @@ from torch.utils._pytree import tree_map_only
 from torch_pruning.dependency import index_mapping
 
 from regrad.errors import Unsupported
-from regrad.nested import tensors_in
+from regrad.nested import map_tensors, tensors_in
 from regrad.pruning.cuts import RESIZABLE, Convolution, has_shared_slope, mixes_channels
 from regrad.pruning.stand_in import Inputs, Steady, run, stand_in
 
@@ -144,7 +144,7 @@ class Trace:
         def mark(tensor: Tensor) -> Tensor:
             return next(starts)(tensor.detach().clone().requires_grad_(tensor.is_floating_point()))
 
-        inputs = tree_map_only(Tensor, mark, self._inputs)
+        inputs = map_tensors(mark, self._inputs)
         outputs = [
             end(tensor)
             for training, ends in self._ends.items()

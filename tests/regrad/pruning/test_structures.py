@@ -199,6 +199,9 @@ def test_a_model_may_take_several_inputs(example):
     model = Pair(nn.Linear(3, 8), nn.Linear(5, 8), nn.Linear(8, 2))
     regrad.prune_filters(model, example(torch.randn(2, 3), torch.randn(2, 5)), 0.5)
     assert [layer.weight.shape for layer in model] == [(4, 3), (4, 5), (2, 4)]
+    model, x = Pair(nn.Linear(3, 8), nn.Linear(3, 8), nn.Linear(8, 2)), torch.randn(2, 3)
+    regrad.prune_filters(model, example(x, x), 0.5)
+    assert [layer.weight.shape for layer in model] == [(4, 3), (4, 3), (2, 4)]
 
 
 @pytest.mark.filterwarnings("error::RuntimeWarning")  # attention never calls its last layer

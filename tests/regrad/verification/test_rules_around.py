@@ -43,6 +43,12 @@ def test_any_module_passes_with_functions_that_jump_or_draw(rule):
     assert len(report.layers) == 4
 
 
+def test_a_tensor_that_a_layer_takes_three_times_is_replayed_as_one():
+    block, rule = nn.TransformerEncoderLayer(6, 2, 8), Mask(torch.rand(6), "grad_input")
+    report = regrad.verify(block, rule, X[0].clone().requires_grad_(), "self_attn")
+    assert report.ok, report
+
+
 def test_a_layer_that_the_rule_cuts_off_is_still_checked():
     model = nn.Sequential(nn.Linear(6, 6, bias=False), nn.Linear(6, 6))
     assert [layer.name for layer in regrad.verify(model, Stop("weight"), X).layers] == ["0", "1"]
