@@ -34,6 +34,7 @@ _CHECKS: dict[type[Rule], Callable[[Handle, nn.Module, LayerCall], Verdict]] = {
 }
 
 
+@torch.inference_mode(False)
 @torch.enable_grad()
 def verify(
     model: nn.Module,

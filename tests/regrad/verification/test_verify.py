@@ -115,6 +115,13 @@ def test_the_model_and_the_random_state_are_left_alone():
     assert all(parameter.grad is None for parameter in model.parameters())
 
 
+@pytest.mark.parametrize("mode", [torch.no_grad, torch.inference_mode])
+def test_it_runs_where_gradients_are_off(mode):
+    model = network()
+    with mode():
+        assert regrad.verify(model, TopK(keep=0.2), X.clone()).ok
+
+
 def test_nan_never_passes():
     assert not regrad.verify(nn.Linear(2, 2), TopK(k=1), torch.tensor([[1, math.nan]])).ok
 
