@@ -208,6 +208,8 @@ class Attachment:
         self._plan = Plan(active) if active else None
         self._no_grad_plan = Plan(always) if always else None
         self._chosen_for = None
+        if self._plan and self._plan.method != "auto":  # a compiled call does not choose again
+            self.choice = Choice.by_name(self._plan.method)
 
         if self._slow_path:
             self._slow_path.remove()

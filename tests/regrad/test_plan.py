@@ -67,3 +67,13 @@ def test_the_method_follows_the_rules_that_remain():
         assert mask.methods == {"": "fused_cpu"}
     layer(torch.ones(32))
     assert mask.methods == {"": "function"}
+
+
+def test_a_named_method_is_back_as_soon_as_its_rule_resumes():
+    layer = nn.Linear(4, 4)
+    named = regrad.apply(layer, TopK(k=1), method="fused_cpu")
+    named.pause()
+    with regrad.apply(layer, Mask(torch.ones(1))):
+        layer(torch.ones(4))
+    named.resume()
+    assert named.methods == {"": "fused_cpu"}

@@ -31,12 +31,16 @@ class Choice(NamedTuple):
     method: str
     reason: str
 
+    @staticmethod
+    def by_name(method: str) -> "Choice":
+        return Choice(method, "asked for by name")
+
 
 def choose(name: str, job: Job, asked: str) -> Choice:
     """The method asked for, or under "auto" the first in order of speed that can do the job."""
     if job.dtype.is_complex:
         raise Unsupported(f"layer {label(name)!r}: no method takes complex numbers")
-    ranked = _by_speed(job) if asked == "auto" else [Choice(asked, "asked for by name")]
+    ranked = _by_speed(job) if asked == "auto" else [Choice.by_name(asked)]
     refusal = None
     for method, reason in ranked:
         passed_over, refusal = refusal, METHODS[method].why_not(job)

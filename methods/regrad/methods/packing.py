@@ -21,7 +21,7 @@ class Packing:
 
     def __init__(self, name: str, layer: nn.Module, asked: str) -> None:
         self._name, self._asked = label(name), asked
-        self.choice = Choice(asked, "asked for by name")
+        self.choice = Choice.by_name(asked)
         parameter = next(layer.parameters(), None)
         if parameter is not None or asked != "fused_cuda":  # else only a call tells the device
             self.choice = self._choose(torch.empty(0) if parameter is None else parameter)
@@ -42,7 +42,7 @@ class Packing:
                     f"{self._asked} cannot do CompressSaved on layer {self._name!r}: {refusal}. "
                     "Use saved_tensors"
                 )
-            return Choice(self._asked, "asked for by name")
+            return Choice.by_name(self._asked)
         # The Triton kernels have not been timed, so they must be asked for.
         if not (refusal := _refusal("fused_cpu", tensor)):
             return Choice("fused_cpu", "packs and unpacks in one pass each")
