@@ -149,6 +149,8 @@ class Attachment:
         if self._chosen_for is None and plan is self._plan:
             self.choice, self._chosen_for = plan.choose(self.layer, stock), ()
 
+        if not stock:
+            call.copy_if_in_place(new_values=any(rule.on == "output" for rule in plan.substitutes))
         substitute_operands(plan.substitutes, call)
         if plan.edits:
             assert self.choice
@@ -158,7 +160,9 @@ class Attachment:
             output = run_edited(plan.edits, call, run, method, self._counter, untouched)
         else:
             output = self._inside(plan, call, stock, mask)
-        return substitute_output(plan.substitutes, call, output)
+        output = substitute_output(plan.substitutes, call, output)
+        call.write_back(output)
+        return output
 
     def _inside(self, plan: Plan, call: Invocation, stock: bool, mask: Tensor | None) -> Any:
         """The layer's own work, under the rules that a method computes."""

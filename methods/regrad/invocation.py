@@ -38,6 +38,7 @@ class Invocation:
         self._parameters: dict[str, Tensor | None] = {}
         self._replaced: set[str] = set()
         self._copies: list[tuple[Tensor, Tensor, int | None]] = []  # original, copy, its version
+        self._returned: Any = None
 
     def inputs(self) -> list[Tensor]:
         return tensors_in((self._args, self._kwargs))
@@ -72,6 +73,12 @@ class Invocation:
         self._args = tuple(swapped(arg, tensor, copy) for arg in self._args)
         self._kwargs = {key: swapped(arg, tensor, copy) for key, arg in self._kwargs.items()}
         return copy
+
+    def copy_if_in_place(self, new_values: bool) -> None:
+        """Give an in-place module a copy where no hook can do: on a view, or for other values."""
+        for tensor in self.inputs() if self._in_place else ():
+            if new_values or tensor._is_view():
+                self.replace_input(tensor, lambda same: same)
 
     def wrote(self, output: object) -> bool:
         """Whether the output is an input, changed in place. Its caller may ignore the result.
@@ -109,10 +116,23 @@ class Invocation:
                 f"layer {label(self.name)!r} changes a list or dict that it is given, and under "
                 "this rule it gets a copy of it. Choose a layer inside it"
             )
-        for original, copy, before in reversed(self._copies):
-            if version(copy) != before:  # the caller expects to see what was done in place
-                original.copy_(copy)
+        self._returned = output
         return output
+
+    def write_back(self, output: Any) -> None:
+        """Show the caller what was done in place to copies of its tensors.
+
+        It may ignore the result, so a copy that the module returned goes back as the rules have
+        left it in `output`.
+        """
+        for original, copy, before in reversed(self._copies):
+            if version(copy) != before or (before is None and self._in_place):
+                pairs = zip(tree_leaves(self._returned), tree_leaves(output), strict=True)
+                original.copy_(next((ruled for raw, ruled in pairs if raw is copy), copy))
+
+    @property
+    def _in_place(self) -> bool:
+        return getattr(self.layer, "inplace", False) is True
 
     @contextmanager
     def _standing_in(self, name: str, tensor: Tensor) -> Iterator[None]:

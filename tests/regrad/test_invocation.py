@@ -199,10 +199,29 @@ def test_a_conv_forward_of_the_instance_still_runs(rule):
         assert torch.equal(layer(x), wanted)
 
 
-@pytest.mark.parametrize("rule", [Mask(torch.tensor([0.0, 1])), TopK(k=1)])
-def test_an_in_place_module_whose_result_is_ignored(rule):
-    layer, x = nn.ReLU(inplace=True), torch.ones(1, 2, requires_grad=True)
+@pytest.mark.parametrize(
+    "rule",
+    [
+        Mask(torch.tensor([0.0, 1])),
+        Mask(lambda ctx: ctx.grad_output > 1),
+        TopK(k=1),
+        StraightThrough(torch.clone, "output", clip=2),
+    ],
+)
+@pytest.mark.parametrize("view", [False, True])
+@pytest.mark.parametrize("ignored", [False, True])
+def test_an_in_place_module_whose_result_may_be_ignored(rule, view, ignored):
+    layer, x = nn.ReLU(inplace=True), torch.tensor([[3.0, 1]], requires_grad=True)
     with regrad.apply(layer, rule, ""):
-        layer(y := x.clone())
-    y.backward(torch.tensor([[1.0, 2]]))
+        result = layer(y := x.clone()[:] if view else x.clone())
+    (y if ignored else result).backward(torch.tensor([[1.0, 2]]))
     assert x.grad.tolist() == [[0, 2]]
+
+
+@pytest.mark.parametrize("mode", [torch.enable_grad, torch.no_grad, torch.inference_mode])
+@pytest.mark.parametrize("on", ["input", "output"])
+def test_an_in_place_module_leaves_the_rounded_values_in_its_input(mode, on):
+    layer = nn.ReLU(inplace=True)
+    with regrad.apply(layer, StraightThrough(on=on), ""), mode():
+        layer(x := torch.tensor([-1.2, 1.7]))
+    assert x.tolist() == [0, 2]
