@@ -8,9 +8,9 @@ import torch
 from torch import Tensor, nn
 
 from regrad.kernels import cpu
-from regrad.methods.base import OWN_CODE, Call, Job, refuse_second_order
-from regrad.methods.function import Function
-from regrad.methods.own_backward import OwnBackward, gradients_by_pick
+from regrad.methods.base import OWN_CODE, Call, Job
+from regrad.methods.fused import Fused
+from regrad.methods.own_backward import gradients_by_pick
 from regrad.ops import ConvOp, Gradients, Needs
 from regrad.rules import Sample, TopK
 from regrad.rules.base import Pick, Selection
@@ -37,8 +37,10 @@ _SELECTORS: dict[type, Callable[[Any, Tensor], list[cpu.Selector]]] = {
 }
 
 
-class FusedSelect(OwnBackward):
+class FusedSelect(Fused):
     """The kernel's selection ahead of the stock backward pass, for any kind of convolution."""
+
+    kernel = "the CPU kernel"
 
     def refusal(self, job: Job) -> str | None:
         if refusal := self._refusal_of_layer(job):
@@ -60,10 +62,7 @@ class FusedSelect(OwnBackward):
     def can_be_traced(self, x: Tensor) -> bool:
         return x.is_cpu and x.dtype in _DTYPES
 
-    def backward(self, call: Call, grad: Tensor, needs: Needs) -> Gradients:
-        if torch.is_grad_enabled() and not call.by_name:  # create_graph shows only now
-            return Function().backward(call, grad, needs)
-        refuse_second_order(call.name, "the CPU kernel")
+    def by_kernel(self, call: Call, grad: Tensor, needs: Needs) -> Gradients:
         wide = grad.float()
         selectors = _SELECTORS[type(call.rule)](call.rule, wide)
         if call.observer:

@@ -6,14 +6,13 @@ from functools import partial
 from types import ModuleType
 from typing import Any
 
-import torch
 from torch import Tensor, nn
 
 from regrad.errors import Unsupported
 from regrad.kernels import cuda
-from regrad.methods.base import OWN_CODE, Call, Job, refuse_second_order
-from regrad.methods.function import Function
-from regrad.methods.own_backward import OwnBackward, gradients_by_pick
+from regrad.methods.base import OWN_CODE, Call, Job
+from regrad.methods.fused import Fused
+from regrad.methods.own_backward import gradients_by_pick
 from regrad.ops import ConvOp, Gradients, Needs
 from regrad.rules import Sample, TopK
 from regrad.rules.base import Pick, Selection
@@ -65,7 +64,9 @@ def _sample(rule: Sample, grad: Tensor) -> list[_Kept]:
 _SELECTIONS: dict[type, Callable[[Any, Tensor], list[_Kept]]] = {TopK: _top_k, Sample: _sample}
 
 
-class FusedCuda(OwnBackward):
+class FusedCuda(Fused):
+    kernel = "fused_cuda"
+
     def refusal(self, job: Job) -> str | None:
         if type(job.gradient_rule) not in _SELECTIONS:
             return "the kernels select from dL/dy, and only by TopK or Sample"
@@ -77,10 +78,7 @@ class FusedCuda(OwnBackward):
             return "the kernels take no grouped or depthwise convolution"
         return cuda.refusal(job.device, job.dtype)
 
-    def backward(self, call: Call, grad: Tensor, needs: Needs) -> Gradients:
-        if torch.is_grad_enabled() and not call.by_name:  # create_graph shows only now
-            return Function().backward(call, grad, needs)
-        refuse_second_order(call.name, "fused_cuda")
+    def by_kernel(self, call: Call, grad: Tensor, needs: Needs) -> Gradients:
         try:
             kept = _SELECTIONS[type(call.rule)](call.rule, grad)
             if call.observer:
