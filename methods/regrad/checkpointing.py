@@ -7,8 +7,9 @@ import sys
 from types import FrameType
 from typing import Any, NamedTuple
 
-import torch
 from torch.autograd.function import BackwardCFunction
+
+from regrad.compression.hooks import outer_hooks
 
 _CHECKPOINT = "torch.utils.checkpoint"
 
@@ -55,6 +56,6 @@ def position() -> Position:
 
 def dropping_hook() -> object | None:
     """The hook by which a non-reentrant checkpoint is dropping saved tensors, if one is."""
-    hooks = torch._C._autograd._top_saved_tensors_default_hooks(False)
+    hooks = outer_hooks()
     name = getattr(hooks[0], "__qualname__", "") if hooks else ""
     return hooks[0] if name.startswith("_checkpoint_hook.") else None

@@ -4,7 +4,6 @@ from collections.abc import Callable, Sequence
 from functools import partial
 from typing import Any
 
-import torch
 from torch import Tensor
 from torch.autograd.graph import GradientEdge, get_gradient_edge
 
@@ -15,6 +14,7 @@ from regrad.layers import label
 from regrad.methods.base import Method
 from regrad.methods.taps import tap_in_place
 from regrad.nested import swapped, tensors_in
+from regrad.tensors import version_counter
 
 
 def run_edited(
@@ -70,10 +70,8 @@ def run_edited(
 
 def _watch_for_changes(tensor: Tensor) -> Callable[[], bool]:
     """Autograd's own check of in-place changes is off under checkpointing and in a hook."""
-    witness, before = tensor.detach(), tensor._version
-    if type(tensor) is Tensor and tensor.layout == torch.strided and not tensor.is_nested:
-        witness.data = tensor.new_empty(0)  # it keeps the shared version counter, not the memory
-    return lambda: witness._version != before
+    counter, before = version_counter(tensor), tensor._version
+    return lambda: counter._version != before
 
 
 def _the_one(call: Invocation, required: bool, verb: str, tensors: list[Tensor]) -> Tensor | None:

@@ -16,6 +16,7 @@ from torch.utils._pytree import tree_map_only
 from torch.utils.hooks import RemovableHandle
 
 from regrad.nested import tensors_by_path
+from regrad.tensors import base_of, version_counter
 
 Sink = Callable[[str, Tensor], None]
 Edge = tuple[Any, int]
@@ -30,7 +31,7 @@ class _Window:
 
     @staticmethod
     def of(tensor: Tensor) -> "_Window":
-        base = _base(tensor)
+        base = base_of(tensor)
         offset = int(tensor.storage_offset() - base.storage_offset())
         return _Window((base.shape, base.stride()), (tensor.shape, tensor.stride(), offset))
 
@@ -88,11 +89,10 @@ class Taps:
             return
 
         # A later write to the view sends the gradient past the view's node, straight to the base.
-        base, window, version = _base(y), _Window.of(y), y._version
-        counter = y.detach()
-        counter.data = y.new_empty(0)  # keeps the version counter and frees the memory
+        base, window, version = base_of(y), _Window.of(y), y._version
+        counter = version_counter(y)
         viewed = [] if self._made(base.grad_fn) else self._inputs
-        sources = [(x.path, _Window.of(x.tensor)) for x in viewed if _base(x.tensor) is base]
+        sources = [(x.path, _Window.of(x.tensor)) for x in viewed if base_of(x.tensor) is base]
         arrived: list[Tensor] = []
 
         def at_view(grad: Tensor | None) -> None:
@@ -171,10 +171,6 @@ def _behind_cached_cast(edge: Edge) -> Edge:
 def _edge(tensor: Any) -> Edge:
     edge = get_gradient_edge(tensor)
     return edge.node, edge.output_nr
-
-
-def _base(tensor: Tensor) -> Tensor:
-    return tensor if tensor._base is None else tensor._base
 
 
 def _is_writable_view(tensor: Tensor) -> bool:

@@ -13,6 +13,7 @@ from regrad.compression.hooks import check_version
 from regrad.compression.layout import has_no_gaps
 from regrad.compression.packed import Packed
 from regrad.layers import label
+from regrad.tensors import version_counter
 
 
 class Place(NamedTuple):
@@ -109,7 +110,5 @@ class Saved:
 
     def _let_go(self) -> None:
         if self.whole is not None and self.place:
-            # An alias shares the count of in-place changes, and goes on doing so without values.
-            self._watch = self.whole.detach()
-            self._watch.data = self.whole.new_empty(0)
+            self._watch = version_counter(self.whole)
         self.whole = None

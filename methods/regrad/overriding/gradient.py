@@ -10,7 +10,9 @@ from torch import Tensor
 from torch.utils._pytree import tree_leaves, tree_map_only
 
 from regrad.errors import Unsupported
+from regrad.ops import autocast_dtype
 from regrad.overriding.spellings import Op, inputs_of, works_in_place
+from regrad.tensors import base_of, expands
 
 Gradient: TypeAlias = Literal["identity"] | Callable[..., Any] | None
 
@@ -29,7 +31,7 @@ def run(name: str, gradient: Gradient, op: Op, args: Any, kwargs: dict[str, Any]
 
     if not isinstance(target, Tensor) or "foreach" in op.__name__:
         raise Unsupported(f"override of {name}: the op writes to several tensors")
-    base = _base(target)
+    base = base_of(target)
     if base.is_leaf and base.requires_grad:
         raise RuntimeError(f"{name} cannot write to a leaf that requires grad, or to its view")
     if gradient is not None:
@@ -46,7 +48,7 @@ def run(name: str, gradient: Gradient, op: Op, args: Any, kwargs: dict[str, Any]
 
 def _replace_history(target: Tensor, value: Tensor) -> None:
     """`target.copy_(value)`, without the zeros that it sends through all that made the target."""
-    base = _base(target)
+    base = base_of(target)
     fills_base = base.numel() * base.itemsize == base.untyped_storage().nbytes() == value.nbytes
     if base.retains_grad or not (base is target or (fills_base and base.dtype == value.dtype)):
         target.copy_(value)
@@ -59,7 +61,7 @@ def _replace_history(target: Tensor, value: Tensor) -> None:
 def _connect(name: str, gradient: Gradient, value: Any, inputs: list[Any]) -> Tensor:
     _check_call(name, gradient, value, inputs)
     for x in filter(_tracked, inputs):
-        if not callable(gradient) and not _expands(x.shape, value.shape):
+        if not callable(gradient) and not expands(x.shape, value.shape):
             raise Unsupported(
                 f'override of {name}: "identity" cannot pass a gradient of shape '
                 f"{list(value.shape)} to an input of shape {list(x.shape)}. Give a function"
@@ -100,9 +102,8 @@ class _Overridden(torch.autograd.Function):
         if callable(call.gradient):
             ctx.save_for_backward(*(x if isinstance(x, Tensor) else None for x in inputs))
             ctx.numbers = [None if isinstance(x, Tensor) else x for x in inputs]
-            device = call.value.device.type
-            casts = torch.amp.is_autocast_available(device) and torch.is_autocast_enabled(device)
-            ctx.autocast = (device, torch.get_autocast_dtype(device)) if casts else None
+            dtype = autocast_dtype(call.value)
+            ctx.autocast = dtype and (call.value.device.type, dtype)
         # Autograd refuses to write to a view that is made here. A write would change the input.
         is_view = any(_shares_memory(x, call.value) for x in inputs)
         return call.value.view_as(call.value) if is_view else call.value
@@ -138,7 +139,7 @@ def _check_returned(where: str, given: object, x: Tensor, grad: Tensor) -> None:
         raise TypeError(
             f"{where}: the function returned a {type(given).__name__}; expected a tensor or None"
         )
-    result_shape = grad.shape if _expands(x.shape, grad.shape) else x.shape
+    result_shape = grad.shape if expands(x.shape, grad.shape) else x.shape
     for what, found, allowed in (
         ("shape", list(given.shape), (list(x.shape), list(result_shape))),
         ("dtype", given.dtype, (x.dtype, grad.dtype)),
@@ -151,17 +152,8 @@ def _check_returned(where: str, given: object, x: Tensor, grad: Tensor) -> None:
             )
 
 
-def _expands(shape: torch.Size, to: torch.Size) -> bool:
-    pairs = zip(reversed(shape), reversed(to), strict=False)
-    return len(shape) <= len(to) and all(size in (1, wanted) for size, wanted in pairs)
-
-
 def _tracked(value: object) -> bool:
     return isinstance(value, Tensor) and value.requires_grad
-
-
-def _base(tensor: Tensor) -> Tensor:
-    return tensor if tensor._base is None else tensor._base
 
 
 def _shares_memory(value: Any, tensor: Tensor) -> bool:

@@ -11,6 +11,7 @@ from torch import Tensor, nn
 from regrad.context import Context
 from regrad.layers import label
 from regrad.rules.base import GRADIENTS, EditRule, check_choice, describe
+from regrad.tensors import expands
 
 
 @dataclass(frozen=True, eq=False)
@@ -72,8 +73,7 @@ class Mask(EditRule):
         what = f"layer {label(name)!r}: the mask on {self.on}"
         if not isinstance(mask, Tensor):
             raise TypeError(f"{what} is {type(mask).__name__}; expected {describe(grad)}")
-        sizes = zip(reversed(mask.shape), reversed(grad.shape), strict=False)
-        if mask.dim() > grad.dim() or any(ours not in (1, theirs) for ours, theirs in sizes):
+        if not expands(mask.shape, grad.shape):
             raise ValueError(
                 f"{what} has shape {tuple(mask.shape)}; expected {tuple(grad.shape)}, or a shape "
                 "that broadcasts to it"
