@@ -3,13 +3,13 @@
 import json
 from os import PathLike
 from pathlib import Path
-from tempfile import TemporaryDirectory
 from typing import Any
 
 import torch
 from torch import Tensor
 
 from regrad.capturing.records import CallRecord, Capture, Gradients
+from regrad.drafts import draft_of
 
 FORMAT = "regrad.capture"
 VERSION = 1
@@ -45,12 +45,7 @@ def save(capture: Capture, path: str | PathLike[str]) -> None:
         for name, records in capture.items()
     }
     index = json.dumps({"layers": layers, "params": store("params", capture.params)})
-    path = Path(path).resolve()
-    if not path.parent.is_dir():
-        raise FileNotFoundError(f"cannot save {path}: its folder does not exist")
-    # The file appears whole or not at all.
-    with TemporaryDirectory(dir=path.parent, prefix=".regrad-") as folder:
-        draft = Path(folder, "capture")
+    with draft_of(path) as draft:
         draft.touch()
         usual_mode = draft.stat().st_mode  # safetensors would let only the owner read it
         try:
@@ -58,7 +53,6 @@ def save(capture: Capture, path: str | PathLike[str]) -> None:
         except SafetensorError as error:
             raise OSError(f"cannot save {path}: {error}") from error
         draft.chmod(usual_mode)
-        draft.replace(path)
 
 
 def load_capture(path: str | PathLike[str]) -> Capture:

@@ -5,11 +5,11 @@ import os
 from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
-from tempfile import TemporaryDirectory
 
 from torch import nn
 from torch.optim import Optimizer
 
+from regrad.drafts import draft_of
 from regrad.errors import near
 from regrad.layers import label
 from regrad.pruning.cuts import UNCUT, Cut
@@ -54,13 +54,8 @@ class PruningPlan:
 
     def save(self, path: str | os.PathLike[str]) -> None:
         """Write the plan as JSON. An existing file is replaced whole, or not at all."""
-        path = Path(path).resolve()
-        if not path.parent.is_dir():
-            raise FileNotFoundError(f"cannot save the plan: there is no folder {path.parent}")
-        with TemporaryDirectory(dir=path.parent) as folder:
-            draft = Path(folder, path.name)
+        with draft_of(path) as draft:
             draft.write_text(_encode(self) + "\n", encoding="utf-8")
-            draft.replace(path)
 
     def __repr__(self) -> str:
         names = dict.fromkeys(name for cuts in self.rounds for name in cuts)
