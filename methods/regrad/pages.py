@@ -1,4 +1,8 @@
-"""Large tensors of zeros: writing those can take longer than a sparse backward pass."""
+"""Large tensors of zeros: writing those can take longer than a sparse backward pass.
+
+The C++ asks for huge pages too, but for tensors that it fills. This leaves pages unwritten, and
+serves `function`, which must work without a compiler.
+"""
 
 import ctypes
 import mmap
