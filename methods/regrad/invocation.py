@@ -37,7 +37,7 @@ class Invocation:
         self._versions = {id(x): version(x) for x in self._given if isinstance(x, Tensor)}
         self._parameters: dict[str, Tensor | None] = {}
         self._replaced: set[str] = set()
-        self._copies: list[tuple[Tensor, Tensor, int | None]] = []  # original, copy, its version
+        self._copies: list[tuple[Tensor, Tensor, int]] = []  # original, copy, its version
         self._returned: Any = None
 
     def inputs(self) -> list[Tensor]:
@@ -69,16 +69,20 @@ class Invocation:
 
     def replace_input(self, tensor: Tensor, replace: Replace) -> Tensor:
         copy = replace(tensor).clone()  # the module may work in place
-        self._copies.append((tensor, copy, version(copy)))
+        if copy.is_inference():  # it has no version to show that
+            with torch.inference_mode(False):
+                copy = copy.clone()
+        self._copies.append((tensor, copy, copy._version))
         self._args = tuple(swapped(arg, tensor, copy) for arg in self._args)
         self._kwargs = {key: swapped(arg, tensor, copy) for key, arg in self._kwargs.items()}
         return copy
 
     def copy_if_in_place(self, new_values: bool) -> None:
         """Give an in-place module a copy where no hook can do: on a view, or for other values."""
-        for tensor in self.inputs() if self._in_place else ():
-            if new_values or tensor._is_view():
-                self.replace_input(tensor, lambda same: same)
+        if getattr(self.layer, "inplace", False) is True:
+            for tensor in self.inputs():
+                if new_values or tensor._is_view():
+                    self.replace_input(tensor, lambda same: same)
 
     def wrote(self, output: object) -> bool:
         """Whether the output is an input, changed in place. Its caller may ignore the result.
@@ -126,13 +130,9 @@ class Invocation:
         left it in `output`.
         """
         for original, copy, before in reversed(self._copies):
-            if version(copy) != before or (before is None and self._in_place):
+            if copy._version != before:
                 pairs = zip(tree_leaves(self._returned), tree_leaves(output), strict=True)
                 original.copy_(next((ruled for raw, ruled in pairs if raw is copy), copy))
-
-    @property
-    def _in_place(self) -> bool:
-        return getattr(self.layer, "inplace", False) is True
 
     @contextmanager
     def _standing_in(self, name: str, tensor: Tensor) -> Iterator[None]:

@@ -220,8 +220,11 @@ def test_an_in_place_module_whose_result_may_be_ignored(rule, view, ignored):
 
 @pytest.mark.parametrize("mode", [torch.enable_grad, torch.no_grad, torch.inference_mode])
 @pytest.mark.parametrize("on", ["input", "output"])
-def test_an_in_place_module_leaves_the_rounded_values_in_its_input(mode, on):
+def test_an_in_place_module_leaves_rounded_values_only_where_it_wrote(mode, on):
     layer = nn.ReLU(inplace=True)
     with regrad.apply(layer, StraightThrough(on=on), ""), mode():
         layer(x := torch.tensor([-1.2, 1.7]))
     assert x.tolist() == [0, 2]
+    idle = nn.Dropout(inplace=True).eval()
+    with regrad.apply(idle, StraightThrough(on=on), ""), mode():
+        assert (idle(x := torch.tensor([1.25])).item(), x.item()) == (1, 1.25)
