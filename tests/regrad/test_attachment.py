@@ -9,9 +9,9 @@ import torch.nn.functional as F
 from torch import nn
 from torch.nn.utils import parametrizations, prune
 
-import oracle
 import regrad
 from regrad import PrunedWeights, TopK
+from regrad.testing import oracle
 
 RULE = TopK(keep=0.25)
 every_method = pytest.mark.parametrize("method", ["hooks", "function", "fused_cpu", "fused_select"])

@@ -6,10 +6,10 @@ import pytest
 import torch
 from torch import nn
 
-import oracle
 import regrad
 from loop_cases import by_everything, to_eighths
 from regrad import Mask, Stop, StraightThrough, TopK
+from regrad.testing import oracle
 
 TRANSFORMER = {
     "hidden_size": 8,

@@ -7,9 +7,9 @@ import pytest
 import torch
 from torch import nn
 
-import oracle
 import regrad
 from regrad import Mask, PrunedWeights, Stop, StraightThrough, TopK, Transform
+from regrad.testing import oracle
 
 
 def gradients(layer, x, grad, rules, method):

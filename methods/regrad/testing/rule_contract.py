@@ -10,10 +10,9 @@ import torch
 from torch import Tensor, nn
 
 import regrad
+from regrad.rules.base import GRADIENTS
 from regrad.testing import oracle
 from regrad.testing.cases import LAYERS, LAYOUTS, make_case
-
-_TENSORS = {"grad_input": "input", "weight_grad": "weight", "bias_grad": "bias"}
 
 
 @pytest.mark.filterwarnings("ignore:Using padding='same'")
@@ -54,7 +53,7 @@ class RuleContract:
         torch.manual_seed(0)
         if self.rule.on == "grad_output":
             wanted = oracle.dense_gradients(layer, x, self.formula(grad.clone(), ctx))
-        elif (key := _TENSORS[self.rule.on]) in wanted:
+        elif (key := GRADIENTS[self.rule.on]) in wanted:
             wanted[key] = self.formula(wanted[key], ctx)
         oracle.assert_gradients(self._gradients(method, layer, x, grad), wanted)
 

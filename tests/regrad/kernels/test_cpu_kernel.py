@@ -9,9 +9,9 @@ import torch.nn.functional as F
 from hypothesis import assume, given, settings
 from hypothesis import strategies as st
 
-import oracle
 from regrad import Sample
 from regrad.kernels import cpu
+from regrad.testing import oracle
 
 SCOPES = st.sampled_from(["example", "map", "channel"])
 VALUES = {

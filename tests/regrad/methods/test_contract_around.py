@@ -6,9 +6,9 @@ import pytest
 import torch
 from torch import nn
 
-import oracle
 import regrad
 from regrad import Mask, Stop, StraightThrough, Transform
+from regrad.testing import oracle
 
 pytestmark = pytest.mark.filterwarnings("ignore:Using padding='same'")
 

@@ -4,9 +4,9 @@ import pytest
 import torch
 from torch import nn
 
-import oracle
 import regrad
 from regrad import TopK
+from regrad.testing import oracle
 
 
 class Plain(regrad.CustomMethod):

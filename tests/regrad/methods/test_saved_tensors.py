@@ -2,9 +2,9 @@ import pytest
 import torch
 from torch import nn
 
-import oracle
 import regrad
 from regrad import PrunedWeights
+from regrad.testing import oracle
 
 pytestmark = pytest.mark.parametrize("method", ["saved_tensors", "function", "hooks"])
 

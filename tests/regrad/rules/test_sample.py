@@ -5,8 +5,8 @@ import torch
 from hypothesis import given
 from hypothesis import strategies as st
 
-import oracle
 from regrad import Sample
+from regrad.testing import oracle
 
 
 def draws(rule, grad, count):

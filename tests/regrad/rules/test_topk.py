@@ -5,8 +5,8 @@ import torch
 from hypothesis import given
 from hypothesis import strategies as st
 
-import oracle
 from regrad import TopK
+from regrad.testing import oracle
 
 GRAD = torch.tensor([[[1.0, -5, 2], [4, 0, -3]], [[-1, 1, 1], [0.5, 9, 0]]])
 

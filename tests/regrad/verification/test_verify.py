@@ -6,12 +6,12 @@ import torch
 from torch import nn
 from torchvision.models import resnet18
 
-import oracle
 import regrad
 from planted import FAULTS
 from regrad import PrunedWeights, TopK
 from regrad.methods import METHODS
 from regrad.methods.function import Function
+from regrad.testing import oracle
 
 
 def network():
