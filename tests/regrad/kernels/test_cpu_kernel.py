@@ -191,19 +191,16 @@ def test_shapes_that_span_many_tiles(x, weight, window, layout):
 def test_any_number_of_threads_gives_the_same_bits(scope, groups):
     x, weight = torch.randn(9, 16, 24, 24), torch.randn(48, 16 // groups, 3, 3)
     grad, window = torch.randn(9, 48, 24, 24), cpu.Window((1, 1), (1, 1), (1, 1), groups)
-    before, results = torch.get_num_threads(), []
-    try:
-        for threads in (1, 2, 7):
-            torch.set_num_threads(threads)
-            if scope in ("element", "position"):
-                torch.manual_seed(1)
-                draw = Sample(0.3, scope=scope).draw(grad)
-                entries = cpu.sample(grad, *draw, 0.3, positions=scope == "position")
-            else:
-                entries = cpu.top_k(grad, count(grad.shape, scope, 0.3), scope)
-            results.append(cpu.sparse_backward(entries, x, weight, window, (True, True, True)))
-    finally:
-        torch.set_num_threads(before)
+    results = []
+    for threads in (1, 2, 7):
+        torch.set_num_threads(threads)
+        if scope in ("element", "position"):
+            torch.manual_seed(1)
+            draw = Sample(0.3, scope=scope).draw(grad)
+            entries = cpu.sample(grad, *draw, 0.3, positions=scope == "position")
+        else:
+            entries = cpu.top_k(grad, count(grad.shape, scope, 0.3), scope)
+        results.append(cpu.sparse_backward(entries, x, weight, window, (True, True, True)))
     torch.testing.assert_close(results[1:], [results[0]] * 2, rtol=0, atol=0)
 
 

@@ -80,11 +80,11 @@ def test_a_silent_mistake_is_an_error(gradients, create_graph, message, monkeypa
 def test_a_name_lasts_for_its_block_and_is_never_a_built_in_one(monkeypatch):
     class Picky(Plain):
         def refusal(self, job):
-            return "no"
+            return "not today"
 
     with regrad.register_method("mine", Picky()), regrad.register_method("more", Plain()):
         assert {"mine", "more"} < set(regrad.method_names())
-        with pytest.raises(regrad.Unsupported, match="no"):
+        with pytest.raises(regrad.Unsupported, match="not today"):
             regrad.apply(nn.Linear(3, 3), TopK(k=1), method="mine")
     assert "more" not in regrad.method_names()
     regrad.apply(nn.Linear(3, 3), TopK(k=1), method="mine")

@@ -65,5 +65,5 @@ def test_a_value_that_does_not_fit_names_the_layer(fn):
     "settings", [{"fn": "round"}, {"on": "bias"}, {"clip": -1}, {"clip": math.nan}, {"clip": "1"}]
 )
 def test_bad_settings(settings):
-    with pytest.raises((ValueError, TypeError), match=next(iter(settings))):
+    with pytest.raises((ValueError, TypeError), match=rf"\b{next(iter(settings))}\b"):
         StraightThrough(**settings)

@@ -122,13 +122,10 @@ def test_pruning_keeps_ties_and_stores_no_zero(kernels):
 @pytest.mark.skipif("cpu" not in KERNELS, reason="about the C++")
 class TestCpu:
     def test_the_number_of_threads_changes_nothing(self):
-        values, before, found = torch.randn(200_000), torch.get_num_threads(), []
-        try:
-            for threads in (1, 3):
-                torch.set_num_threads(threads)
-                found.append([*cpu.quantize(values, 4, 5), *cpu.prune(values, 999)])
-        finally:
-            torch.set_num_threads(before)
+        values, found = torch.randn(200_000), []
+        for threads in (1, 3):
+            torch.set_num_threads(threads)
+            found.append([*cpu.quantize(values, 4, 5), *cpu.prune(values, 999)])
         assert all(map(torch.equal, *found))
 
     @pytest.mark.parametrize("values", [torch.ones(8).double(), torch.ones(16)[::2]])
