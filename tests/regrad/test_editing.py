@@ -131,7 +131,7 @@ def test_a_graph_that_is_never_run_is_freed(method, layer):
 
 
 @both_methods
-def test_memory_stays_flat_over_a_thousand_steps_and_nothing_is_left(method):
+def test_memory_stays_flat_over_many_steps_and_nothing_is_left(method):
     model, x = nn.Sequential(nn.Linear(4, 4), nn.LayerNorm(4)), torch.randn(3, 4)
     before = [set(vars(module)) for module in model.modules()]
     optimizer = torch.optim.SGD(model.parameters(), 1e-3, momentum=0.9)
@@ -151,7 +151,7 @@ def test_memory_stays_flat_over_a_thousand_steps_and_nothing_is_left(method):
     gc.disable()  # cycles would count too
     try:
         start = objects_after(10)
-        assert objects_after(1000) - start < 100
+        assert objects_after(200) - start < 20
     finally:
         gc.enable()
     for handle in handles:

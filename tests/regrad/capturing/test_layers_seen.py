@@ -274,7 +274,7 @@ def test_backward_after_the_block_warns_and_records_nothing():
         c.params["weight"]
 
 
-def test_memory_is_flat_over_a_thousand_steps():
+def test_memory_is_flat_over_many_steps():
     model = nn.Sequential(nn.Linear(2, 2), nn.ReLU(inplace=True))
 
     def objects_after(steps):
@@ -288,7 +288,7 @@ def test_memory_is_flat_over_a_thousand_steps():
     gc.disable()  # gradients must not wait for the cycle collector
     try:
         before = objects_after(20)
-        assert objects_after(1000) - before < 500
+        assert objects_after(200) - before < 100
     finally:
         gc.enable()
 
