@@ -23,8 +23,7 @@ from regrad_bench.models import build_model, check_model_name, is_plugin_model, 
 from regrad_bench.plugin_labels import Labels, with_full_path
 from regrad_bench.plugins import group_of, installed, split_name
 from regrad_bench.records import Attack, Cell, Recipe, RuleSpec
-from regrad_bench.rule_specs import RULES, parse_rule
-from regrad_bench.settings import parse_settings
+from regrad_bench.rule_specs import RULES, parse_rule, respelled
 
 MEASURES = ("speed", "memory", "accuracy", "transfer")
 DTYPES = ("float32", "float64", "bfloat16", "float16")
@@ -55,7 +54,7 @@ class Job:
     def rule(self) -> RuleSpec:
         """What `build_rule` takes."""
         rule = self.cell.rule
-        return _respelled(rule, self.plugins["rule"]) if "rule" in self.plugins else rule
+        return respelled(rule, self.plugins["rule"]) if "rule" in self.plugins else rule
 
     @property
     def method(self) -> str:
@@ -117,14 +116,8 @@ def _with_labels(jobs: Sequence[Job]) -> Iterator[Job]:
         plugins = {kind: full[text] for kind, text in typed.items() if full[text] != labels[text]}
         changes: dict[str, Any] = {kind: labels[typed[kind]] for kind in plugins}
         if "rule" in changes:
-            changes["rule"] = _respelled(job.cell.rule, changes["rule"])
+            changes["rule"] = respelled(job.cell.rule, changes["rule"])
         yield replace(job, cell=replace(job.cell, **changes), plugins=plugins)
-
-
-def _respelled(rule: RuleSpec, text: str) -> RuleSpec:
-    """The rule from a text that differs from it only in its paths."""
-    name, rest = split_name(text)
-    return RuleSpec(name, parse_settings(f"Rule {text!r}", name, rest, list(rule.settings)))
 
 
 def _expand(block: Block) -> Iterator[Job]:

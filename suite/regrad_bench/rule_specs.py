@@ -14,7 +14,7 @@ from regrad_bench.peers import Dense
 from regrad_bench.plugins import call_plugin, find_plugin, split_name
 from regrad_bench.pruning.settings import Prune
 from regrad_bench.records import RuleSpec
-from regrad_bench.settings import settings_for
+from regrad_bench.settings import Value, parse_settings, parse_value, settings_for
 
 Build = Callable[..., regrad.Rule | Dense]
 
@@ -58,7 +58,10 @@ def setting_names(rule: str) -> list[str]:
 
 
 def build_rule(spec: RuleSpec) -> regrad.Rule | Dense:
-    settings: dict[str, Any] = spec.settings
+    settings: dict[str, Any] = {
+        key: parse_value(value) if isinstance(value, str) else value
+        for key, value in spec.settings.items()
+    }
     if spec.name in RULES:
         return RULES[spec.name](**settings)
     rule = call_plugin(f"Rule {str(spec)!r}", _builder(spec.name), settings)
@@ -81,9 +84,21 @@ def _builder(name: str) -> Build:
 def parse_rule(text: str) -> RuleSpec:
     """Read a rule and try its settings. They come back in the rule's own order."""
     where, (name, rest) = f"Rule {text!r}", split_name(text)
-    spec = RuleSpec(name, settings_for(_builder(name), where, name, rest))
+    spec = _spec(name, settings_for(_builder(name), where, name, rest))
     try:
         build_rule(spec)
     except (TypeError, ValueError) as error:
         raise UserError(f"{where}: {error}") from error
     return spec
+
+
+def respelled(rule: RuleSpec, text: str) -> RuleSpec:
+    """The rule from a text that differs from it only in its paths."""
+    name, rest = split_name(text)
+    return _spec(name, parse_settings(f"Rule {text!r}", name, rest, list(rule.settings)))
+
+
+def _spec(name: str, settings: dict[str, Value]) -> RuleSpec:
+    """JSON has no inf or nan, so these stay text until the rule is built."""
+    unwritable = {k: v for k, v in settings.items() if type(v) is float and not math.isfinite(v)}
+    return RuleSpec(name, settings | {key: str(value) for key, value in unwritable.items()})

@@ -32,11 +32,11 @@ def parse_settings(where: str, name: str, text: str, known: Sequence[str]) -> di
             raise unknown(f"{name} setting", key, known)
         if key in given:
             raise UserError(f"{where} sets {key} twice.")
-        given[key] = _parse_value(value)
+        given[key] = parse_value(value)
     return {key: given[key] for key in known if key in given}
 
 
-def _parse_value(text: str) -> Value:
+def parse_value(text: str) -> Value:
     for number in (int, float):
         with suppress(ValueError):
             return number(text)

@@ -1,5 +1,6 @@
 """A user's own rules, methods and models, and the rules that act around a layer, as cells."""
 
+import math
 import sys
 from contextlib import closing
 from dataclasses import replace
@@ -14,6 +15,7 @@ from regrad_bench import cell
 from regrad_bench.cell import run_cell
 from regrad_bench.errors import UserError
 from regrad_bench.models import build_model
+from regrad_bench.records import Record, append_record, read_records
 from regrad_bench.rule_specs import build_rule, parse_rule
 from regrad_bench.trainings import Trainings
 from regrad_bench.worker import Worker
@@ -116,6 +118,18 @@ def test_plugins_run_in_the_child_process_and_records_hold_no_path(
     ]
     assert jobs[0].model == model
     assert b"folder" not in msgspec.json.encode(records)
+
+
+@pytest.mark.parametrize(
+    ("text", "setting"), [("straight_through:clip=inf", "clip"), ("mine.py:Clip:limit=1e999", "limit")]
+)
+def test_an_infinite_setting_reaches_the_rule_and_leaves_the_run_readable(
+    text, setting, make_jobs, environment, tmp_path
+):
+    (job,) = make_jobs(rule=text)
+    assert getattr(build_rule(job.rule), setting) == math.inf
+    append_record(tmp_path, record := Record(job.cell, "ok", environment))
+    assert read_records(tmp_path) == [record]
 
 
 def test_a_wrong_method_is_never_measured(make_jobs, environment, monkeypatch):
