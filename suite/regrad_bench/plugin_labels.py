@@ -4,6 +4,7 @@ import re
 from collections.abc import Callable, Iterable
 from pathlib import Path
 
+from regrad_bench.paths import typed_path
 from regrad_bench.plugins import file_of
 
 _PATH_SETTING = re.compile(r"(?<==)\s*((?:/|~/)[^,]*)")
@@ -41,7 +42,7 @@ def with_full_path(text: str) -> str:
 
 
 def _located(typed: str) -> Path:
-    path = Path(typed).expanduser()
+    path = typed_path(typed)
     return path.parent.resolve() / path.name  # a link keeps the name that was typed
 
 

@@ -14,6 +14,7 @@ from typing import Any
 
 from regrad_bench.errors import UserError, unknown
 from regrad_bench.neighbours import importing_from, is_neighbour
+from regrad_bench.paths import typed_path
 
 _MODULE_PREFIX = "regrad_plugin_"
 _PLUGIN = re.compile(r"(?P<plugin>(?P<file>.+?\.py)(?::(?P<name>[^:]*))?)(?::(?P<rest>.*))?", re.S)
@@ -82,7 +83,7 @@ def load_plugin(plugin: str) -> Callable[..., Any]:
     file, name = found["file"], (found["name"] or "").strip()
     if not name:
         raise UserError(f"Name a class or function in {file}, as in {file}:MyName.")
-    path = Path(file).expanduser()
+    path = typed_path(file)
     if not path.is_file():
         beside = sorted(map(str, path.parent.glob("*.py")))
         raise unknown("file", file, beside)

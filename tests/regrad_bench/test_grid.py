@@ -86,6 +86,8 @@ def test_the_shipped_grids_are_valid(name):
         ('model = "mlp"\ndata = "photos\\train"', "data.*backslash"),
         ("model = 'mlp'\ndata = 'photos\\train'", "data.*backslash"),
         ("model = 'mlp'\nseeds = 10_000_000_000", "at most 1,000"),
+        ("model = '~no-such-user/mine.py:build'", "Unknown file '~no-such-user"),
+        ("model = 'a'\nvictims = 'b'\nmeasure = 'transfer'\ndata = '~no-such-user'", "There is no"),
     ],
 )
 def test_a_bad_grid_gets_one_message(plan, text, message):

@@ -12,6 +12,7 @@ from torchvision.transforms.v2.functional import pil_to_tensor
 
 from regrad_bench.data.splits import check_fits_in_memory
 from regrad_bench.errors import UserError
+from regrad_bench.paths import typed_path
 
 DEFAULT_SIZE = 224
 TABLE, CLASS_COLUMNS = "images.csv", ("TrueLabel", "TargetClass")
@@ -38,7 +39,7 @@ def find_targeted_images(source: str | None, count: int | None) -> TargetedImage
     """The first `count` images, or all of them. Their pixels are not read yet."""
     if source is None:
         raise UserError(f"An attack needs images with target classes. {HOW_TO_GET}")
-    folder = Path(source).expanduser()
+    folder = typed_path(source)
     table = _read_table(folder / TABLE)
     if len(table) < (count or 1):
         raise UserError(

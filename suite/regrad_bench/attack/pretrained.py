@@ -1,7 +1,6 @@
 """Pretrained classifiers, by their name on the Hugging Face Hub or from a folder."""
 
 import re
-from pathlib import Path
 from typing import Any
 
 import torch
@@ -9,6 +8,7 @@ from torch import Tensor, nn
 from torchvision.transforms.v2.functional import normalize, resize
 
 from regrad_bench.errors import UserError
+from regrad_bench.paths import typed_path
 
 _HUB_NAME = re.compile(r"\w[\w.-]*(/\w[\w.-]*)?")
 _HOW_TO_GET = (
@@ -34,7 +34,7 @@ class Pretrained(nn.Module):
 
 def pretrained_label(source: str) -> str:
     """What a record calls the model: never a path."""
-    path = Path(source).expanduser()
+    path = typed_path(source)
     if path.is_dir():
         return path.resolve().name
     if path.exists() or not _HUB_NAME.fullmatch(source):
@@ -44,7 +44,7 @@ def pretrained_label(source: str) -> str:
 
 def load_pretrained(source: str, device: str, dtype: str) -> Pretrained:
     """Frozen and in eval mode. Only safetensors weights are read, and no code comes with them."""
-    location = str(Path(source).expanduser())
+    location = str(typed_path(source))
     try:
         import transformers
 

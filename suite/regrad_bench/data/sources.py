@@ -1,6 +1,5 @@
 """From what the user typed to a data set."""
 
-import os
 from collections.abc import Callable
 from functools import lru_cache, partial
 from pathlib import Path
@@ -12,6 +11,7 @@ from regrad_bench.data.loading import DataSource
 from regrad_bench.data.plugin import plugin_source
 from regrad_bench.data.splits import Data
 from regrad_bench.errors import UserError, near_choices, unknown
+from regrad_bench.paths import typed_path
 from regrad_bench.plugins import installed, load_installed, load_plugin, split_plugin
 
 DEFAULT_DATA = "fashion-mini"
@@ -68,8 +68,7 @@ def _find(name_or_path: str | Path) -> DataSource:
             return plugin_source(name_or_path, partial(load_installed, entry))
     if not name_or_path:
         raise unknown("data set", "", data_names())
-    # Unlike Path.expanduser, this leaves the ~ of an unknown user alone and does not raise.
-    path = Path(os.path.expanduser(name_or_path))  # noqa: PTH111
+    path = typed_path(name_or_path)
     try:
         if path.is_dir():
             return _from_folder(_label(path), path)
