@@ -22,6 +22,9 @@ from torch.utils.data import TensorDataset
 
 def load():
     return TensorDataset(torch.rand(40, 1, 8, 8), torch.arange(40) % 2)
+
+def broken():
+    return {}["root"]
 """
 
 
@@ -174,6 +177,7 @@ def test_a_cell_names_the_file_without_its_folder(tmp_path, make_workload):
         ("mine.py", "Name a class or function"),
         ("mine.py:lod", "Did you mean 'load'"),
         ("mine.py:load:root=x", "takes no settings"),
+        ("mine.py:broken", r"KeyError: 'root' \(mine.py, line 9\)"),
     ],
 )
 def test_a_mistyped_plugin_gets_a_way_forward(tmp_path, typed, message):
