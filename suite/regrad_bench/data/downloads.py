@@ -1,9 +1,13 @@
 """Public data sets, which torchvision downloads into the user's cache."""
 
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager, suppress
 from http.client import HTTPException
+from pathlib import Path
 
 import numpy as np
 import torchvision
+from filelock import FileLock
 
 from regrad_bench.data.cache import cache_folder
 from regrad_bench.data.loading import DataSource
@@ -22,7 +26,8 @@ def _read(label: str, class_name: str) -> dict[str, Examples]:
     parts = {}
     for split in ("train", "test"):
         try:
-            dataset = dataset_class(cache, train=split == "train", download=True)
+            with _one_at_a_time(cache / f"{label}.lock"):
+                dataset = dataset_class(cache, train=split == "train", download=True)
         except (OSError, RuntimeError, HTTPException) as error:
             raise UserError(
                 f"Cannot download {label} into {cache} ({' '.join(str(error).split())}). "
@@ -32,3 +37,12 @@ def _read(label: str, class_name: str) -> dict[str, Examples]:
         images = images[:, None] if images.ndim == 3 else images.transpose(0, 3, 1, 2)
         parts[split] = Examples(np.ascontiguousarray(images), np.asarray(dataset.targets))
     return parts
+
+
+@contextmanager
+def _one_at_a_time(lock: Path) -> Iterator[None]:
+    """Workers that start together would download into one file, and read it half written."""
+    with ExitStack() as held:
+        with suppress(OSError):  # a read-only cache still serves
+            held.enter_context(FileLock(lock))
+        yield

@@ -6,6 +6,7 @@ import numpy as np
 import pytest
 import torch
 import torchvision
+from filelock import FileLock, Timeout
 
 from regrad_bench.data import DEFAULT_DATA, resolve_data
 from regrad_bench.errors import UserError
@@ -29,13 +30,17 @@ def test_the_default_set_ships_in_the_package_and_is_balanced():
         ("cifar100", "CIFAR100"),
     ],
 )
-def test_named_sets_come_from_torchvision(tmp_path, monkeypatch, pixels, name, class_name):
+def test_named_sets_come_from_torchvision_under_a_lock(
+    tmp_path, monkeypatch, pixels, name, class_name
+):
     colour = name.startswith("cifar")
     shape = (10, 32, 32, 3) if colour else (10, 28, 28)
     images = np.random.default_rng(0).integers(0, 256, shape, np.uint8)
 
     def dataset(root, train, download):
         assert root == tmp_path / "regrad" / "data"
+        with pytest.raises(Timeout):  # another worker would wait
+            FileLock(root / f"{name}.lock").acquire(blocking=False)
         if colour:
             return SimpleNamespace(data=images.copy(), targets=list(range(10)))
         return SimpleNamespace(data=torch.tensor(images), targets=torch.arange(10))
