@@ -4,7 +4,7 @@ import errno
 import os
 import shutil
 from collections.abc import Iterable, Iterator, Sequence
-from contextlib import ExitStack, contextmanager, suppress
+from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass, replace
 from pathlib import Path
 
@@ -13,10 +13,10 @@ from filelock import FileLock, Timeout
 from regrad_bench.errors import UserError
 from regrad_bench.jobs import MEASURES, Job
 from regrad_bench.records import RECORDS_FILE, Record, read_lines
+from regrad_bench.whole_file import draft_of, named_when_whole, sync_names
 
 LOCK_FILE = ".lock"
 SCRATCH_PREFIX = ".workers-"
-_DRAFT_FILE = "records.new"
 
 
 @dataclass(frozen=True)
@@ -123,32 +123,23 @@ def _measures_of(record: Record) -> frozenset[str]:
 
 
 def _clear_leftovers(folder: Path) -> None:
-    (folder / _DRAFT_FILE).unlink(missing_ok=True)
+    draft_of(folder / RECORDS_FILE).unlink(missing_ok=True)
     for scratch in folder.glob(f"{SCRATCH_PREFIX}*"):
         shutil.rmtree(scratch, ignore_errors=True)
 
 
 def _rewrite(folder: Path, lines: Iterable[bytes]) -> None:
     """Leave just these lines in the records. Cut short at any point, it loses none of them."""
-    path, draft = folder / RECORDS_FILE, folder / _DRAFT_FILE
+    path = folder / RECORDS_FILE
     if not path.exists():
         path.touch()
+    sync_names(folder)
     before, after = path.read_bytes(), b"".join(lines)
     if not before.startswith(after):
-        try:
-            with draft.open("wb") as file:
-                file.write(after)
-                file.flush()
-                os.fsync(file.fileno())
-            draft.replace(path)
-        finally:
-            draft.unlink(missing_ok=True)
+        with named_when_whole(path) as file:
+            file.write(after)
     elif before != after:
         os.truncate(path, len(after))  # needs no room
-    # Or a power cut could undo the file's new name. Not every file system can sync a folder.
-    with suppress(OSError), ExitStack() as opened:
-        opened.callback(os.close, entry := os.open(folder, os.O_RDONLY))
-        os.fsync(entry)
 
 
 @contextmanager

@@ -21,8 +21,10 @@ def run(tmp_path, make_jobs, environment):
 def test_errors_and_a_torn_line_are_dropped_and_the_rest_stays(run, cut, kept):
     jobs, lines, path = run
     path.write_bytes(b"".join(lines)[: -cut or None])
+    mode = path.stat().st_mode
     with resumed(path.parent, jobs) as finished:
         assert [record.cell for record in finished] == [jobs[i].cell for i in kept]
+    assert path.stat().st_mode == mode
     assert path.read_bytes() == b"".join(lines[i] for i in kept)
 
 
@@ -61,7 +63,7 @@ def test_what_a_kill_leaves_is_cleared_unread(run):
     jobs, lines, path = run
     folder = path.parent
     path.write_bytes(b"".join([*lines, lines[0]]))  # a record that was about to be replaced
-    (folder / "records.new").write_text("half")
+    (folder / "records.draft").write_text("half")
     (folder / ".workers-old").mkdir()
     (folder / ".workers-old" / "1_0_result.pkl").write_text("no pickle")
     with resumed(folder, jobs):

@@ -21,8 +21,8 @@ import torchvision
 from filelock import FileLock
 
 from regrad_bench.data.decoding import Summary
-from regrad_bench.data.whole_file import named_when_whole
 from regrad_bench.errors import UserError
+from regrad_bench.whole_file import named_when_whole
 
 FORMAT = 1  # raise it with any change to an entry's layout, or to how images are decoded or split
 DAYS_KEPT_UNUSED = 30

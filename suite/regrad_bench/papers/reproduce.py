@@ -19,6 +19,7 @@ from regrad_bench.records import Record
 from regrad_bench.report import write_report
 from regrad_bench.resuming import Progress
 from regrad_bench.runs import Run
+from regrad_bench.whole_file import named_when_whole
 
 
 def papers_named(names: Sequence[str]) -> list[Paper]:
@@ -101,7 +102,8 @@ def _finish(paper: Paper, run: Run, progress: Progress) -> list[Record]:
     click.echo(f"\nRecords go to {run.folder} as cells end. The same command resumes.")
     records, page = run.finish(progress), run.folder / VERDICTS_FILE
     write_report(run.folder)
-    page.write_text(render_verdicts(paper, records), encoding="utf-8")
+    with named_when_whole(page) as file:
+        file.write(render_verdicts(paper, records).encode())
     table = tabulate(verdict_rows(paper, records), COLUMNS, maxcolwidths=[40, 24, 24, None])
     click.echo(f"\n{table}\n\nVerdicts: {page}")
     return records

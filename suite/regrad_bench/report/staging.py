@@ -1,4 +1,4 @@
-"""Putting files into a folder so that none is ever seen half written."""
+"""Replacing a report's files together, so that a full disk leaves the last report as it was."""
 
 import os
 import shutil

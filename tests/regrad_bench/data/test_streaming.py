@@ -15,7 +15,8 @@ import pytest
 import torch
 from PIL import Image
 
-from regrad_bench.data import DataSource, cache, image_folder, resolve_data, streams, whole_file
+from regrad_bench import whole_file
+from regrad_bench.data import DataSource, cache, image_folder, resolve_data, streams
 from regrad_bench.data.loading import MEMORY_VARIABLE
 from regrad_bench.data.on_disk import ImagesOnDisk
 from regrad_bench.data.splits import Examples
