@@ -47,6 +47,7 @@ def progress_of(jobs: Sequence[Job], records: Iterable[Record]) -> Progress:
 def finished_records(folder: Path, jobs: Sequence[Job]) -> list[Record]:
     """What `resumed` would give or refuse, with nothing written."""
     with _explained(folder):
+        _check_is_empty_or_a_run(folder)
         return [record for _, record in _finished_lines(folder, jobs)]
 
 
@@ -59,7 +60,7 @@ def resumed(folder: Path, jobs: Sequence[Job]) -> Iterator[list[Record]]:
     """
     with ExitStack() as held:
         with _explained(folder):
-            _finished_lines(folder, jobs)  # a folder that is refused gets not even a lock
+            _check_is_empty_or_a_run(folder)  # a folder of other files gets not even a lock
             folder.mkdir(parents=True, exist_ok=True)
             held.enter_context(FileLock(folder / LOCK_FILE, blocking=False))
             kept = _finished_lines(folder, jobs)
@@ -86,13 +87,17 @@ def drop_replaced(folder: Path) -> None:
     )
 
 
+def _check_is_empty_or_a_run(folder: Path) -> None:
+    names = {each.name for each in folder.iterdir()} if folder.exists() else set()
+    if names - {LOCK_FILE} and RECORDS_FILE not in names:
+        raise UserError(
+            f"{folder} is neither empty nor a run, and no run starts in a folder that is "
+            "not empty. Pick another."
+        )
+
+
 def _finished_lines(folder: Path, jobs: Sequence[Job]) -> list[tuple[bytes, Record]]:
     if not (folder / RECORDS_FILE).exists():
-        if folder.exists() and any(each.name != LOCK_FILE for each in folder.iterdir()):
-            raise UserError(
-                f"{folder} is neither empty nor a run, and no run starts in a folder that is "
-                "not empty. Pick another."
-            )
         return []
     cells = {repr(job.cell) for job in jobs}
     kept: dict[str, tuple[bytes, Record]] = {}

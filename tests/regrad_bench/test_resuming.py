@@ -1,7 +1,9 @@
 from dataclasses import replace
+from unittest.mock import Mock
 
 import pytest
 
+from regrad_bench import resuming
 from regrad_bench.errors import UserError
 from regrad_bench.records import RECORDS_FILE, Record, append_record
 from regrad_bench.resuming import resumed
@@ -39,6 +41,13 @@ def test_another_grid_or_a_damaged_record_is_refused_and_left_alone(run, damaged
     ):
         pass
     assert path.read_bytes() == before
+
+
+def test_taking_the_folder_reads_its_records_once(run, monkeypatch):
+    jobs, _, path = run
+    monkeypatch.setattr(resuming, "read_lines", read := Mock(wraps=resuming.read_lines))
+    with resumed(path.parent, jobs):
+        assert read.call_count == 1
 
 
 def test_a_second_writer_is_refused_while_the_first_runs(tmp_path):
