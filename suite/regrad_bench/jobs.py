@@ -13,6 +13,7 @@ import regrad
 from regrad_bench.attack.images import DEFAULT_SIZE, find_targeted_images
 from regrad_bench.attack.pretrained import pretrained_label
 from regrad_bench.data import DEFAULT_DATA, load_data, resolve_data
+from regrad_bench.data.cache import command_token
 from regrad_bench.errors import UserError, unknown
 from regrad_bench.grid import PRODUCT_KEYS, Block
 from regrad_bench.layers import match_layers
@@ -40,10 +41,11 @@ class Job:
     weights: tuple[str, ...] = ()  # names or paths of an attack's model and then its victims
     # For the cell's "model", "rule" and "method": the text with its paths, where it has any.
     plugins: dict[str, str] = field(default_factory=dict)
+    token: str = field(default_factory=command_token)  # made here, it travels to each worker
 
     def workload(self) -> Workload:
         """In the contiguous layout. This loads the data."""
-        data = load_data(self.source, self.cell.size)
+        data = load_data(self.source, self.cell.size, self.token)
         return Workload(self.cell, data, model_source=self.model)
 
     @property

@@ -3,14 +3,17 @@
 An entry is one file: the pixels, the summary, and a footer with the lengths of both.
 """
 
+import atexit
 import logging
 import os
+import secrets
 import shutil
 import struct
 import tempfile
 import time
 from collections.abc import Callable, Iterable
 from contextlib import ExitStack, suppress
+from functools import cache
 from hashlib import blake2b
 from pathlib import Path
 from typing import BinaryIO, NamedTuple
@@ -53,7 +56,22 @@ def origin_of(folder: Path, files: Iterable[str | Path]) -> Origin:
         stat = os.stat(file)  # noqa: PTH116
         name = str(file).removeprefix(f"{folder}/")  # the same however the folder was typed
         state.update(ascii((name, stat.st_size, stat.st_mtime_ns, stat.st_ctime_ns)).encode())
-    return Origin(blake2b(bytes(folder.resolve()), digest_size=8).hexdigest(), state.hexdigest())
+    return Origin(_digest(folder.resolve()), state.hexdigest())
+
+
+@cache
+def command_token() -> str:
+    """Stands for the state of a set from code, which is taken not to change while a command runs.
+
+    Only the command's own process calls this. What is decoded under the token goes when it ends.
+    """
+    token = secrets.token_hex(8)
+    atexit.register(_remove_entries, token)
+    return token
+
+
+def origin_in_command(source: str, token: str) -> Origin:
+    return Origin(_digest(source), token)
 
 
 def has_entry(origin: Origin) -> bool:
@@ -92,7 +110,7 @@ def write_entry(
                 if entry := find_entry(origin, size):
                     return entry
                 _path(origin, size).unlink(missing_ok=True)  # a damaged one
-            _remove_stale(folder, origin)
+            _remove_stale(folder, origin, size)
             path = _path(origin, size) if origin else None
             with named_when_whole(path) if path else tempfile.TemporaryFile(dir=folder) as file:
                 _check_room(what, folder, num_bytes)
@@ -108,16 +126,28 @@ def write_entry(
         raise UserError(f"Cannot keep {what} in {folder}: {error.strerror}. {_ADVICE}") from error
 
 
+def _digest(place: str | Path) -> str:
+    return blake2b(os.fsencode(place), digest_size=8).hexdigest()
+
+
+def _remove_entries(state: str) -> None:
+    with suppress(OSError):
+        for path in cache_folder("decoded").glob(f"*-{state}-*"):
+            path.unlink()
+
+
 def _path(origin: Origin, size: int) -> Path:
     return cache_folder("decoded") / f"{origin.place}-{origin.state}-{size}.pixels"
 
 
-def _remove_stale(folder: Path, origin: Origin | None) -> None:
-    """Entries and drafts of this folder's earlier states, and any that nobody uses."""
+def _remove_stale(folder: Path, origin: Origin | None, size: int) -> None:
+    """Entries and drafts of this set's earlier states, and any that nobody uses."""
     oldest = time.time() - DAYS_KEPT_UNUSED * 24 * 3600
     for path in (*folder.glob("*-*-*.pixels"), *folder.glob("*-*-*.draft")):
         place, state, *_ = path.name.split("-")
-        outdated = origin and place == origin.place and state != origin.state
+        # A draft at another size is under another lock, so it may still be growing.
+        idle = path.suffix == ".pixels" or path.stem.endswith(f"-{size}")
+        outdated = origin and place == origin.place and state != origin.state and idle
         with suppress(FileNotFoundError):  # another process got there first
             if outdated or path.stat().st_mtime < oldest:
                 path.unlink()

@@ -1,9 +1,11 @@
 """From what the user typed to a data set."""
 
 from collections.abc import Callable
+from dataclasses import replace
 from functools import lru_cache, partial
 from pathlib import Path
 
+from regrad_bench.data.cache import origin_in_command
 from regrad_bench.data.downloads import download_source
 from regrad_bench.data.idx import idx_source
 from regrad_bench.data.image_folder import image_folder_source
@@ -12,6 +14,7 @@ from regrad_bench.data.plugin import plugin_source
 from regrad_bench.data.splits import Data
 from regrad_bench.errors import UserError, near_choices, unknown
 from regrad_bench.paths import typed_path
+from regrad_bench.plugin_labels import with_full_path
 from regrad_bench.plugins import installed, load_installed, load_plugin, split_plugin
 
 DEFAULT_DATA = "fashion-mini"
@@ -55,9 +58,15 @@ def resolve_data(name_or_path: str | Path) -> DataSource:
 
 
 @lru_cache(maxsize=1)
-def load_data(source: str, size: int) -> Data:
-    """The last set stays loaded, since the next cell most likely wants it too."""
-    return _find(source).load(size)
+def load_data(source: str, size: int, token: str | None = None) -> Data:
+    """The last set stays loaded, since the next cell most likely wants it too.
+
+    Processes that give one `command_token` share the decoding of a streamed set from code.
+    """
+    found = _find(source)
+    if token and not found.origin:
+        found = replace(found, origin=origin_in_command(with_full_path(source), token))
+    return found.load(size)
 
 
 def _find(name_or_path: str | Path) -> DataSource:

@@ -1,5 +1,7 @@
+import pickle
 import random
 import sys
+from unittest.mock import Mock
 
 import numpy as np
 import pytest
@@ -7,7 +9,7 @@ import torch
 from PIL import Image
 from torch.utils.data import DataLoader, TensorDataset, random_split
 
-from regrad_bench.data import data_names, resolve_data
+from regrad_bench.data import cache, data_names, load_data, loading, resolve_data
 from regrad_bench.data.on_disk import ImagesOnDisk
 from regrad_bench.data.plugin import plugin_source
 from regrad_bench.errors import UserError
@@ -169,6 +171,24 @@ def test_a_cell_names_the_file_without_its_folder(tmp_path, make_workload):
     workload = make_workload(data=f"{tmp_path}/mine.py:load")
     assert (workload.cell.data, workload.cell.size) == ("mine.py:load", 8)
     assert workload.model()(workload.first_batch().images).shape == (16, 2)
+
+
+def test_a_commands_workers_share_one_streamed_copy_which_goes_with_it(
+    tmp_path, make_jobs, set_memory, decoded, monkeypatch
+):
+    (tmp_path / "mine.py").write_text(MINE)
+    set_memory(0)
+    monkeypatch.setattr(loading, "decode", decode := Mock(wraps=loading.decode))
+    monkeypatch.setattr(cache, "atexit", at_exit := Mock())
+    for commands in (1, 2):
+        cache.command_token.cache_clear()
+        for job in make_jobs(data=f"{tmp_path}/mine.py:load", batch=[2, 4]):
+            load_data.cache_clear()  # as in a new worker
+            assert len(pickle.loads(pickle.dumps(job)).workload().data.train) == 32
+        assert (decode.call_count, len(list(decoded.glob("*.pixels")))) == (commands, 1)
+    remove, token = at_exit.register.call_args.args
+    remove(token)
+    assert not list(decoded.glob("*.pixels"))
 
 
 @pytest.mark.parametrize(
