@@ -1,21 +1,24 @@
 """Images that each have a target class, laid out as in the NIPS 2017 competition."""
 
 import csv
+import io
+import json
+import re
 from dataclasses import dataclass
 from pathlib import Path
+from typing import NamedTuple
 
-import pandas as pd
+import numpy as np
 import torch
-from PIL import Image, ImageOps
 from torch import Tensor
-from torchvision.transforms.v2.functional import pil_to_tensor
 
-from regrad_bench.data.splits import check_fits_in_memory
+from regrad_bench.data.image_folder import decode_image
 from regrad_bench.errors import UserError
 from regrad_bench.paths import typed_path
 
 DEFAULT_SIZE = 224
-TABLE, CLASS_COLUMNS = "images.csv", ("TrueLabel", "TargetClass")
+MAX_BYTES = 8 * 2**30  # an attack's images are not streamed
+TABLE, COLUMNS = "images.csv", ("ImageId", "TrueLabel", "TargetClass")
 HOW_TO_GET = (
     f"The NIPS 2017 images are the folder `dataset` of github.com/ZhengyuZhao/Targeted-Transfer, "
     f"with {TABLE} and images/ in it. Pass that folder as --data."
@@ -31,8 +34,20 @@ class TargetedImages:
 
     def read(self, size: int) -> Tensor:
         """As uint8 NCHW."""
-        check_fits_in_memory(self.label, 3 * size**2 * len(self.files), "Attack fewer images.")
-        return torch.stack([_read_image(file, size) for file in self.files])
+        if (num_bytes := 3 * size**2 * len(self.files)) > MAX_BYTES:
+            raise UserError(
+                f"{self.label} would take {num_bytes / 2**30:,.1f} GiB of memory, "
+                f"and the limit is {MAX_BYTES / 2**30:g} GiB. Attack fewer images."
+            )
+        images = np.stack([decode_image(str(file), size, channels=3) for file in self.files])
+        return torch.from_numpy(images).contiguous()
+
+
+class _Row(NamedTuple):
+    where: str
+    image: str
+    label: str
+    target: str
 
 
 def find_targeted_images(source: str | None, count: int | None) -> TargetedImages:
@@ -40,46 +55,52 @@ def find_targeted_images(source: str | None, count: int | None) -> TargetedImage
     if source is None:
         raise UserError(f"An attack needs images with target classes. {HOW_TO_GET}")
     folder = typed_path(source)
-    table = _read_table(folder / TABLE)
-    if len(table) < (count or 1):
+    rows = _read_table(folder / TABLE)
+    if len(rows) < (count or 1):
         raise UserError(
-            f"{folder / TABLE} lists {len(table)} images, and the attack needs {count or 1}."
+            f"{folder / TABLE} lists {len(rows)} images, and the attack needs {count or 1}."
         )
-    table = table[:count]
-    files = [folder / "images" / f"{name}.png" for name in table["ImageId"]]
-    if missing := [file for file in files if not file.is_file()]:
-        raise UserError(f"{TABLE} lists {missing[0]}, which is not there. {HOW_TO_GET}")
-    labels, targets = (_classes(table[column], folder / TABLE) for column in CLASS_COLUMNS)
-    return TargetedImages(folder.resolve().name, files, labels, targets)
+    files, labels, targets = [], [], []
+    for where, image, label, target in rows[:count]:
+        files.append(file := folder / "images" / f"{image}.png")
+        if not file.is_file():
+            raise UserError(f"{where} lists {file}, which is not there. {HOW_TO_GET}")
+        labels.append(_class(label, f"{where}: TrueLabel"))
+        targets.append(_class(target, f"{where}: TargetClass"))
+    return TargetedImages(folder.resolve().name, files, torch.tensor(labels), torch.tensor(targets))
 
 
-def _read_table(path: Path) -> pd.DataFrame:
+def _read_table(path: Path) -> list[_Row]:
     if not path.is_file():
         raise UserError(f"There is no {path}. {HOW_TO_GET}")
     try:
-        # The columns that are read are ASCII, so the encoding of the authors' names is no matter.
-        with path.open(encoding="utf-8-sig", errors="replace", newline="") as file:
-            table = pd.read_csv(file, sep=None, engine="python", dtype=str, index_col=False)
-    except (OSError, ValueError, csv.Error) as error:
-        raise UserError(f"{path} cannot be read as a table in UTF-8: {error}") from error
-    spelling = {name.lower(): name for name in ("ImageId", *CLASS_COLUMNS)}
-    table = table.rename(columns=lambda name: spelling.get(name.strip().lower(), name))
-    for name in spelling.values():
-        if list(table.columns).count(name) != 1:
-            raise UserError(f"The first line of {path} must name one column {name}, in UTF-8.")
-    table = table[list(spelling.values())].fillna("").map(str.strip)
-    return table[table.ne("").any(axis=1)]
+        raw = path.read_bytes()
+        # The columns that are read are ASCII, so the code page of the authors' names is no matter.
+        text = io.StringIO(raw.decode(json.detect_encoding(raw), "replace"), newline=None)
+        separator = max(",;\t", key=text.getvalue().partition("\n")[0].count)
+        lines = csv.reader(text, delimiter=separator, skipinitialspace=True)
+        places = _places(next(lines, []), path)
+        return [
+            _Row(f"{path}, line {lines.line_num}", *cells)
+            for line in lines
+            if any(cells := [line[at].strip() if at < len(line) else "" for at in places])
+        ]
+    except (OSError, csv.Error) as error:
+        raise UserError(f"{path} cannot be read as a table: {error}") from error
 
 
-def _classes(column: pd.Series, path: Path) -> Tensor:
-    if len(bad := column[~column.str.fullmatch("[1-9][0-9]{0,8}")]):
-        raise UserError(f"{path}: {column.name} counts classes from 1, and has {bad.iloc[0]!r}.")
-    return torch.tensor([int(text) - 1 for text in column])
+def _places(header: list[str], path: Path) -> list[int]:
+    names = [name.strip().lower() for name in header]
+    for column in COLUMNS:
+        if names.count(column.lower()) != 1:
+            raise UserError(
+                f"The first line of {path} must name one column {column}, "
+                f"and reads {', '.join(header)!r:.80}."
+            )
+    return [names.index(column.lower()) for column in COLUMNS]
 
 
-def _read_image(path: Path, size: int) -> Tensor:
-    try:
-        with Image.open(path) as image:
-            return pil_to_tensor(ImageOps.fit(image.convert("RGB"), (size, size)))
-    except (OSError, ValueError, Image.DecompressionBombError) as error:
-        raise UserError(f"Cannot read the image {path}: {error}") from error
+def _class(text: str, where: str) -> int:
+    if not (found := re.fullmatch(r"([1-9][0-9]{0,8})(\.0)?", text)):  # pandas may write 306.0
+        raise UserError(f"{where} counts classes from 1, in plain digits, and has {text!r}.")
+    return int(found[1]) - 1

@@ -132,7 +132,7 @@ def _threads(side: int) -> int:
 
 
 def _chunks(listing: Listing, shape: tuple[int, ...], threads: int) -> Iterator[Examples]:
-    decode = partial(_decode, side=shape[-1], channels=shape[0])
+    decode = partial(decode_image, side=shape[-1], channels=shape[0])
     with ThreadPoolExecutor(threads) as pool:
         for part in chunk_slices(len(listing), shape):
             paths, numbers = zip(*listing[part], strict=True)
@@ -140,7 +140,7 @@ def _chunks(listing: Listing, shape: tuple[int, ...], threads: int) -> Iterator[
             yield Examples(np.stack(list(images)), np.array(numbers))
 
 
-def _decode(path: str, side: int, channels: int) -> np.ndarray:
+def decode_image(path: str, side: int, channels: int) -> np.ndarray:
     with _open(path) as image:
         return central_square(image, side, channels)
 

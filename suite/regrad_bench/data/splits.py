@@ -12,7 +12,6 @@ from torchvision.transforms.v2 import functional as transforms
 from regrad_bench.data.on_disk import ImagesOnDisk
 from regrad_bench.errors import UserError
 
-MAX_BYTES = 8 * 2**30  # of images that cannot be streamed
 MAX_DEFAULT_SIZE = 224
 HELD_OUT_SHARE = 0.1
 MNIST_SIDE, PADDED_MNIST_SIDE = 28, 32  # five poolings need 32 px
@@ -68,14 +67,6 @@ class Data:
 def default_size(side: int) -> int:
     """The size to use for images whose shorter side is `side`, when the user names none."""
     return PADDED_MNIST_SIDE if side == MNIST_SIDE else min(side, MAX_DEFAULT_SIZE)
-
-
-def check_fits_in_memory(what: str, num_bytes: int, advice: str) -> None:
-    if num_bytes > MAX_BYTES:
-        raise UserError(
-            f"{what} would take {num_bytes / 2**30:,.1f} GiB of memory, "
-            f"and the limit is {MAX_BYTES / 2**30:g} GiB. {advice}"
-        )
 
 
 def given_rows(counts: Mapping[str, int]) -> dict[str, Tensor]:

@@ -4,6 +4,7 @@ from unittest.mock import Mock
 
 import pytest
 import torch
+from PIL import Image
 from torch import nn
 
 from regrad_bench.attack import stages, steps
@@ -55,14 +56,15 @@ def test_pickled_weights_are_never_read(pretrained, tmp_path, monkeypatch):
 
 @pytest.mark.parametrize(
     ("encoding", "newline", "comma"),
-    [("utf-8", "\n", ", "), ("utf-8-sig", "\r\n", "\t"), ("cp1252", "\r\n", ";")],
+    [("utf-8", "\n", ", "), ("utf-8-sig", "\r", ","), ("utf-16", "\r\n", "\t"), ("cp1252", "\r\n", ";")],
 )
 def test_the_table_reads_the_same_however_it_was_saved(
     targeted, tmp_path, encoding, newline, comma
 ):
     folder = shutil.copytree(targeted, tmp_path / "copy")
     text = (folder / "images.csv").read_text("utf-8") + ",,,,\n\n"
-    text = text.replace("TrueLabel", "truelabel").replace("é, ", "é ").replace(",", comma)
+    text = text.replace("TrueLabel", "truelabel").replace(",3,4,", ",3.0,4,")
+    text = text.replace("é, ", "é ").replace(",", comma)
     (folder / "images.csv").write_text(text, encoding, newline=newline)
     found = find_targeted_images(str(folder), None)
     assert [file.stem for file in found.files] == ["0012", "1e10", "ab", "cd"]
@@ -72,7 +74,9 @@ def test_the_table_reads_the_same_however_it_was_saved(
 @pytest.mark.parametrize(
     ("old", "new", "message"),
     [
-        (",1,2,", ",0,2,", "TrueLabel counts classes from 1"),
+        (",1,2,", ",0,2,", "line 2: TrueLabel counts classes from 1"),
+        (",1,2,", ",1.000,2,", "plain digits, and has '1.000'"),
+        ("ImageId", "My images\nImageId", "first line .* reads 'My images'"),
         (",1,2,", ",1,,", "TargetClass counts"),
         ("ab,", "gone,", r"gone\.png.*Targeted-Transfer"),
         ("TargetClass", "Target", "TargetClass"),
@@ -84,6 +88,12 @@ def test_a_bad_table_is_refused_with_the_cause(targeted, tmp_path, old, new, mes
     table.write_text(table.read_text("utf-8").replace(old, new), "utf-8")
     with pytest.raises(UserError, match=message):
         find_targeted_images(str(table.parent), 4)
+
+
+def test_a_16_bit_image_is_scaled_as_in_a_folder_of_images(targeted, tmp_path):
+    folder = shutil.copytree(targeted, tmp_path / "copy")
+    Image.new("I;16", (4, 4), 100 << 8).save(folder / "images" / "0012.png")
+    assert find_targeted_images(str(folder), 1).read(4).unique().tolist() == [100]
 
 
 @pytest.fixture

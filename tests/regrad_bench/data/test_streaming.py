@@ -38,9 +38,9 @@ def folder(tmp_path):
 @pytest.fixture
 def decodings(monkeypatch):
     """The paths that have been decoded."""
-    paths, decode = [], image_folder._decode
+    paths, decode = [], image_folder.decode_image
     monkeypatch.setattr(
-        image_folder, "_decode", lambda path, **shape: paths.append(path) or decode(path, **shape)
+        image_folder, "decode_image", lambda path, **shape: paths.append(path) or decode(path, **shape)
     )
     return paths
 
