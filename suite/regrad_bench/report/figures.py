@@ -33,7 +33,7 @@ FIGURES: dict[str, Callable[[Sequence[Record]], Figure | None]] = {
 def write_figures(
     records: Sequence[Record], folder: Path, exports: Sequence[str] = ()
 ) -> dict[str, str]:
-    """Draw the figures that have data, remove the others, and give the titles by file name.
+    """Draw the figures that have data, and give their titles by file name.
 
     `exports` are the formats to write beside PNG.
     """
@@ -48,6 +48,4 @@ def write_figures(
                 for suffix in exports:
                     style.export(figure, (folder / name).with_suffix(f".{suffix}"))
                 titles[name] = str(figure.get_label())
-            else:
-                (folder / name).unlink(missing_ok=True)
     return titles

@@ -26,7 +26,7 @@ DENSE_POINT: dict[str, Any] = {"marker": "*", "markersize": 10, "linestyle": "no
 
 
 def speedup_by_share(records: Sequence[Record]) -> Figure | None:
-    timed = [record for record in records if record.speed and "keep" in record.cell.rule.settings]
+    timed = [record for record in records if record.speed and _keep(record)]
     sweeps = [s for s in grouped(timed, "rule.keep") if len({_keep(r) for r in s}) > 1]
     groups = grouped([record for sweep in sweeps for record in sweep], "rule.keep", "method")
     if not groups:
@@ -133,7 +133,9 @@ def accuracy_by_speedup(records: Sequence[Record]) -> Figure | None:
 
 
 def _keep(record: Record) -> float:
-    return float(record.cell.rule.settings["keep"])
+    """0 if the rule has no share to put on a log axis. A user's own may mean anything by `keep`."""
+    keep = record.cell.rule.settings.get("keep", 0)
+    return float(keep) if not isinstance(keep, str | bool) and 0 < keep <= 1 else 0
 
 
 def _speedup(record: Record, part: str) -> Speedup:

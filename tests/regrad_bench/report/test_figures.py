@@ -96,6 +96,12 @@ def test_a_line_joins_only_cells_that_differ_in_the_share_kept(make_record):
     assert series(figure.axes[0]) == [[[10, 5], [25, 2]]]
 
 
+@pytest.mark.parametrize("keeps", [("top", "half"), (0, 0.5), (10, 20)])
+def test_a_keep_that_is_no_share_has_no_line(make_record, keeps):
+    records = [make_record(rule=RuleSpec("mine.py:Rule", {"keep": keep})) for keep in keeps]
+    assert lines.speedup_by_share(records) is None
+
+
 def test_accuracy_is_drawn_beside_its_own_dense_twin(make_record):
     figure = lines.accuracy_by_speedup([make_record(), make_record(0.1, data="mnist")])
     np.testing.assert_allclose(series(figure.axes[0]), [[[1, 90]], [[2, 82.5]]])
