@@ -13,8 +13,8 @@ from regrad_bench.report.labels import rule_words
 from regrad_bench.report.panels import IN_LEGEND, comparable, legend, panel_rows
 
 
-def judges(record: Record) -> list[str]:
-    return list(dict.fromkeys(each.model for each in record.transfer))
+def judges(*records: Record) -> list[str]:
+    return list(dict.fromkeys(each.model for record in records for each in record.transfer))
 
 
 def iterations(record: Record) -> list[int]:
@@ -48,7 +48,7 @@ def transfer_rows(record: Record) -> list[dict[str, str]]:
 def transfer_by_iteration(records: Sequence[Record]) -> Figure | None:
     colours = style.rule_colours(records)
     groups = comparable([record for record in records if record.transfer], colours)
-    panels = [(group, model) for group in groups for model in judges(group[0])]
+    panels = [(group, model) for group in groups for model in judges(*group)]
     if not panels:
         return None
     note = "A success is the target class in first place. Its rank shows progress short of that."

@@ -1,3 +1,4 @@
+from dataclasses import replace
 from itertools import combinations
 
 import matplotlib.style
@@ -133,6 +134,13 @@ def test_transfer_is_drawn_by_model_with_plain_numbers(make_attacked):
     assert [axes.lines[0].get_ydata()[-1] for axes in figure.axes] == pytest.approx([100, 1, 15, 9])
     labels = [label for axes in figure.axes for label in axes.get_yticklabels(which="both")]
     assert not any("$" in label.get_text() for label in labels)
+
+
+def test_transfer_has_a_panel_for_a_victim_of_a_later_cell(make_attacked):
+    second = make_attacked("pruned_weights", 9)
+    renamed = [replace(each, model=each.model.replace("victim", "vit")) for each in second.transfer]
+    figure = FIGURES["transfer.png"]([make_attacked("dense", 3), replace(second, transfer=renamed)])
+    assert [len(axes.lines) for axes in figure.axes[::2]] == [2, 1, 1]
 
 
 def test_accuracy_names_the_model_and_marks_the_mean_where_it_is(make_record):
