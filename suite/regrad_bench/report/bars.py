@@ -17,7 +17,7 @@ FORWARD, OPTIMIZER = "#D9D9D9", "#A0A0A0"
 
 
 def speedup_by_method(records: Sequence[Record]) -> Figure | None:
-    rows = _Rows([record for record in records if record.speed])
+    rows = _Rows(records, "speed")
     if not rows.records:
         return None
     note = "Longer is faster. Medians with 95% intervals, selection included. Dashed: dense = 1."
@@ -33,7 +33,7 @@ def speedup_by_method(records: Sequence[Record]) -> Figure | None:
 
 
 def peak_memory(records: Sequence[Record]) -> Figure | None:
-    rows = _Rows([record for record in records if record.memory])
+    rows = _Rows(records, "memory")
     if not rows.records:
         return None
     note = "Shorter is less. One forward and backward pass. Dashed: dense = 1."
@@ -53,7 +53,7 @@ def peak_memory(records: Sequence[Record]) -> Figure | None:
 
 
 def step_time(records: Sequence[Record]) -> Figure | None:
-    rows = _Rows([record for record in records if record.speed])
+    rows = _Rows(records, "speed")
     if not rows.records:
         return None
     note = "Median times. In each pair, dense is above and the rule is below. Dashed: dense = 1."
@@ -71,7 +71,7 @@ def step_time(records: Sequence[Record]) -> Figure | None:
     keys = {
         "forward and loss": FORWARD,
         "backward, dense": style.DENSE,
-        **{f"backward, {r.cell.method}": style.method_style(r)["color"] for r in rows.records},
+        **{f"backward, {r.cell.method}": c for r, c in zip(rows.records, rows.colours, strict=True)},
         "optimizer": OPTIMIZER,
     }
     handles = [
@@ -82,15 +82,17 @@ def step_time(records: Sequence[Record]) -> Figure | None:
 
 
 class _Rows:
-    """Cells from top to bottom, close together where they differ in method alone."""
+    """The cells that have a measure, close together where they differ in method alone."""
 
-    def __init__(self, records: Sequence[Record]) -> None:
+    def __init__(self, records: Sequence[Record], measure: str) -> None:
+        methods = style.method_styles(records)
+        records = [record for record in records if getattr(record, measure)]
         self._cut_note = style.cut_note(style.MAX_ROWS, len(records), "cells")
         records = records[: style.MAX_ROWS]
         groups = grouped(records, "method")
         gap = GROUP_GAP if len(groups) < len(records) else 0
         self.records = [record for group in groups for record in group]
-        self.colours = [style.method_style(record)["color"] for record in self.records]
+        self.colours = [methods[record.cell.method]["color"] for record in self.records]
         gaps_above = [gap * number for number, group in enumerate(groups) for _ in group]
         self.y = np.arange(len(records)) + gaps_above
 

@@ -32,7 +32,7 @@ def speedup_by_share(records: Sequence[Record]) -> Figure | None:
     if not groups:
         return None
     note = "Higher is faster. Medians with 95% intervals, selection included."
-    title = "Speed-up against the share kept"
+    title, methods = "Speed-up against the share kept", style.method_styles(records)
     figure, rows = panel_rows(title, note, groups, ("rule.keep", "method"), trained=False)
     for group, row in zip(groups, rows, strict=False):
         shares = sorted({100 * _keep(record) for record in group})
@@ -46,7 +46,7 @@ def speedup_by_share(records: Sequence[Record]) -> Figure | None:
                     [speedup.median for speedup in speedups],
                     yerr=style.whiskers(speedups),
                     label=sweep[0].cell.method,
-                    **style.method_style(sweep[0]),
+                    **methods[sweep[0].cell.method],
                 )
             axes.set(xscale="log", xlabel="share kept (%)", ylabel=f"{name} speed-up (×)")
             ticks = style.spaced(shares)
@@ -88,7 +88,7 @@ def cosine_by_layer(records: Sequence[Record]) -> Figure | None:
 
 
 def training_curves(records: Sequence[Record]) -> Figure | None:
-    colours = style.rule_colours(records)
+    colours, methods = style.rule_colours(records), style.method_styles(records)
     groups = comparable([record for record in records if record.accuracy], colours)
     if not groups:
         return None
@@ -99,17 +99,18 @@ def training_curves(records: Sequence[Record]) -> Figure | None:
         dense = dict.fromkeys(t for accuracy in accuracies for t in accuracy.dense.trainings)
         _plot_trainings(row, dense, color=style.DENSE, linestyle="--", marker=".")
         for record, accuracy in zip(group, accuracies, strict=True):
-            _plot_trainings(row, accuracy.rule.trainings, markersize=3.5, **_look(record, colours))
+            look = _look(record, colours, methods)
+            _plot_trainings(row, accuracy.rule.trainings, markersize=3.5, **look)
         for axes in row:
             axes.locator_params("x", integer=True)
         row[0].set(xlabel="epoch", ylabel="training loss")
         row[1].set(xlabel="epoch", ylabel="validation accuracy (%)")
-        rule_and_method_legend(row[-1], group, colours, dense={"linestyle": "--"})
+        rule_and_method_legend(row[-1], group, colours, methods, dense={"linestyle": "--"})
     return figure
 
 
 def accuracy_by_speedup(records: Sequence[Record]) -> Figure | None:
-    colours = style.rule_colours(records)
+    colours, methods = style.rule_colours(records), style.method_styles(records)
     groups = comparable([record for record in records if record.accuracy and record.speed], colours)
     if not groups:
         return None
@@ -125,10 +126,11 @@ def accuracy_by_speedup(records: Sequence[Record]) -> Figure | None:
             for scores in dict.fromkeys(accuracy.dense for accuracy in accuracies):
                 _plot_scores(axes, Speedup(1, 1, 1), scores, DENSE_POINT | {"color": style.DENSE})
             for record, accuracy in zip(group, accuracies, strict=True):
-                _plot_scores(axes, _speedup(record, part), accuracy.rule, _look(record, colours))
+                look = _look(record, colours, methods)
+                _plot_scores(axes, _speedup(record, part), accuracy.rule, look)
             axes.set(xlabel=f"{name} speed-up (×)", ylabel="test accuracy (%)")
             axes.margins(0.1)
-        rule_and_method_legend(row[-1], group, colours, dense=DENSE_POINT)
+        rule_and_method_legend(row[-1], group, colours, methods, dense=DENSE_POINT)
     return figure
 
 
@@ -142,9 +144,9 @@ def _speedup(record: Record, part: str) -> Speedup:
     return getattr(record.speed, part)
 
 
-def _look(record: Record, colours: Mapping[str, str]) -> dict[str, Any]:
+def _look(record: Record, colours: Mapping[str, str], methods: Mapping[str, Any]) -> dict[str, Any]:
     """The rule's colour and the method's marker."""
-    return style.method_style(record) | {"color": colours[rule_words(record)]}
+    return methods[record.cell.method] | {"color": colours[rule_words(record)]}
 
 
 def _plot_trainings(row: Sequence[Axes], trainings: Collection[Training], **look: Any) -> None:

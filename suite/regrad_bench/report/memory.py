@@ -21,7 +21,7 @@ MB = 1e6
 
 
 def peak_by_step_time(records: Sequence[Record]) -> Figure | None:
-    colours = style.rule_colours(records)
+    colours, methods = style.rule_colours(records), style.method_styles(records)
     groups = comparable([record for record in records if record.memory and record.speed], colours)
     if not groups:
         return None
@@ -37,14 +37,14 @@ def peak_by_step_time(records: Sequence[Record]) -> Figure | None:
                 record.memory.rule.peak_bytes / MB,
                 xerr=[[1 / step.median - 1 / step.high], [1 / step.low - 1 / step.median]],
                 color=colours[rule_words(record)],
-                marker=style.method_style(record)["marker"],
+                marker=methods[record.cell.method]["marker"],
                 markersize=7,
             )
             axes.plot(1, record.memory.dense.peak_bytes / MB, color=style.DENSE, **DENSE_POINT)
         axes.margins(0.12)
         axes.set(xlabel="time relative to the dense step (×)", ylabel="peak (MB)")
         axes.set_ylim(0, 1.04 * axes.get_ylim()[1])
-        rule_and_method_legend(axes, group, colours, DENSE_POINT)
+        rule_and_method_legend(axes, group, colours, methods, DENSE_POINT)
     return figure
 
 

@@ -69,14 +69,14 @@ def legend(axes: Axes, entries: Mapping[str, Any] | None = None, width: int = 44
 
 
 def rule_and_method_legend(
-    axes: Axes, group: Sequence[Record], colours: Mapping[str, str], dense: Mapping[str, Any]
+    axes: Axes, group: Sequence[Record], colours: Mapping[str, str], methods: Mapping[str, Any], dense: Mapping[str, Any]
 ) -> None:
     """A colour for each rule and a marker for each method. `dense` is how dense is drawn."""
     entries = {"dense": Line2D([], [], color=style.DENSE, **dense)}
     for rule in map(rule_words, group):
         entries[rule] = Line2D([], [], color=colours[rule], linewidth=3)
     for record in group:
-        marker = style.method_style(record)["marker"]
+        marker = methods[record.cell.method]["marker"]
         key = Line2D([], [], color=style.DENSE, marker=marker, linestyle="none", fillstyle="none")
         entries[f"method: {record.cell.method}"] = key
     legend(axes, entries)

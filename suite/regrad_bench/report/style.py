@@ -47,13 +47,15 @@ METHODS = {
     "saved_tensors": ("#CC79A7", "D"),
     NO_METHOD: ("#8C6D46", "<"),
 }
-OTHER_METHOD = ("#000000", "X")
+OWN_METHODS = [("#000000", "X"), ("#AA4499", ">"), ("#999933", "d"), ("#661100", "h")]  # plug-ins
 RULE_COLOURS = ["#CC6677", "#332288", "#117733", "#DDCC77", "#88CCEE", "#882255", "#44AA99"]
 
 
-def method_style(record: Record) -> dict[str, Any]:
-    colour, marker = METHODS.get(record.cell.method, OTHER_METHOD)
-    return {"color": colour, "marker": marker}
+def method_styles(records: Sequence[Record]) -> dict[str, dict[str, Any]]:
+    """A colour and a marker for each method of a run, by its name."""
+    own = dict.fromkeys(r.cell.method for r in records if r.cell.method not in METHODS)
+    looks = METHODS | dict(zip(own, cycle(OWN_METHODS)))
+    return {name: {"color": colour, "marker": marker} for name, (colour, marker) in looks.items()}
 
 
 def rule_colours(records: Sequence[Record]) -> dict[str, str]:

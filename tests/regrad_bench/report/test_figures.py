@@ -5,6 +5,7 @@ import matplotlib.style
 import numpy as np
 import pytest
 from matplotlib.backends.backend_agg import FigureCanvasAgg
+from matplotlib.colors import to_rgba
 from matplotlib.figure import Figure
 
 from regrad_bench.records import Recipe, RuleSpec
@@ -126,6 +127,17 @@ def test_a_rule_keeps_its_colour_between_figures_and_shares_it_in_no_panel(make_
     assert len(colours) == 1 + len(records)
     trained = lines.training_curves(records).axes[0].lines[-1]
     assert trained.get_color() == colours["topk, keep=0.9"]
+
+
+def test_two_methods_of_a_users_own_differ_and_keep_their_colours(make_record):
+    records = [make_record(0.1, method="mine.py:B", measures=[])] + [
+        make_record(keep, method=f"mine.py:{name}") for name in "AB" for keep in (0.1, 0.25)
+    ]
+    sweeps = lines.speedup_by_share(records).axes[0].containers
+    first, second = (to_rgba(sweep.lines[0].get_color()) for sweep in sweeps)
+    shown = [bar.get_facecolor() for bar in bars.speedup_by_method(records).axes[0].patches]
+    assert first != second
+    assert shown == [first, second] * 2
 
 
 def test_transfer_is_drawn_by_model_with_plain_numbers(make_attacked):
