@@ -9,7 +9,7 @@ from matplotlib.figure import Figure
 
 from regrad_bench.records import Record
 from regrad_bench.report import accuracy, bars, frontier, lines, memory, rounds, style, transfer
-from regrad_bench.report.views import as_shown, of_one_size
+from regrad_bench.report.views import as_shown
 
 # Each is given all the `ok` records, and returns None if none has what it draws.
 FIGURES: dict[str, Callable[[Sequence[Record]], Figure | None]] = {
@@ -17,7 +17,7 @@ FIGURES: dict[str, Callable[[Sequence[Record]], Figure | None]] = {
     "accuracy_vs_speedup.png": lines.accuracy_by_speedup,
     "accuracy.png": accuracy.accuracy_by_setting,
     "against_k.png": accuracy.against_k,
-    "time_to_accuracy.png": lambda records: frontier.time_to_accuracy(of_one_size(records)),
+    "time_to_accuracy.png": frontier.time_to_accuracy,
     "pruning.png": rounds.pruning_by_round,
     "transfer.png": transfer.transfer_by_iteration,
     "speedup_vs_kept.png": lines.speedup_by_share,

@@ -11,10 +11,11 @@ from matplotlib.figure import Figure
 from regrad_bench.records import Recipe, Record, Scores
 from regrad_bench.report import style
 from regrad_bench.report.captions import Caption, place_captions
-from regrad_bench.report.labels import RECIPE, grouped, rule_words
+from regrad_bench.report.labels import grouped, rule_words
 from regrad_bench.report.panels import legend, panel_rows
 
-VARYING = ("rule", "method", "layers", *RECIPE)
+SCHEDULE = ("epochs", "lr", "seeds")  # the part of a recipe that a point names
+VARYING = ("rule", "method", "layers", *SCHEDULE)
 MARGIN = 0.005  # the target lies this far below the best dense accuracy
 ZOOM = 0.02  # the second panel leaves out what is further below the target
 MAX_RULES = len(style.RULE_COLOURS)
@@ -35,13 +36,15 @@ class Point:
 
 
 def frontiers(records: Sequence[Record]) -> list[tuple[list[Record], list[Point]]]:
-    """Each group of cells that differ in rule and recipe alone, with its points, quickest first.
+    """Each group of cells that differ in rule and schedule alone, with its points, quickest first.
 
-    A group with one recipe has no frontier. The recipe does not change the time of a step, so a
-    rule that was timed once is timed for all its recipes, on whatever machine they were trained.
+    A group with one schedule has no frontier. The schedule does not change the time of a step, so
+    a rule that was timed once is timed for all of them, on whatever machine they were trained.
+    Pruning is left out, since its steps get shorter.
     """
     found = []
-    for alike in grouped([r for r in records if r.status == "ok"], *VARYING, "cpu", "threads"):
+    of_one_size = [r for r in records if r.status == "ok" and r.pruning is None]
+    for alike in grouped(of_one_size, *VARYING, "cpu", "threads"):
         for timed in grouped([record for record in alike if record.speed], *VARYING):
             machine = timed[0].environment
             group = timed + [replace(r, environment=machine) for r in alike if not r.speed]
@@ -61,7 +64,7 @@ def target(points: Sequence[Point]) -> float:
 def _points(group: Sequence[Record]) -> list[Point]:
     dense_step = median(record.speed.dense.total for record in group if record.speed)
     points: dict[tuple[str, int, float], Point] = {}
-    by_setting = grouped(group, *RECIPE)
+    by_setting = grouped(group, *SCHEDULE)
     variants = Counter(rule_words(cells[0]) for cells in by_setting)
     for cells in by_setting:
         speedups = [record.speed.step.median for record in cells if record.speed]
@@ -97,12 +100,13 @@ def time_to_accuracy(records: Sequence[Record]) -> Figure | None:
     note += style.cut_note(MAX_RULES, max(map(len, by_name)) - 1, "rules of a panel")
     groups = [group for group, _ in found]
     figure, rows = panel_rows("Time to accuracy", note, groups, VARYING, trained=True, height=4.2)
-    colours = style.rule_colours(records)
+    by_rule = style.rule_colours(records)
     captions: dict[Axes, list[Caption]] = {}
     for (_, points), series, (whole, zoomed) in zip(found, by_name, rows, strict=False):
         goal = target(points)
-        for index, (name, own) in enumerate(list(series.items())[: 1 + MAX_RULES]):
-            colour = colours.get(name, f"C{index}")
+        colours = style.told_apart(list(series)[: 1 + MAX_RULES], by_rule)
+        for name, colour in colours.items():
+            own = series[name]
             close = [point for point in own if point.validation > goal - ZOOM]
             _plot(whole, own, name, colour)
             _plot(zoomed, close, name, colour)

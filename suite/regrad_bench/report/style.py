@@ -2,7 +2,7 @@
 
 import io
 import textwrap
-from collections.abc import Collection, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from itertools import cycle
 from pathlib import Path
 from typing import Any
@@ -63,6 +63,14 @@ def rule_colours(records: Sequence[Record]) -> dict[str, str]:
     trained_first = sorted(records, key=lambda record: record.accuracy is None)
     colours = dict(zip(dict.fromkeys(map(rule_words, trained_first)), cycle(RULE_COLOURS)))
     return colours | {"dense": DENSE}
+
+
+def told_apart(names: Sequence[str], usual: Mapping[str, str]) -> dict[str, str]:
+    """For one panel: each name's usual colour, or a spare one if it has none or that is taken."""
+    owners = {usual[name]: name for name in reversed(names) if name in usual}
+    kept = {name: colour for colour, name in owners.items()}
+    spare = (colour for colour in RULE_COLOURS if colour not in owners)
+    return {name: kept.get(name) or next(spare) for name in names}
 
 
 def wrap(text: str, width: int, max_lines: int = 4) -> str:

@@ -9,7 +9,7 @@ from regrad_bench.report.frontier import VARYING, Point, frontiers, target
 from regrad_bench.report.labels import counted, differences, idle_recipe, printable, shared
 from regrad_bench.report.rounds import with_dense
 from regrad_bench.report.transfer import transfer_rows
-from regrad_bench.report.views import as_shown, of_one_size
+from regrad_bench.report.views import as_shown
 
 MISSING = "–"
 # A cell of any other column starts with a number.
@@ -66,7 +66,7 @@ def tables(records: Sequence[Record]) -> list[Table]:
         _table("pruning", "Pruning by round", rounds, ROUND_NOTES),
         _table("transfer", "Targeted transfer", attacks, TRANSFER_NOTES),
     ]
-    for number, (group, points) in enumerate(frontiers(of_one_size(records)), start=1):
+    for number, (group, points) in enumerate(frontiers(records), start=1):
         found.append(_time_to_accuracy(f"time_to_accuracy_{number}", group, points))
     return [table for table in found if table.rows]
 

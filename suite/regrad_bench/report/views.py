@@ -9,8 +9,3 @@ from regrad_bench.records import Record
 def as_shown(records: Sequence[Record]) -> list[Record]:
     """Each cell under the method that ran in it."""
     return [replace(r, cell=replace(r.cell, method=r.cell.shown_method)) for r in records]
-
-
-def of_one_size(records: Sequence[Record]) -> list[Record]:
-    """Those whose training time is steps × the time of one step, which pruning's is not."""
-    return [record for record in records if record.pruning is None]

@@ -5,6 +5,7 @@ import pytest
 from regrad_bench.records import Recipe
 from regrad_bench.report.frontier import frontiers, target, time_to_accuracy
 from regrad_bench.report.markdown import render_markdown
+from regrad_bench.report.style import rule_colours
 
 
 @pytest.fixture
@@ -28,6 +29,24 @@ def test_a_training_from_another_machine_takes_the_timed_ones_step(sweep):
     elsewhere = replace(sweep[1].environment, cpu="Another CPU", threads=1)
     ((_, points),) = frontiers([sweep[0], replace(sweep[1], environment=elsewhere)])
     assert [point.seconds for point in points] == pytest.approx([20, 30, 40, 60])
+
+
+@pytest.mark.parametrize("other", [{"optimizer": "adam"}, {"augment": True}])
+def test_another_kind_of_training_has_its_own_frontier_and_hides_no_point(sweep, other):
+    recipes = [replace(record.cell.recipe, **other) for record in sweep]
+    others = [replace(r, cell=replace(r.cell, recipe=recipes[at])) for at, r in enumerate(sweep)]
+    assert [len(points) for _, points in frontiers(sweep + others)] == [4, 4]
+
+
+def test_a_rule_has_its_colour_of_the_other_figures_unless_the_panel_has_that_already(
+    sweep, make_record, make_pruned
+):
+    elsewhere = [make_record(n / 100, model="mlp") for n in range(1, 7)]
+    records = [make_pruned(), sweep[0], *elsewhere, make_record(0.4), *sweep[1:]]
+    usual = rule_colours(records)
+    drawn = {line.get_label(): line.get_color() for line in time_to_accuracy(records).axes[0].lines}
+    assert usual["topk, keep=0.2"] == usual["topk, keep=0.4"]
+    assert drawn["topk, keep=0.2"] == usual["topk, keep=0.2"] != drawn["topk, keep=0.4"]
 
 
 def test_one_recipe_has_no_frontier(sweep):
