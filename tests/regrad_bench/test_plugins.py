@@ -121,7 +121,8 @@ def test_plugins_run_in_the_child_process_and_records_hold_no_path(
 
 
 @pytest.mark.parametrize(
-    ("text", "setting"), [("straight_through:clip=inf", "clip"), ("mine.py:Clip:limit=1e999", "limit")]
+    ("text", "setting"),
+    [("straight_through:clip=inf", "clip"), ("mine.py:Clip:limit=1e999", "limit")],
 )
 def test_an_infinite_setting_reaches_the_rule_and_leaves_the_run_readable(
     text, setting, make_jobs, environment, tmp_path

@@ -71,7 +71,9 @@ def step_time(records: Sequence[Record]) -> Figure | None:
     keys = {
         "forward and loss": FORWARD,
         "backward, dense": style.DENSE,
-        **{f"backward, {r.cell.method}": c for r, c in zip(rows.records, rows.colours, strict=True)},
+        **{
+            f"backward, {r.cell.method}": c for r, c in zip(rows.records, rows.colours, strict=True)
+        },
         "optimizer": OPTIMIZER,
     }
     handles = [

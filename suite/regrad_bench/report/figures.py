@@ -9,6 +9,7 @@ from matplotlib.figure import Figure
 
 from regrad_bench.records import Record
 from regrad_bench.report import accuracy, bars, frontier, lines, memory, rounds, style, transfer
+from regrad_bench.report.against_k import against_k
 from regrad_bench.report.views import as_shown
 
 # Each is given all the `ok` records, and returns None if none has what it draws.
@@ -16,7 +17,7 @@ FIGURES: dict[str, Callable[[Sequence[Record]], Figure | None]] = {
     "speedup.png": bars.speedup_by_method,
     "accuracy_vs_speedup.png": lines.accuracy_by_speedup,
     "accuracy.png": accuracy.accuracy_by_setting,
-    "against_k.png": accuracy.against_k,
+    "against_k.png": against_k,
     "time_to_accuracy.png": frontier.time_to_accuracy,
     "pruning.png": rounds.pruning_by_round,
     "transfer.png": transfer.transfer_by_iteration,

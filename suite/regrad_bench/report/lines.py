@@ -7,7 +7,6 @@ from typing import Any
 import numpy as np
 from matplotlib.axes import Axes
 from matplotlib.figure import Figure
-from matplotlib.ticker import NullLocator
 
 from regrad_bench.records import Record, Scores, Speedup, Training
 from regrad_bench.report import style
@@ -48,10 +47,8 @@ def speedup_by_share(records: Sequence[Record]) -> Figure | None:
                     label=sweep[0].cell.method,
                     **methods[sweep[0].cell.method],
                 )
-            axes.set(xscale="log", xlabel="share kept (%)", ylabel=f"{name} speed-up (×)")
-            ticks = style.spaced(shares)
-            axes.set_xticks(ticks, [f"{share:g}" for share in ticks])
-            axes.xaxis.set_minor_locator(NullLocator())
+            style.log_axis(axes, shares)
+            axes.set(xlabel="share kept (%)", ylabel=f"{name} speed-up (×)")
             axes.set_ylim(bottom=0)
         legend(row[-1])
     return figure

@@ -69,7 +69,11 @@ def legend(axes: Axes, entries: Mapping[str, Any] | None = None, width: int = 44
 
 
 def rule_and_method_legend(
-    axes: Axes, group: Sequence[Record], colours: Mapping[str, str], methods: Mapping[str, Any], dense: Mapping[str, Any]
+    axes: Axes,
+    group: Sequence[Record],
+    colours: Mapping[str, str],
+    methods: Mapping[str, Any],
+    dense: Mapping[str, Any],
 ) -> None:
     """A colour for each rule and a marker for each method. `dense` is how dense is drawn."""
     entries = {"dense": Line2D([], [], color=style.DENSE, **dense)}

@@ -2,13 +2,14 @@
 
 import io
 import textwrap
-from collections.abc import Collection, Mapping, Sequence
+from collections.abc import Collection, Iterable, Mapping, Sequence
 from itertools import cycle
 from pathlib import Path
 from typing import Any
 
 from matplotlib.axes import Axes
 from matplotlib.figure import Figure
+from matplotlib.ticker import NullLocator
 from numpy.typing import ArrayLike
 from PIL import Image
 
@@ -61,8 +62,11 @@ def method_styles(records: Sequence[Record]) -> dict[str, dict[str, Any]]:
 def rule_colours(records: Sequence[Record]) -> dict[str, str]:
     """A colour for each rule of a run, by its words. Trained rules are the last to share one."""
     trained_first = sorted(records, key=lambda record: record.accuracy is None)
-    colours = dict(zip(dict.fromkeys(map(rule_words, trained_first)), cycle(RULE_COLOURS)))
-    return colours | {"dense": DENSE}
+    return colours_in_turn(map(rule_words, trained_first)) | {"dense": DENSE}
+
+
+def colours_in_turn(names: Iterable[str]) -> dict[str, str]:
+    return dict(zip(dict.fromkeys(names), cycle(RULE_COLOURS)))
 
 
 def told_apart(names: Sequence[str], usual: Mapping[str, str]) -> dict[str, str]:
@@ -113,14 +117,16 @@ def write_values(axes: Axes, y: ArrayLike, texts: Sequence[str]) -> None:
     column.spines["right"].set_visible(False)
 
 
-def spaced(values: Sequence[float]) -> list[float]:
-    """Those of the rising `values` whose labels have room on a log axis."""
+def log_axis(axes: Axes, values: Sequence[float]) -> None:
+    """A logarithmic x axis, with a tick at each of the rising `values` whose label has room."""
     min_ratio = (values[-1] / values[0]) ** (1 / 14)
     ticks = [values[0]]
     for value in values[1:]:
         if value >= min_ratio * ticks[-1]:
             ticks.append(value)
-    return ticks
+    axes.set_xscale("log")
+    axes.set_xticks(ticks, [f"{tick:g}" for tick in ticks])
+    axes.xaxis.set_minor_locator(NullLocator())
 
 
 def whiskers(speedups: Sequence[Speedup]) -> list[list[float]]:

@@ -56,7 +56,12 @@ def test_pickled_weights_are_never_read(pretrained, tmp_path, monkeypatch):
 
 @pytest.mark.parametrize(
     ("encoding", "newline", "comma"),
-    [("utf-8", "\n", ", "), ("utf-8-sig", "\r", ","), ("utf-16", "\r\n", "\t"), ("cp1252", "\r\n", ";")],
+    [
+        ("utf-8", "\n", ", "),
+        ("utf-8-sig", "\r", ","),
+        ("utf-16", "\r\n", "\t"),
+        ("cp1252", "\r\n", ";"),
+    ],
 )
 def test_the_table_reads_the_same_however_it_was_saved(
     targeted, tmp_path, encoding, newline, comma

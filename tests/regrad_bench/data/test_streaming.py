@@ -40,7 +40,9 @@ def decodings(monkeypatch):
     """The paths that have been decoded."""
     paths, decode = [], image_folder.decode_image
     monkeypatch.setattr(
-        image_folder, "decode_image", lambda path, **shape: paths.append(path) or decode(path, **shape)
+        image_folder,
+        "decode_image",
+        lambda path, **shape: paths.append(path) or decode(path, **shape),
     )
     return paths
 

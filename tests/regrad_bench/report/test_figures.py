@@ -140,6 +140,37 @@ def test_two_methods_of_a_users_own_differ_and_keep_their_colours(make_record):
     assert shown == [first, second] * 2
 
 
+def legend_colours(axes):
+    legend = axes.get_legend()
+    names = [" ".join(text.get_text().split()) for text in legend.get_texts()]
+    return {name: key.get_color() for name, key in zip(names, legend.legend_handles, strict=True)}
+
+
+def test_a_line_against_k_keeps_its_colour_between_panels(make_record):
+    records = [
+        make_record(rule=RuleSpec("topk", {"k": k, "scope": scope}), batch=batch)
+        for batch, scopes in ((10, ["map", "channel"]), (50, ["channel", "map"]))
+        for scope in scopes
+        for k in (5, 20)
+    ]
+    first, second = map(legend_colours, FIGURES["against_k.png"](records).axes[1::2])
+    assert first == second
+    assert len(set(first.values())) == 3
+
+
+def test_each_method_and_recipe_has_its_own_line_against_k(make_record):
+    records = [
+        make_record(rule=RuleSpec("topk", {"k": k}), method=method, recipe=Recipe(epochs, 1, (0,)))
+        for method, epochs in (("hooks", 3), ("auto", 3), ("auto", 9))
+        for k in (5, 20)
+    ]
+    assert list(legend_colours(FIGURES["against_k.png"](records).axes[1]))[1:] == [
+        "topk, hooks, 3 epochs",
+        "topk, auto, 3 epochs",
+        "topk, auto, 9 epochs",
+    ]
+
+
 def test_transfer_is_drawn_by_model_with_plain_numbers(make_attacked):
     figure = FIGURES["transfer.png"]([make_attacked("dense", 3)])
     FigureCanvasAgg(figure).draw()
@@ -162,6 +193,21 @@ def test_accuracy_names_the_model_and_marks_the_mean_where_it_is(make_record):
     assert [label.get_text() for label in axes.child_axes[0].get_yticklabels()] == ["82.50"]
 
 
+def test_accuracy_has_one_scale_for_a_data_set_with_timed_cells_and_dense_twins(make_record):
+    untimed = make_record(0.1, measures=["accuracy"], recipe=Recipe(9, 0.05, (0, 1)), batch=8)
+    records = [make_record(), untimed, make_record(data="mnist")]
+    axes, _ = FIGURES["accuracy.png"](records).axes
+    assert row_labels(axes.figure) == [
+        "resnet18, topk, keep=0.25, batch 64, 3 epochs",
+        "resnet18, topk, keep=0.1, batch 8, 9 epochs",
+    ]
+    assert "lr 0.05" in axes.figure.texts[1].get_text()
+    _, twin, seeds, *_ = axes.lines
+    assert twin.get_xydata().tolist() == [[90, 0]]
+    assert seeds.get_color() == style.rule_colours(records)["topk, keep=0.1"]
+    assert FIGURES["accuracy.png"]([make_record()]) is None
+
+
 def test_captions_of_crowded_points_hide_neither_each_other_nor_a_point():
     figure = Figure()
     axes = figure.add_subplot(xlim=(0, 1), ylim=(0, 1))
@@ -171,3 +217,15 @@ def test_captions_of_crowded_points_hide_neither_each_other_nor_a_point():
     assert len(boxes) == 4
     assert not any(first.overlaps(second) for first, second in combinations(boxes, 2))
     assert not any(box.count_contains(axes.transData.transform(points)) for box in boxes)
+
+
+def test_a_caption_moves_away_from_lines_and_is_tied_to_its_point():
+    figure = Figure()
+    axes = figure.add_subplot(xlim=(0, 1), ylim=(0, 1))
+    levels = (0.465, 0.5, 0.535)
+    for level in levels:
+        axes.axhline(level)
+    place_captions(figure, {axes: [Caption("5 ep, 0.15", (0.5, 0.5), "red")]})
+    box = axes.texts[0].get_window_extent().transformed(axes.transData.inverted())
+    assert not any(box.containsy(level) for level in levels)
+    assert axes.lines[-1].get_color() == "red"

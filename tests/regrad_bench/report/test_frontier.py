@@ -1,11 +1,14 @@
 from dataclasses import replace
+from pathlib import Path
 
+import matplotlib.style
 import pytest
 
-from regrad_bench.records import Recipe
+from regrad_bench.records import Recipe, read_records
 from regrad_bench.report.frontier import frontiers, target, time_to_accuracy
 from regrad_bench.report.markdown import render_markdown
-from regrad_bench.report.style import rule_colours
+from regrad_bench.report.style import RC, rule_colours
+from regrad_bench.report.views import as_shown
 
 
 @pytest.fixture
@@ -47,6 +50,17 @@ def test_a_rule_has_its_colour_of_the_other_figures_unless_the_panel_has_that_al
     drawn = {line.get_label(): line.get_color() for line in time_to_accuracy(records).axes[0].lines}
     assert usual["topk, keep=0.2"] == usual["topk, keep=0.4"]
     assert drawn["topk, keep=0.2"] == usual["topk, keep=0.2"] != drawn["topk, keep=0.4"]
+
+
+def test_in_the_readmes_figure_every_caption_is_there_and_lies_on_no_line():
+    records = as_shown(read_records(Path(__file__).parents[3] / "results" / "frontier"))
+    with matplotlib.style.context(["default", RC]):
+        _, zoomed = time_to_accuracy(records).axes
+    lines = [line for line in zoomed.lines if line.get_linestyle() != "None"]
+    paths = [line.get_transform().transform_path(line.get_path()) for line in lines]
+    boxes = [text.get_window_extent() for text in zoomed.texts]
+    assert len(boxes) == 10
+    assert not any(path.intersects_bbox(box, filled=False) for path in paths for box in boxes)
 
 
 def test_one_recipe_has_no_frontier(sweep):

@@ -6,6 +6,7 @@ import pytest
 
 from regrad_bench.records import Recipe, RuleSpec
 from regrad_bench.report import accuracy, bars, frontier, labels, lines, panels, style
+from regrad_bench.report.against_k import against_k
 from regrad_bench.report.tables import tables
 
 
@@ -23,7 +24,7 @@ def test_bars_stop_with_a_note_and_the_table_does_not(make_record):
         (lines.cosine_by_layer, lambda n: {"batch": n}, "8 of 42 rows of panels"),
         (accuracy.accuracy_by_setting, lambda n: {"keep": n / 50}, "40 of 42 cells of a panel"),
         (
-            accuracy.against_k,
+            against_k,
             lambda n: {"rule": RuleSpec("topk", {"k": 1 + n % 2, "other": n % 21})},
             "7 of 21 lines",
         ),
