@@ -1,5 +1,6 @@
 """One call of a layer's `forward`, in which rules can replace the tensors that it works on."""
 
+import warnings
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
 from threading import RLock
@@ -89,9 +90,7 @@ class Invocation:
 
         A hook on its node then sees every later use. Not so on a view, whose node can be replaced.
         """
-        if not isinstance(output, Tensor) or id(output) not in self._versions:
-            return False
-        return self._versions[id(output)] != version(output) and not output._is_view()
+        return isinstance(output, Tensor) and self._changed(output) and not output._is_view()
 
     def safe_in_place(self, output: Tensor) -> Tensor:
         """The output as a tensor that can be modified in place without bypassing a tap."""
@@ -133,6 +132,17 @@ class Invocation:
             if copy._version != before:
                 pairs = zip(tree_leaves(self._returned), tree_leaves(output), strict=True)
                 original.copy_(next((ruled for raw, ruled in pairs if raw is copy), copy))
+        if output is not self._returned and self._changed(self._returned):
+            warnings.warn(
+                f"layer {label(self.name)!r} changes its input in place, and the rule reaches only "
+                "what it returns. Give it the attribute inplace = True, as torch's modules have",
+                RuntimeWarning,
+                stacklevel=1,
+            )
+
+    def _changed(self, given: Any) -> bool:
+        """Whether this is one of the caller's tensors, and has been written to."""
+        return id(given) in self._versions and self._versions[id(given)] != version(given)
 
     @contextmanager
     def _standing_in(self, name: str, tensor: Tensor) -> Iterator[None]:

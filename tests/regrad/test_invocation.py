@@ -218,6 +218,27 @@ def test_an_in_place_module_whose_result_may_be_ignored(rule, view, ignored):
     assert x.grad.tolist() == [[0, 2]]
 
 
+class Doubling(nn.Module):
+    def forward(self, x):
+        return x.mul_(2)
+
+
+@pytest.mark.parametrize(
+    "rule",
+    [Mask(torch.tensor([0.0, 1])), TopK(k=1), StraightThrough(torch.clone, "output", clip=4)],
+)
+@pytest.mark.filterwarnings("error")
+def test_an_in_place_module_that_does_not_say_so_is_told_how_to(rule):
+    layer, x = Doubling(), torch.tensor([[3.0, 1]], requires_grad=True)
+    with regrad.apply(layer, rule, ""):
+        with pytest.warns(RuntimeWarning, match="inplace = True"):
+            layer(x.clone()[:])
+        layer.inplace = True
+        layer(y := x.clone()[:])
+    y.backward(torch.tensor([[1.0, 2]]))
+    assert x.grad.tolist() == [[0, 4]]
+
+
 @pytest.mark.parametrize("mode", [torch.enable_grad, torch.no_grad, torch.inference_mode])
 @pytest.mark.parametrize("on", ["input", "output"])
 def test_an_in_place_module_leaves_rounded_values_only_where_it_wrote(mode, on):

@@ -47,7 +47,9 @@ class CustomMethod(OwnBackward):
             )
         found = Gradients(*(g if needed else None for g, needed in zip(found, needs, strict=True)))
         shapes = call.input.shape, call.weight.shape, grad.shape[1:2]
-        for key, gradient, shape in zip(found._fields, found, shapes, strict=True):
+        for key, gradient, needed, shape in zip(found._fields, found, needs, shapes, strict=True):
+            if needed and gradient is None:  # autograd would take it for zeros
+                raise ValueError(f"layer {call.name!r}: {name} gives the {key} no gradient")
             if gradient is not None and gradient.shape != shape:  # autograd would sum it to fit
                 raise ValueError(
                     f"layer {call.name!r}: {name} gives the {key} a gradient of shape "

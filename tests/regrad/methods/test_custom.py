@@ -67,6 +67,7 @@ def test_what_would_never_reach_it_is_refused(kind, rule, reason):
         (lambda _, call, grad, needs: grad.zero_(), False, "changes grad in place"),
         (lambda _, call, grad, needs: call.weight.data, False, "must return regrad.Gradients"),
         (lambda _, call, grad, needs: (None, grad, None), False, r"weight .* \(2, 3\); expected"),
+        (lambda _, call, grad, needs: (None, None, None), False, "gives the weight no gradient"),
     ],
 )
 def test_a_silent_mistake_is_an_error(gradients, create_graph, message, monkeypatch):
