@@ -6,8 +6,8 @@ import pytest
 import torch
 import torch.nn.functional as F
 
-import oracle
 from regrad import Sample
+from regrad.testing import oracle
 
 pytest.importorskip("triton")
 pytest.importorskip("hypothesis")

@@ -9,10 +9,10 @@ import torch
 from torch import nn
 from torch.utils._python_dispatch import TorchDispatchMode
 
-import oracle
 import regrad
 from regrad import Sample, TopK
 from regrad.kernels import cuda
+from regrad.testing import oracle
 
 RULES = [
     TopK(keep=0.25),
