@@ -4,8 +4,10 @@ import errno
 import os
 import shutil
 from collections.abc import Iterable, Iterator, Sequence
-from contextlib import ExitStack, contextmanager
+from contextlib import ExitStack, contextmanager, suppress
 from dataclasses import dataclass, replace
+from datetime import datetime
+from itertools import count
 from pathlib import Path
 
 from filelock import FileLock, Timeout
@@ -15,6 +17,7 @@ from regrad_bench.jobs import MEASURES, Job
 from regrad_bench.records import RECORDS_FILE, Record, read_lines
 from regrad_bench.whole_file import draft_of, named_when_whole, sync_names
 
+LATEST = Path("results", "latest")
 LOCK_FILE = ".lock"
 SCRATCH_PREFIX = ".workers-"
 
@@ -42,6 +45,19 @@ def progress_of(jobs: Sequence[Job], records: Iterable[Record]) -> Progress:
         else:  # its new record replaces the old, and so must hold no less
             progress.left.append(replace(job, measures=job.measures | measured))
     return progress
+
+
+def new_folder() -> Path:
+    """For a run that was given none: named for the time, and no other run's."""
+    stamp, attempts = f"{datetime.now():%Y-%m-%d_%H%M%S}", count(1)
+    folder = LATEST / stamp
+    with _explained(LATEST):
+        LATEST.mkdir(parents=True, exist_ok=True)
+        while True:
+            with suppress(FileExistsError):
+                folder.mkdir()
+                return folder
+            folder = LATEST / f"{stamp}_{next(attempts)}"
 
 
 def finished_records(folder: Path, jobs: Sequence[Job]) -> list[Record]:

@@ -1,32 +1,14 @@
 """A run's cells: one after another, or fanned out."""
 
 from collections.abc import Generator, Iterable, Sequence
-from contextlib import closing, suppress
-from datetime import datetime
-from itertools import count
+from contextlib import closing
 from pathlib import Path
 
-from regrad_bench.errors import UserError
 from regrad_bench.jobs import Job
 from regrad_bench.options import Options
-from regrad_bench.records import RECORDS_FILE, Environment, Record
+from regrad_bench.records import Environment, Record
 from regrad_bench.tasks import Tasks
 from regrad_bench.worker import Worker, WorkerDied
-
-LATEST = Path("results", "latest")
-
-
-def claim_folder(out: Path | None) -> Path:
-    """Make an empty folder this run's own: `out`, or else a new one named for the time."""
-    try:
-        folder = out or _new_folder()
-        folder.mkdir(parents=True, exist_ok=True)
-        if any(folder.iterdir()):
-            raise UserError(f"{folder} is not empty, and a run overwrites nothing. Pick another.")
-        (folder / RECORDS_FILE).touch(exist_ok=False)  # of two runs that race, one fails here
-    except OSError as error:
-        raise UserError(f"Cannot start a run in {out or LATEST}: {error.strerror}.") from error
-    return folder
 
 
 def run_jobs(
@@ -62,15 +44,3 @@ def _run_job(job: Job, tasks: Tasks, worker: Worker) -> Record | WorkerDied:
             return choice
         tasks.layouts.settle(job, choice)
     return tasks.for_cell(job).run_in(worker)
-
-
-def _new_folder() -> Path:
-    LATEST.mkdir(parents=True, exist_ok=True)
-    stamp = f"{datetime.now():%Y-%m-%d_%H%M%S}"
-    attempts = count(1)
-    folder = LATEST / stamp
-    while True:
-        with suppress(FileExistsError):
-            folder.mkdir()
-            return folder
-        folder = LATEST / f"{stamp}_{next(attempts)}"

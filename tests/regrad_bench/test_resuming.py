@@ -85,3 +85,17 @@ def test_cells_that_records_cannot_tell_apart_are_not_resumed(run):
     namesake = replace(jobs[0], source="elsewhere/stripes")
     with pytest.raises(UserError, match="one name"), resumed(path.parent, [*jobs, namesake]):
         pass
+
+
+def test_runs_started_in_one_second_get_their_own_folders(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    folders = {resuming.new_folder().resolve() for _ in range(3)}
+    assert folders == set((tmp_path / "results" / "latest").iterdir())
+    assert len(folders) == 3
+
+
+def test_a_file_in_the_way_of_a_new_folder_gets_a_message(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    (tmp_path / "results").touch()
+    with pytest.raises(UserError, match="results/latest"):
+        resuming.new_folder()

@@ -127,7 +127,7 @@ def _run(
     reused = [record for earlier in reuse for record in read_records(earlier)]
 
     from regrad_bench.jobs import plan_jobs
-    from regrad_bench.runner import claim_folder
+    from regrad_bench.resuming import new_folder
     from regrad_bench.runs import Run
 
     jobs = plan_jobs(blocks)
@@ -148,7 +148,7 @@ def _run(
     if out:
         return _saved(run, out, "The same command resumes.")
     if command == "bench":
-        folder = claim_folder(None)
+        folder = new_folder()
         how = f"To resume, add --out {shlex.quote(str(folder))} to the same command."
         return _saved(replace(run, folder=folder), folder, how)
     return run.finish(progress)

@@ -44,7 +44,7 @@ def reproduce(
     """
     from regrad_bench.papers import reproduce as steps
     from regrad_bench.papers.paper import Scale
-    from regrad_bench.runner import LATEST
+    from regrad_bench.resuming import LATEST
     from regrad_bench.runs import Run
 
     if quick and full:
