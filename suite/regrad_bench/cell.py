@@ -34,6 +34,7 @@ def run_cell(job: Job, layout: Layout | None, known: Trainings, environment: Env
     """
     torch.set_num_threads(environment.threads)
     torch.backends.cudnn.benchmark = True  # before any convolution: cuDNN keeps its first choice
+    _keep_compiling()
     record = Record(job.cell, "ok", on_device(environment, job.cell.device), layout=layout)
     try:
         with method_in_use(job.cell.method, job.method):
@@ -46,6 +47,12 @@ def run_cell(job: Job, layout: Layout | None, known: Trainings, environment: Env
     except Exception as error:
         return replace(record, status="error", reason=_as_labelled(describe_error(error), job))
     return record
+
+
+def _keep_compiling() -> None:
+    """After eight versions of a function torch runs it eagerly, and each model can need its own."""
+    torch.compiler.reset()
+    torch._dynamo.config.recompile_limit = torch._dynamo.config.accumulated_recompile_limit
 
 
 def _as_labelled(reason: str, job: Job) -> str:

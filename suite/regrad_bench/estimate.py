@@ -15,13 +15,13 @@ from regrad_bench.attack.steps import attack_steps
 from regrad_bench.errors import UserError
 from regrad_bench.jobs import Job
 from regrad_bench.layouts import usual_layout
-from regrad_bench.measure import speed, timing
+from regrad_bench.measure import speed
 from regrad_bench.pruning.settings import Prune
 from regrad_bench.rule_specs import build_rule
 from regrad_bench.trainings import twin_of
 
 _SAMPLE_SECONDS = 0.2
-_TIMED_STEPS = 2 * (speed.MIN_PAIRS + timing.WARM_UP_STEPS)
+_TIMED_STEPS = 2 * speed.MIN_BUILDS * (speed.MIN_PAIRS + 1)  # with one to warm up
 _CHECK_STEPS = 20  # the check replays each layer in float64
 
 _Attacked = dict[object, tuple[TargetedImages, Pretrained]]
@@ -46,7 +46,7 @@ def estimate_seconds(jobs: Sequence[Job], finished: Sequence[Job] = ()) -> float
         # Beside a training, the check is nothing.
         total += seconds * (steps * rounds * len(cell.recipe.seeds) or _CHECK_STEPS)
         if "speed" in job.measures:
-            total += max(speed.SECONDS, seconds * _TIMED_STEPS)
+            total += max(speed.MOST_SECONDS, seconds * _TIMED_STEPS)
     return total
 
 

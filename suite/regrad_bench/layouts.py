@@ -8,12 +8,11 @@ import torch
 
 from regrad_bench.jobs import Job
 from regrad_bench.measure import speed
-from regrad_bench.measure.timing import median_with_interval, time_pairs
 from regrad_bench.measure.workload import Workload
-from regrad_bench.records import Layout, Record, StepTimes
+from regrad_bench.records import Layout, Record, Speedup
 
 CLEAR_LEAD = 1.02  # what `contiguous` must gain, at the low end of the interval, to be taken
-_PAIRS = 6  # the fewest that give a 95% interval
+MOST_SECONDS = 6.0  # after which a near tie is left at that
 
 
 class Choice(NamedTuple):
@@ -76,13 +75,11 @@ def usual_layout(workload: Workload) -> Layout:
     return "channels_last"
 
 
-def _clearly_faster(first: Workload, second: Workload) -> bool:
-    def lead(pairs: Sequence[tuple[StepTimes, StepTimes]]) -> tuple[float, float]:
-        return median_with_interval([b.total / a.total for a, b in pairs])[1:]
+def _clearly_faster(plain: Workload, usual: Workload) -> bool:
+    def decided(lead: Speedup) -> bool:
+        return not lead.low <= CLEAR_LEAD <= lead.high
 
-    def decided(pairs: Sequence[tuple[StepTimes, StepTimes]]) -> bool:
-        low, high = lead(pairs)
-        return not low <= CLEAR_LEAD <= high
+    def build() -> tuple[speed.TimedStep, speed.TimedStep]:
+        return speed.timed_step(usual), speed.timed_step(plain)
 
-    steps = speed.timed_step(first), speed.timed_step(second)
-    return lead(time_pairs(*steps, _PAIRS, speed.LAYOUT_SECONDS, decided))[0] > CLEAR_LEAD
+    return speed.compare_steps(build, decided, MOST_SECONDS).step.low > CLEAR_LEAD

@@ -104,7 +104,7 @@ class Check:
 
 @dataclass(frozen=True)
 class Speedup:
-    """The median of dense time over rule time, pair by pair, with its 95% confidence interval."""
+    """The median of dense time over rule time, with its 95% confidence interval."""
 
     median: float
     low: float
@@ -131,6 +131,7 @@ class Speed:
     dense: StepTimes
     rule: StepTimes
     pairs: int
+    builds: int | None = None  # of both models; None: one, and the intervals are over its pairs
 
 
 @dataclass(frozen=True)

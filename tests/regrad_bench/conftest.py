@@ -8,7 +8,7 @@ import torch
 from click.testing import CliRunner
 from PIL import Image
 
-from regrad_bench import runner
+from regrad_bench import layouts, runner
 from regrad_bench.cli import main
 from regrad_bench.data import resolve_data
 from regrad_bench.grid import load_blocks
@@ -60,8 +60,9 @@ def environment():
 
 @pytest.fixture
 def few_pairs(monkeypatch):
-    monkeypatch.setattr(speed, "SECONDS", 0)
-    monkeypatch.setattr(speed, "LAYOUT_SECONDS", 0)
+    monkeypatch.setattr(speed, "BUILD_SECONDS", 0)
+    monkeypatch.setattr(speed, "MOST_SECONDS", 0)
+    monkeypatch.setattr(layouts, "MOST_SECONDS", 0)
 
 
 @pytest.fixture

@@ -30,14 +30,14 @@ def choose(make_jobs, few_pairs, monkeypatch):
     [
         ([0.5], "channels_last"),
         ([1.01], "channels_last"),  # a near tie
-        ([1.5, 1.5, 0.9], "channels_last"),  # noise
+        ([1.5] * 8 + [0.9] * 6, "channels_last"),  # noise
         ([1.2], "contiguous"),
     ],
 )
 def test_only_a_clear_lead_changes_the_layout(choose, monkeypatch, channels_last, expected):
     times = {"contiguous": cycle([1.0]), "channels_last": cycle(channels_last)}
     monkeypatch.setattr(
-        speed, "timed_step", lambda work: lambda: StepTimes(next(times[work.layout]), 0, 0)
+        speed, "timed_step", lambda work: lambda: StepTimes(0, next(times[work.layout]), 0)
     )
     assert choose(nn.Sequential(nn.Conv2d(1, 4, 3), nn.Flatten()), timed=True) == expected
 

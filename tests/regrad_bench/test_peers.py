@@ -1,6 +1,7 @@
 import torch
 from torch import nn
 
+from regrad_bench.measure import speed
 from regrad_bench.peers import Dense
 from regrad_bench.runner import run_jobs
 
@@ -18,3 +19,23 @@ def test_a_plain_dense_cell_is_its_own_twin(make_jobs, environment, in_process):
     assert record.memory.rule == record.memory.dense
     assert record.accuracy.rule == record.accuracy.dense
     assert record.accuracy.steps == 144 // 16
+
+
+def test_every_model_of_every_compiled_cell_runs_compiled(
+    make_jobs, environment, in_process, monkeypatch
+):
+    steps = {}
+
+    def compile_anew(model):
+        """A backend for each model, so that none can use another's graph."""
+        steps[number := len(steps)] = []
+        stock(model, backend=lambda graph, _: lambda *x: steps[number].append(1) or graph(*x))
+
+    stock = nn.Module.compile
+    monkeypatch.setattr(nn.Module, "compile", compile_anew)
+    monkeypatch.setattr(speed, "MIN_BUILDS", 9)
+    jobs = make_jobs(rule="dense:compile=true", measure="speed", batch=[8, 16])
+    with torch._dynamo.config.patch(recompile_limit=8, accumulated_recompile_limit=12):
+        assert [record.status for record in run_jobs(jobs, environment)] == ["ok", "ok"]
+    assert len(steps) == 18
+    assert all(steps.values())

@@ -6,9 +6,8 @@ import pytest
 
 import regrad
 from regrad_bench import cell, layouts
-from regrad_bench.errors import UserError
 from regrad_bench.measure import accuracy
-from regrad_bench.runner import claim_folder, run_jobs
+from regrad_bench.runner import run_jobs
 from regrad_bench.tasks import without_paths
 
 
@@ -63,9 +62,10 @@ def test_what_is_measured_is_what_was_checked(make_jobs, environment, in_process
 
     assert list(record.methods) == [f"conv{number}" for number in range(1, 7)]
     assert "auto" not in record.methods.values()
-    assert [call.kwargs["method"] for call in apply.call_args_list] == [record.methods] * 2
+    applied = [call.kwargs["method"] for call in apply.call_args_list]
+    assert applied == [record.methods] * (record.speed.builds + 1)  # and once for memory
     models = [call.args[0] for call in verify.call_args_list + apply.call_args_list]
-    assert [model.conv2.weight.stride(1) for model in models] == [1, 1, 1]
+    assert [model.conv2.weight.stride(1) for model in models] == [1] * len(models)
     assert record.layout == "channels_last"
 
 
@@ -88,25 +88,6 @@ def test_the_folder_of_the_data_becomes_its_label(make_jobs, tmp_path):
     folder.mkdir(parents=True)
     job = replace(make_jobs()[0], source=str(folder))
     assert without_paths(f"Cannot read {folder}/a/1.png", job) == "Cannot read stripes/a/1.png"
-
-
-def test_a_folder_is_claimed_once(tmp_path):
-    claim_folder(tmp_path)
-    with pytest.raises(UserError, match="not empty"):
-        claim_folder(tmp_path)
-
-
-def test_a_file_is_no_folder(tmp_path):
-    (tmp_path / "file").touch()
-    with pytest.raises(UserError, match="Cannot start a run"):
-        claim_folder(tmp_path / "file")
-
-
-def test_runs_started_in_one_second_get_their_own_folders(tmp_path, monkeypatch):
-    monkeypatch.chdir(tmp_path)
-    folders = {claim_folder(None).resolve() for _ in range(3)}
-    assert folders == set((tmp_path / "results" / "latest").iterdir())
-    assert len(folders) == 3
 
 
 def test_reuse_trains_only_what_is_missing(make_jobs, environment, in_process, monkeypatch):

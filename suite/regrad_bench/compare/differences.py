@@ -73,7 +73,10 @@ class _Cell:
         for part, tolerance in (("step", self.tolerance), ("backward", 2 * self.tolerance)):
             before, after = getattr(old, part), getattr(new, part)
             gain = math.log(after.median / before.median)
-            within = noise.log_error(before, old.pairs), noise.log_error(after, new.pairs)
+            within = (
+                noise.log_error(before, old.builds or old.pairs),
+                noise.log_error(after, new.builds or new.pairs),
+            )
             error = math.hypot(*within, DRIFT * tolerance, DRIFT * tolerance)
             texts = (f"{s.median:.2f}× ({s.low:.2f}–{s.high:.2f})" for s in (before, after))
             remark = f"time {math.expm1(-gain):+.1%}{self._other_choices}"

@@ -11,16 +11,16 @@ from regrad_bench.records import Scores, Speedup
 FLOOR = 1e-9  # under a spread, which a coarse clock or a small test set can make exactly 0
 
 
-def log_error(speedup: Speedup, pairs: int) -> float:
+def log_error(speedup: Speedup, samples: int) -> float:
     """The standard error of a speed-up's logarithm, from the width of its interval."""
-    return max(math.log(speedup.high / speedup.low) / (2 * _errors_to_an_end(pairs)), FLOOR)
+    return max(math.log(speedup.high / speedup.low) / (2 * _errors_to_an_end(samples)), FLOOR)
 
 
 @cache
-def _errors_to_an_end(pairs: int) -> float:
-    """Not 1.96: an interval between order statistics covers more than 95%, by `pairs`."""
-    left_out = max(stats.binom.ppf(0.025, pairs, 0.5) - 1, 0)  # at each end
-    return float(stats.norm.isf(stats.binom.cdf(left_out, max(pairs, 2), 0.5)))
+def _errors_to_an_end(samples: int) -> float:
+    """Not 1.96: an interval between order statistics covers more than 95%, by `samples`."""
+    left_out = max(stats.binom.ppf(0.025, samples, 0.5) - 1, 0)  # at each end
+    return float(stats.norm.isf(stats.binom.cdf(left_out, max(samples, 2), 0.5)))
 
 
 def normal_p(difference: float, error: float) -> float:

@@ -1,28 +1,58 @@
-"""Wall-clock time of a training step, in interleaved pairs."""
+"""Wall-clock time of a training step, in interleaved pairs, on models built again and again.
 
+Where a model's tensors land in memory moves its time by a few percent, for as long as it lives.
+More pairs on one model never show that, so the unit of the statistics is a build.
+"""
+
+import gc
 from collections.abc import Callable, Sequence
+from operator import attrgetter
 from statistics import median
+from time import perf_counter
 
-from regrad_bench.measure.timing import Stopwatch, median_with_interval, time_pairs
+from regrad_bench.measure.timing import WARM_UP_STEPS, Stopwatch, median_with_interval, time_pairs
 from regrad_bench.measure.workload import Attach, Workload
 from regrad_bench.records import Speed, Speedup, StepTimes
 
-MIN_PAIRS = 10  # from nine on, the interval leaves out the most extreme pair at each end
-SECONDS = 3.0  # quick steps get more pairs, until this is spent
-WIDEST = 1.05  # high over low: two runs with such intervals show a 10% change among many cells
-LAYOUT_SECONDS = 1.0
+MIN_BUILDS = 6  # the fewest that give a 95% interval
+MIN_PAIRS = 2  # of a build; quick steps get more, until `BUILD_SECONDS` are spent
+BUILD_SECONDS = 0.4
+MOST_SECONDS = 20.0  # after which a noisy cell gets no further build
+WIDEST = 1.04  # high over low: two runs with such intervals show a 10% change among many cells
 
 TimedStep = Callable[[], StepTimes]
+Build = Sequence[tuple[StepTimes, StepTimes]]
+"""The pairs of steps of two new models."""
 
 
 def measure_speed(workload: Workload, attach: Attach) -> Speed:
-    dense, rule = timed_step(workload), timed_step(workload, attach)
-    return summarise(time_pairs(dense, rule, MIN_PAIRS, SECONDS, _precise))
+    def precise(step: Speedup) -> bool:
+        return step.high < WIDEST * step.low
+
+    return compare_steps(
+        lambda: (timed_step(workload), timed_step(workload, attach)), precise, MOST_SECONDS
+    )
 
 
-def _precise(pairs: Sequence[tuple[StepTimes, StepTimes]]) -> bool:
-    step = _speedup([dense.total / rule.total for dense, rule in pairs])
-    return step.high < WIDEST * step.low
+def compare_steps(
+    build: Callable[[], tuple[TimedStep, TimedStep]],
+    enough: Callable[[Speedup], bool],
+    seconds: float,
+) -> Speed:
+    """The second step's speed against the first's, once it is known well `enough` or time is up."""
+    builds: list[Build] = []
+    start = perf_counter()
+    gc.freeze()  # or each collection would take a quarter of a second, going through torch
+    try:
+        while len(builds) < MIN_BUILDS or not (
+            enough(summarise(builds).step) or perf_counter() - start >= seconds
+        ):
+            warm_up = 1 if builds else WARM_UP_STEPS
+            builds.append(time_pairs(*build(), MIN_PAIRS, BUILD_SECONDS, warm_up))
+            gc.collect()  # a model with a rule is in a cycle, and two may not fit in memory
+    finally:
+        gc.unfreeze()
+    return summarise(builds)
 
 
 def timed_step(workload: Workload, attach: Attach | None = None) -> TimedStep:
@@ -47,18 +77,21 @@ def timed_step(workload: Workload, attach: Attach | None = None) -> TimedStep:
     return step
 
 
-def summarise(pairs: Sequence[tuple[StepTimes, StepTimes]]) -> Speed:
-    """Speed-ups and median times from pairs of (dense, rule)."""
+def summarise(builds: Sequence[Build]) -> Speed:
+    """Speed-ups and median times from each build's pairs of (dense, rule)."""
+    pairs = [pair for build in builds for pair in build]
     return Speed(
-        backward=_speedup([dense.backward / rule.backward for dense, rule in pairs]),
-        step=_speedup([dense.total / rule.total for dense, rule in pairs]),
+        backward=_speedup(builds, attrgetter("backward")),
+        step=_speedup(builds, attrgetter("total")),
         dense=_medians([dense for dense, _ in pairs]),
         rule=_medians([rule for _, rule in pairs]),
         pairs=len(pairs),
+        builds=len(builds),
     )
 
 
-def _speedup(ratios: Sequence[float]) -> Speedup:
+def _speedup(builds: Sequence[Build], time: Callable[[StepTimes], float]) -> Speedup:
+    ratios = [median(time(dense) / time(rule) for dense, rule in build) for build in builds]
     return Speedup(*median_with_interval(ratios))
 
 

@@ -13,7 +13,6 @@ T = TypeVar("T")
 
 WARM_UP_STEPS = 2  # the first compiles and makes the momentum buffers; the second first uses them
 MAX_PAIRS = 200
-PATIENCE = 4
 
 
 class Stopwatch:
@@ -52,23 +51,18 @@ def time_pairs(
     second: Callable[[], T],
     min_pairs: int,
     seconds: float,
-    precise: Callable[[Sequence[tuple[T, T]]], bool] = lambda _: True,
+    warm_up: int = WARM_UP_STEPS,
 ) -> list[tuple[T, T]]:
     """Times of (first, second), run as ABBA so that drift and cache effects hit both alike.
 
-    Past `seconds` it goes on while the pairs are not `precise`, to `PATIENCE` times as long.
+    There are more than `min_pairs` while they fit in `seconds`.
     """
-    for _ in range(WARM_UP_STEPS):
-        first()
+    for _ in range(warm_up):
         second()
+        first()  # last, so that even in one ABBA each side follows itself once
     pairs: list[tuple[T, T]] = []
     start = perf_counter()
-
-    def wants_more() -> bool:
-        spent = perf_counter() - start
-        return spent < seconds or (spent < PATIENCE * seconds and not precise(pairs))
-
-    while len(pairs) < min_pairs or (len(pairs) < MAX_PAIRS and wants_more()):
+    while len(pairs) < min_pairs or (len(pairs) < MAX_PAIRS and perf_counter() - start < seconds):
         pairs.append((first(), second()))
         early = second()
         pairs.append((first(), early))

@@ -1,10 +1,13 @@
-from itertools import cycle
+import gc
+import weakref
+from itertools import chain, cycle, repeat
 from unittest.mock import Mock
 
 import pytest
 import torch
 from torch.optim.optimizer import register_optimizer_step_post_hook
 
+import regrad
 from regrad_bench.measure import speed, timing
 from regrad_bench.records import Speedup, StepTimes
 
@@ -21,7 +24,8 @@ class Clock:
 @pytest.fixture
 def clock(monkeypatch):
     clock = Clock()
-    monkeypatch.setattr(timing, "perf_counter", lambda: clock.now)
+    for module in (speed, timing):
+        monkeypatch.setattr(module, "perf_counter", lambda: clock.now)
     return clock
 
 
@@ -44,31 +48,62 @@ def test_quick_steps_get_more_pairs(clock, seconds, pairs):
     assert len(timing.time_pairs(step, step, min_pairs=10, seconds=40)) == pairs
 
 
-@pytest.mark.parametrize(("needed", "pairs"), [(0, 20), (26, 26), (1000, 80)])
-def test_timing_goes_on_until_it_is_precise_or_four_times_as_long(clock, needed, pairs):
-    def step():
-        clock.spend(1)
+@pytest.fixture
+def measure(clock, monkeypatch):
+    """Steps of a quarter of a second, where each build's rule gets the times of `backward()`."""
 
-    assert len(timing.time_pairs(step, step, 10, 40, lambda so_far: len(so_far) >= needed)) == pairs
+    def measure(backward):
+        def timed_step(_, attach=None):
+            times = cycle(backward() if attach else [1])
+            return lambda: clock.spend(0.25) or StepTimes(0, next(times), 0)
 
+        monkeypatch.setattr(speed, "timed_step", timed_step)
+        return speed.measure_speed(None, attach=Mock())
 
-@pytest.mark.parametrize(("scatter", "pairs"), [(0.02, 16), (0.1, 60)])
-def test_only_a_noisy_cell_is_timed_for_longer(clock, monkeypatch, scatter, pairs):
-    def timed_step(_, attach=None):
-        factors = cycle([1 - scatter, 1 + scatter] if attach else [1])
-        return lambda: clock.spend(0.101) or StepTimes(0, next(factors), 0)
-
-    monkeypatch.setattr(speed, "timed_step", timed_step)
-    assert speed.measure_speed(None, attach=Mock()).pairs == pairs
+    return measure
 
 
-def test_speed_ups_are_medians_of_ratios_with_the_sign_test_interval():
+def test_a_quiet_cell_gets_the_fewest_builds(measure):
+    result = measure(lambda: [0.5])
+    assert (result.step, result.builds, result.pairs) == (Speedup(2, 2, 2), 6, 12)
+
+
+def test_what_differs_between_builds_is_in_the_interval_and_gets_more_of_them(measure):
+    offsets = cycle([0.8, 1, 1.25])
+    result = measure(lambda: [next(offsets)])
+    assert result.step == Speedup(1, 0.8, 1.25)
+    assert result.builds == 13  # 2 s for the first and 1.5 s for each other, until 20 s
+
+
+def test_builds_stop_once_the_interval_leaves_out_an_odd_one(measure):
+    offsets = chain([2], repeat(1))
+    result = measure(lambda: [next(offsets)])
+    assert (result.step, result.builds) == (Speedup(1, 1, 1), 9)
+
+
+def test_each_build_has_new_models_and_the_last_are_gone(make_workload, few_pairs):
+    models, alive = [], []
+
+    def attach(model):
+        alive.append(sum(each() is not None for each in models))
+        models.append(weakref.ref(model))
+        regrad.apply(model, regrad.TopK(k=2), method="hooks")
+
+    speed.measure_speed(make_workload(), attach)
+    assert alive == [0] * speed.MIN_BUILDS
+    assert not gc.get_freeze_count()
+
+
+def test_speed_ups_are_medians_over_builds_with_the_sign_test_interval():
     backward = [3, 9, 1, 6, 1000, 5, 2, 8, 4, 7]
-    result = speed.summarise([(StepTimes(2, b, 1), StepTimes(2, 1, 1)) for b in backward])
+    result = speed.summarise(
+        [[(StepTimes(2, t, 1), StepTimes(2, 1, 1)) for t in (b, 0, 2000)] for b in backward]
+    )
     # Of ten, the 2nd to the 9th cover the median with 1 − 22/1024; the 3rd to the 8th, with 89%.
     assert result.backward == Speedup(5.5, 2, 9)
     assert result.step == Speedup(8.5 / 4, 5 / 4, 12 / 4)
     assert (result.dense, result.rule) == (StepTimes(2, 5.5, 1), StepTimes(2, 1, 1))
+    assert (result.builds, result.pairs) == (10, 30)
 
 
 def test_each_part_of_a_step_gets_its_own_time(clock, make_workload):

@@ -37,14 +37,19 @@ def record(make_record):
 
 
 def test_simulated_runs_show_a_tenth_in_one_cell_of_twelve_and_little_else(make_record):
-    """Steps scatter by 2% with stalls; machines drift by 20%, and a cell's speed-up by 1%."""
+    """Steps scatter by 2% with stalls, builds and cells by 1%, and machines by 20%."""
     random, cells = np.random.default_rng(0), [make_record(batch=n, measures=[]) for n in range(12)]
 
     def cell(record, slowdown):
-        times = random.lognormal(0, 0.02, (24, 2)) * random.choice([1] * 19 + [2], (24, 2))
+        shape = (12, 4, 2)  # builds, pairs and sides
+        times = random.lognormal(0, 0.02, shape) * random.choice([1] * 19 + [2], shape)
+        times *= random.lognormal(0, 0.01, (12, 1, 2))
         times *= random.lognormal(0, 0.2) * np.array([1.5, slowdown * random.lognormal(0, 0.01)])
-        pairs = [[r.StepTimes(0.3 * t, 0.6 * t, 0.1 * t) for t in pair] for pair in times]
-        return replace(record, speed=summarise(pairs))
+        builds = [
+            [[r.StepTimes(0.3 * t, 0.6 * t, 0.1 * t) for t in pair] for pair in build]
+            for build in times
+        ]
+        return replace(record, speed=summarise(builds))
 
     runs = [([cell(each, 1) for each in cells], cell(cells[0], 1.1)) for _ in range(7)]
     hits = alarms = 0
