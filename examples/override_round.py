@@ -1,4 +1,4 @@
-"""Round the weights in the forward pass, and let the gradient through as if nothing happened."""
+"""Override one op: every `round` in the block lets the gradient through unchanged."""
 
 import torch
 from torch.testing import assert_close
