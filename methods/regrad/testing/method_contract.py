@@ -106,15 +106,15 @@ class MethodContract:
         self, name: str, only: str, method_name: str, method_device: torch.device
     ) -> None:
         """As in a first layer, or a frozen one."""
-        rule, (layer, x, grad) = RULES["example"], make_case(name)
-        if self._refuses(method_name, rule, layer, method_device):
-            return
-        wanted = expected(rule, layer, x, grad)[only]
-        layer, x = layer.to(method_device).requires_grad_(False), x.to(method_device)
-        tensor = {"input": x, "weight": layer.weight, "bias": layer.bias}[only].requires_grad_()
-        with regrad.apply(layer, rule, method=method_name):
-            (found,) = torch.autograd.grad(layer(x), tensor, grad.to(method_device))
-        oracle.assert_gradients({only: found.cpu()}, {only: wanted})
+        self._check_alone(RULES["example"], name, only, method_name, method_device)
+
+    @pytest.mark.parametrize("name", ["linear", "conv"])
+    @pytest.mark.parametrize("only", ["input", "weight", "bias"])
+    @pytest.mark.parametrize("rule", ["sample by variance", "pruned both"])
+    def test_one_gradient_alone_under_other_rules(
+        self, rule: str, name: str, only: str, method_name: str, method_device: torch.device
+    ) -> None:
+        self._check_alone(RULES[rule], name, only, method_name, method_device)
 
     @pytest.mark.parametrize("scope", ["example", "map", "channel"])
     def test_an_empty_batch_gives_zero_gradients(
@@ -148,6 +148,19 @@ class MethodContract:
             with second:
                 oracle.assert_gradients(gradients_of(layer, x, grad), wanted)
             oracle.assert_gradients(gradients_of(layer, x, grad), alone)
+
+    def _check_alone(
+        self, rule: Rule, name: str, only: str, method: str, device: torch.device
+    ) -> None:
+        layer, x, grad = make_case(name)
+        if self._refuses(method, rule, layer, device):
+            return
+        wanted = expected(rule, layer, x, grad)[only]
+        layer, x = layer.to(device).requires_grad_(False), x.to(device)
+        tensor = {"input": x, "weight": layer.weight, "bias": layer.bias}[only].requires_grad_()
+        with regrad.apply(layer, rule, method=method):
+            (found,) = torch.autograd.grad(layer(x), tensor, grad.to(device))
+        oracle.assert_gradients({only: found.cpu()}, {only: wanted})
 
     def _refuses(self, method: str, rule: Rule, layer: nn.Module, device: torch.device) -> bool:
         """True for a refusal that `takes` asks for. One that it leaves open skips the test."""

@@ -63,6 +63,18 @@ def test_a_method_that_forgets_a_frozen_weight_fails():
         MethodContract().test_one_gradient_alone("linear", "input", "forgetful", CPU)
 
 
+def test_a_method_that_forgets_a_first_layer_under_sample_fails():
+    class Forgetful(SparseProducts):
+        def gradients(self, call, grad, needs):
+            found = super().gradients(call, grad, needs)
+            wrong = isinstance(call.rule, regrad.Sample) and not needs.input
+            return found._replace(weight=found.weight * 0) if wrong else found
+
+    check = MethodContract().test_one_gradient_alone_under_other_rules
+    with regrad.register_method("forgetful", Forgetful()), pytest.raises(AssertionError):
+        check("sample by variance", "linear", "weight", "forgetful", CPU)
+
+
 def test_a_refusal_is_skipped_unless_takes_disagrees_or_it_is_all_there_is():
     contract, arguments = MethodContract(), (RULES["example"], "conv", "contiguous")
     with regrad.register_method("sparse", SparseProducts()):
