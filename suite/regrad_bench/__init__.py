@@ -1,7 +1,6 @@
 """The suite behind the `regrad` command. Importing it loads neither torch nor pandas."""
 
 from os import PathLike
-from pathlib import Path
 from typing import TYPE_CHECKING
 
 if TYPE_CHECKING:
@@ -15,4 +14,4 @@ def load_run(folder: str | PathLike[str]) -> "pd.DataFrame":
     from regrad_bench.records import read_records
     from regrad_bench.report.summary import summary_table
 
-    return summary_table(read_records(Path(folder).expanduser()))
+    return summary_table(read_records(folder))

@@ -13,6 +13,7 @@ from typing import Literal
 import msgspec
 
 from regrad_bench.errors import UserError
+from regrad_bench.paths import typed_path
 
 FORMAT_VERSION = 1
 RECORDS_FILE = "records.jsonl"
@@ -276,8 +277,9 @@ def append_record(folder: Path, record: Record) -> None:
         os.fsync(file.fileno())
 
 
-def read_records(folder: Path) -> list[Record]:
+def read_records(folder: str | os.PathLike[str]) -> list[Record]:
     """The run's records, in the order in which their cells ended."""
+    folder = typed_path(folder)
     lines, torn = read_lines(folder)
     if torn:
         logging.getLogger(__name__).warning(

@@ -6,6 +6,7 @@ import pytest
 
 from regrad_bench import load_run
 from regrad_bench.errors import UserError
+from regrad_bench.records import read_records
 from regrad_bench.report.summary import write_summary
 
 
@@ -28,6 +29,10 @@ def test_types_do_not_depend_on_what_was_measured(make_run, make_record):
     assert full == failed == empty
     names = "model", "peak_bytes", "backward_speedup", "augment"
     assert [full[name] for name in names] == ["string", "Int64", "float64", "bool"]
+
+
+def test_records_are_read_from_a_path_given_as_text(make_run, make_record):
+    assert read_records(str(make_run(make_record()))) == [make_record()]
 
 
 def test_a_folder_that_is_no_run_is_named(tmp_path):
