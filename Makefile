@@ -38,8 +38,8 @@ microbench: $(READY) ## Time single layers with pytest-benchmark
 		--benchmark-columns=median,iqr,rounds --benchmark-sort=name $(ARGS)
 
 calibrate: $(READY) ## Test the stopwatch and `compare`, and time the report, on a quiet machine
-	$(BIN)/python tests/benchmarks/calibration.py $(ARGS)
 	$(BIN)/python tests/benchmarks/report_time.py
+	$(BIN)/python tests/benchmarks/calibration.py $(ARGS)
 
 # Most of the time goes into compiling kernels, so it is shared out if pytest-xdist is installed.
 test-gpu: ## Test the Triton kernels on a GPU, with the installed torch

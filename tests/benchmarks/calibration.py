@@ -1,7 +1,8 @@
-"""Is the stopwatch right? Run it on a quiet machine; it takes about three minutes.
+"""Is the stopwatch right? Run it on a quiet machine; it takes about a quarter of an hour.
 
 1. Dense against dense: how many intervals cover 1?
-2. Runs with and without a planted slowdown: what does `regrad compare` say of each two?
+2. Runs with and without a planted slowdown: what does `regrad compare` say of each two, and of
+   each two sets of repeats?
 """
 
 import sys
@@ -33,6 +34,7 @@ from regrad_bench.rule_specs import build_rule
 PLANTED = 0.1
 METHODS = ["fused_cpu", "hooks"]  # the slowdown goes into the first alone
 LEAST_COVERED = 17 / 20
+REPEATS = 5  # runs in a set
 
 
 def workloads(model: str, batch: int) -> list[Workload]:
@@ -77,7 +79,7 @@ def attach(model: nn.Module, workload: Workload, planted: bool) -> None:
 
 
 def make_run(folder: Path, model: str, batch: int, planted: bool) -> None:
-    folder.mkdir()
+    folder.mkdir(parents=True)
     environment = describe_environment("calibration", None)
     for workload in workloads(model, batch):
         speed = measure_speed(workload, partial(attach, workload=workload, planted=planted))
@@ -93,7 +95,9 @@ def verdicts(a: Path, b: Path) -> list[str]:
 
 
 def planted_slowdown(root: Path, model: str, batch: int, runs: int) -> bool:
-    clean, slow = ([root / f"{kind}{n}" for n in range(runs)] for kind in ("clean", "slow"))
+    clean, slow = (
+        [root / f"{kind}{n // REPEATS}" / str(n) for n in range(runs)] for kind in ("clean", "slow")
+    )
     with ProcessPoolExecutor(1, max_tasks_per_child=1) as pool:  # a process each, as runs have
         for both in zip(clean, slow, strict=True):
             for folder in both:
@@ -101,13 +105,20 @@ def planted_slowdown(root: Path, model: str, batch: int, runs: int) -> bool:
     for name, folders in (("as it is", clean), ("slowed", slow)):
         speedups = (read_records(folder)[0].speed.step.median for folder in folders)
         print(f"Step speed-ups of {METHODS[0]}, {name}: {', '.join(f'{s:.3f}' for s in speedups)}")
+    met = [tells_apart("One run a side", clean, slow)]
+    if runs >= 2 * REPEATS:
+        sets = ([run.parent for run in kind[REPEATS - 1 :: REPEATS]] for kind in (clean, slow))
+        met.append(tells_apart(f"{REPEATS} runs a side", *sets))
+    return all(met)
 
+
+def tells_apart(title: str, clean: list[Path], slow: list[Path]) -> bool:
     differing = [verdicts(a, b) for a, b in product(clean, slow)]
     alike = [verdicts(a, b) for kind in (clean, slow) for a, b in combinations(kind, 2)]
     hits = sum(any(x.startswith("worse") and METHODS[0] in x for x in each) for each in differing)
     alarms = sum(map(bool, alike))
-    print(f"A planted {PLANTED:.0%} slowdown: found in {hits} of {len(differing)} comparisons")
-    print(f"The same code: a false alarm in {alarms} of {len(alike)} comparisons")
+    print(f"{title}, a planted {PLANTED:.0%} slowdown: found in {hits} of {len(differing)}")
+    print(f"{title}, the same code: a false alarm in {alarms} of {len(alike)}")
     return hits >= 0.9 * len(differing) and alarms <= 0.05 * len(alike)
 
 
@@ -115,7 +126,7 @@ def planted_slowdown(root: Path, model: str, batch: int, runs: int) -> bool:
 @click.option("--model", default="small_cnn", show_default=True)
 @click.option("--batch", default=16, show_default=True)
 @click.option("--repeats", default=20, type=click.IntRange(1), help="Of dense against dense.")
-@click.option("--runs", default=5, type=click.IntRange(2), help="With the slowdown, and without.")
+@click.option("--runs", default=15, type=click.IntRange(2), help="With the slowdown, and without.")
 def calibrate(model: str, batch: int, repeats: int, runs: int) -> None:
     machine = describe_environment("calibration", None)
     print(f"{machine.cpu}, {machine.threads} threads, torch {torch.__version__}")

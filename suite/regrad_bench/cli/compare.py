@@ -8,7 +8,7 @@ import click
 
 from regrad_bench.cli.common import FAILED
 from regrad_bench.errors import UserError
-from regrad_bench.records import read_records
+from regrad_bench.records import Record, read_records
 from regrad_bench.report.labels import printable
 
 
@@ -27,18 +27,27 @@ from regrad_bench.report.labels import printable
 def compare(a: Path, b: Path, tolerance: float, strict: bool) -> None:
     """Show what changed from run A to run B, beyond the noise.
 
+    Each may be a folder of repeated runs, which a shared machine needs for speed.
     Exits with 1 if anything is worse in B.
     """
     if not 0 <= tolerance < math.inf:
         raise UserError(f"--tolerance takes a percentage of 0 or more, not {tolerance:g}.")
-    before, after = read_records(a), read_records(b)
 
     from regrad_bench.compare import Verdict, compare_runs
     from regrad_bench.compare.text import render_comparison
 
+    before, after = _read_side("A", a), _read_side("B", b)
     comparison = compare_runs(before, after, tolerance / 100)
     for warning in comparison.warnings:
         click.echo(f"Warning: {printable(warning)}", err=True)
     click.echo(render_comparison(comparison, [*before, *after]))
     if comparison.count(Verdict.WORSE, *((Verdict.MISSING, Verdict.UNCLEAR) if strict else ())):
         sys.exit(FAILED)
+
+
+def _read_side(name: str, folder: Path) -> list[Record]:
+    from regrad_bench.compare.repeats import pool, runs_in
+
+    if len(runs := runs_in(folder)) > 1:
+        click.echo(f"{name} is {len(runs)} runs, taken as repeats.")
+    return pool([read_records(run) for run in runs])

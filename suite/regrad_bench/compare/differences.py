@@ -6,19 +6,17 @@ from dataclasses import dataclass, replace
 from statistics import fmean
 
 from regrad_bench.compare import noise
-from regrad_bench.compare.changes import Change, Difference, Verdict
+from regrad_bench.compare.changes import STATUS_RANK, Change, Difference, Verdict
+from regrad_bench.compare.repeats import runs_of
 from regrad_bench.records import Memory, Record, Round, Scores, Size, Speed
 
-STATUS_RANK = {"ok": 0, "unsupported": 1, "error": 2, "wrong": 3}
 MEASURES = ("speed", "memory", "accuracy", "pruning", "transfer")
 ACCURACY_TOLERANCE = 0.005
 COLLAPSE = 0.15  # of accuracy; a few seeds cannot prove it, yet it is no noise
 OTHER_METHODS = 0.25  # the share of memory that a near-tie of `auto` or of layouts may move
-# An interval misses what differs between runs, such as where memory lies. This share of the
-# tolerance is added to each run's standard error for it.
+# An interval misses how the machine differs between runs. With one run on each side, this share of
+# the tolerance is added to each standard error for it.
 DRIFT = 0.25
-# Standard errors: a true change of this many is found four times in five.
-DETECTABLE = 2.8
 
 
 def differences(a: Record, b: Record, tolerance: float) -> Iterator[Difference]:
@@ -73,20 +71,16 @@ class _Cell:
         for part, tolerance in (("step", self.tolerance), ("backward", 2 * self.tolerance)):
             before, after = getattr(old, part), getattr(new, part)
             gain = math.log(after.median / before.median)
-            within = (
-                noise.log_error(before, old.builds or old.pairs),
-                noise.log_error(after, new.builds or new.pairs),
-            )
-            error = math.hypot(*within, DRIFT * tolerance, DRIFT * tolerance)
+            error = noise.speed_error(runs_of(old), runs_of(new), part, DRIFT * tolerance)
             texts = (f"{s.median:.2f}× ({s.low:.2f}–{s.high:.2f})" for s in (before, after))
             remark = f"time {math.expm1(-gain):+.1%}{self._other_choices}"
             large, doubt = abs(gain) > math.log1p(tolerance), ""
             if part == "step" and large:
                 doubt = f"{remark}, but within the noise"
-            elif part == "step" and (hidden := math.expm1(DETECTABLE * error)) > 2 * tolerance:
+            elif part == "step" and (hidden := math.expm1(error.detectable)) > 2 * tolerance:
                 doubt = f"the noise could hide {hidden:.0%}"
             change = self._change(gain, f"{part} speed-up", *texts, remark=remark)
-            yield Difference(change, large, noise.normal_p(gain, error), part, doubt)
+            yield Difference(change, large, error.p(gain), part, doubt)
 
     def memory(self, old: Memory, new: Memory) -> Iterator[Difference]:
         for name, field in (("peak memory", "peak_bytes"), ("saved memory", "saved_bytes")):

@@ -3,12 +3,49 @@
 import math
 from collections.abc import Sequence
 from functools import cache
+from statistics import fmean, pvariance, stdev
+from typing import NamedTuple
 
 from scipy import stats
 
-from regrad_bench.records import Scores, Speedup
+from regrad_bench.records import Scores, Speed, Speedup
 
 FLOOR = 1e-9  # under a spread, which a coarse clock or a small test set can make exactly 0
+
+
+class Error(NamedTuple):
+    """The standard error of a difference, and the degrees of freedom of its estimate."""
+
+    size: float
+    freedom: float = math.inf
+
+    def p(self, difference: float) -> float:
+        return float(2 * stats.t.sf(abs(difference) / self.size, self.freedom))
+
+    @property
+    def detectable(self) -> float:
+        """The true difference that is found four times in five."""
+        return float(self.size * stats.t.ppf([0.975, 0.8], self.freedom).sum())
+
+
+def speed_error(a: Sequence[Speed], b: Sequence[Speed], part: str, drift: float) -> Error:
+    """Of the logarithm of two sides' speed-ups, by Student's test over their runs.
+
+    With one run each it comes from their intervals, and from an assumed `drift` of each.
+    """
+    if not (freedom := len(a) + len(b) - 2):
+        within = (log_error(getattr(run, part), run.builds or run.pairs) for run in (*a, *b))
+        return Error(math.hypot(*within, drift, drift))
+    sides = ([math.log(getattr(run, part).median) for run in side] for side in (a, b))
+    squares = sum(len(logs) * pvariance(logs) for logs in sides)
+    return Error(max(math.sqrt(squares / freedom * (1 / len(a) + 1 / len(b))), FLOOR), freedom)
+
+
+def mean_over_runs(speedups: Sequence[Speedup]) -> Speedup:
+    """The geometric mean, with Student's 95% interval."""
+    logs = [math.log(each.median) for each in speedups]
+    reach = stats.t.ppf(0.975, len(logs) - 1) * stdev(logs) / math.sqrt(len(logs))
+    return Speedup(*(math.exp(fmean(logs) + end) for end in (0, -reach, reach)))
 
 
 def log_error(speedup: Speedup, samples: int) -> float:
@@ -21,10 +58,6 @@ def _errors_to_an_end(samples: int) -> float:
     """Not 1.96: an interval between order statistics covers more than 95%, by `samples`."""
     left_out = max(stats.binom.ppf(0.025, samples, 0.5) - 1, 0)  # at each end
     return float(stats.norm.isf(stats.binom.cdf(left_out, max(samples, 2), 0.5)))
-
-
-def normal_p(difference: float, error: float) -> float:
-    return float(2 * stats.norm.sf(abs(difference) / error))
 
 
 def accuracy_p(a: Scores, b: Scores) -> float | None:

@@ -173,7 +173,7 @@ def test_exit_codes(regrad_command, make_run, record, make_record):
         ((base, more, "--strict"), 0, "1 only in B"),
         ((base, other), 2, "no cell in common"),
         ((base, make_run()), 2, "B has 0"),
-        ((base, base.parent), 2, "is not a run"),
+        ((base, base / "nothing"), 2, "is not a run"),
         ((base, base, "--tolerance", "nan"), 2, "--tolerance takes"),
     ]:
         result = regrad_command("compare", *arguments)
