@@ -2,12 +2,14 @@
 
 import math
 import sys
+from collections.abc import Iterator
 from pathlib import Path
 
 import click
 
 from regrad_bench.cli.common import FAILED
 from regrad_bench.errors import UserError
+from regrad_bench.paths import typed_path
 from regrad_bench.records import Record, read_records
 from regrad_bench.report.labels import printable
 
@@ -36,7 +38,7 @@ def compare(a: Path, b: Path, tolerance: float, strict: bool) -> None:
     from regrad_bench.compare import Verdict, compare_runs
     from regrad_bench.compare.text import render_comparison
 
-    before, after = _read_side("A", a), _read_side("B", b)
+    before, after = _read_sides(typed_path(a), typed_path(b))
     comparison = compare_runs(before, after, tolerance / 100)
     for warning in comparison.warnings:
         click.echo(f"Warning: {printable(warning)}", err=True)
@@ -45,9 +47,17 @@ def compare(a: Path, b: Path, tolerance: float, strict: bool) -> None:
         sys.exit(FAILED)
 
 
-def _read_side(name: str, folder: Path) -> list[Record]:
-    from regrad_bench.compare.repeats import pool, runs_in
+def _read_sides(a: Path, b: Path) -> Iterator[list[Record]]:
+    from regrad_bench.compare.repeats import doubts, pool, runs_in
 
-    if len(runs := runs_in(folder)) > 1:
-        click.echo(f"{name} is {len(runs)} runs, taken as repeats.")
-    return pool([read_records(run) for run in runs])
+    sides = {"A": runs_in(a), "B": runs_in(b)}
+    first, second = ({folder.resolve() for folder in side} for side in sides.values())
+    if first != second and (both := first & second):
+        raise UserError(f"The run {min(both).name} is part of both A and B. Keep the sides apart.")
+    for name, folders in sides.items():
+        runs = [read_records(folder) for folder in folders]
+        if len(runs) > 1:
+            click.echo(f"{name} is {len(runs)} runs, taken as repeats.")
+        for doubt in doubts(runs):
+            click.echo(f"Warning: in {name}, {doubt}.", err=True)
+        yield pool(runs)

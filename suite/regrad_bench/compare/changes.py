@@ -10,7 +10,6 @@ from scipy.stats import false_discovery_control
 from regrad_bench.records import Record
 
 LEVEL = 0.05
-STATUS_RANK = {"ok": 0, "unsupported": 1, "error": 2, "wrong": 3}
 
 
 class Verdict(StrEnum):

@@ -6,16 +6,17 @@ from dataclasses import dataclass, replace
 from statistics import fmean
 
 from regrad_bench.compare import noise
-from regrad_bench.compare.changes import STATUS_RANK, Change, Difference, Verdict
+from regrad_bench.compare.changes import Change, Difference, Verdict
 from regrad_bench.compare.repeats import runs_of
 from regrad_bench.records import Memory, Record, Round, Scores, Size, Speed
 
+STATUS_RANK = {"ok": 0, "unsupported": 1, "error": 2, "wrong": 3}
 MEASURES = ("speed", "memory", "accuracy", "pruning", "transfer")
 ACCURACY_TOLERANCE = 0.005
 COLLAPSE = 0.15  # of accuracy; a few seeds cannot prove it, yet it is no noise
 OTHER_METHODS = 0.25  # the share of memory that a near-tie of `auto` or of layouts may move
-# An interval misses how the machine differs between runs. With one run on each side, this share of
-# the tolerance is added to each standard error for it.
+# An interval misses how the machine differs between runs. Until repeats show that, this share of
+# the tolerance is added to each run's standard error for it.
 DRIFT = 0.25
 
 

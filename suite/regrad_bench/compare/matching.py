@@ -13,12 +13,12 @@ def match_cells(
     a: Sequence[Record], b: Sequence[Record]
 ) -> tuple[list[Pair], list[Record], list[Record]]:
     """The pairs, and the records that only `a` and only `b` have. Repeats pair up in order."""
-    exact, a, b = _match(a, b, lambda record: (_key(record), record.cell.recipe.seeds))
-    with_other_seeds, a, b = _match(a, b, _key)
+    exact, a, b = _match(a, b, lambda record: (cell_key(record), record.cell.recipe.seeds))
+    with_other_seeds, a, b = _match(a, b, cell_key)
     return exact + with_other_seeds, a, b
 
 
-def _key(record: Record) -> Hashable:
+def cell_key(record: Record) -> Hashable:
     """The cell without its seeds. Settings count by value, so 1 is 1.0, and not by order."""
     cell = record.cell
     recipe = replace(cell.recipe, seeds=())

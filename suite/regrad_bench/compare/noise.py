@@ -11,6 +11,7 @@ from scipy import stats
 from regrad_bench.records import Scores, Speed, Speedup
 
 FLOOR = 1e-9  # under a spread, which a coarse clock or a small test set can make exactly 0
+LEAST_FREEDOM = 6  # four runs a side; with fewer, Student's test would find less than one run does
 
 
 class Error(NamedTuple):
@@ -29,16 +30,18 @@ class Error(NamedTuple):
 
 
 def speed_error(a: Sequence[Speed], b: Sequence[Speed], part: str, drift: float) -> Error:
-    """Of the logarithm of two sides' speed-ups, by Student's test over their runs.
+    """Of the logarithm of two sides' speed-ups: Student's, from the spread of their runs.
 
-    With one run each it comes from their intervals, and from an assumed `drift` of each.
+    Few runs show that badly. Their intervals, and an assumed `drift` of each, are then a floor.
     """
-    if not (freedom := len(a) + len(b) - 2):
-        within = (log_error(getattr(run, part), run.builds or run.pairs) for run in (*a, *b))
-        return Error(math.hypot(*within, drift, drift))
+    freedom, weight = len(a) + len(b) - 2, 1 / len(a) + 1 / len(b)
     sides = ([math.log(getattr(run, part).median) for run in side] for side in (a, b))
-    squares = sum(len(logs) * pvariance(logs) for logs in sides)
-    return Error(max(math.sqrt(squares / freedom * (1 / len(a) + 1 / len(b))), FLOOR), freedom)
+    seen = sum(len(logs) * pvariance(logs) for logs in sides) / max(freedom, 1)
+    if freedom >= LEAST_FREEDOM:
+        return Error(max(math.sqrt(weight * seen), FLOOR), freedom)
+    within = (log_error(getattr(run, part), run.builds or run.pairs) for run in (*a, *b))
+    assumed = fmean(error**2 for error in within) + drift**2
+    return Error(math.sqrt(weight * max(seen, assumed)))
 
 
 def mean_over_runs(speedups: Sequence[Speedup]) -> Speedup:

@@ -1,13 +1,15 @@
 """Several runs of one grid as one. Only their spread shows how far a machine drifts."""
 
 from collections import Counter, defaultdict
-from collections.abc import Sequence
+from collections.abc import Hashable, Iterator, Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
 
 from regrad_bench.compare import noise
-from regrad_bench.compare.changes import STATUS_RANK
+from regrad_bench.compare.matching import cell_key
 from regrad_bench.records import RECORDS_FILE, Record, Speed
+
+Runs = Sequence[Sequence[Record]]
 
 
 @dataclass(frozen=True)
@@ -23,34 +25,48 @@ def runs_in(folder: Path) -> list[Path]:
     return inside if inside and not (folder / RECORDS_FILE).exists() else [folder]
 
 
-def pool(runs: Sequence[Sequence[Record]]) -> list[Record]:
-    """Each cell with its worst status, and with the speed of every run that timed it."""
-    by_cell: dict[tuple[str, int], list[Record]] = defaultdict(list)
-    for run in runs:
-        seen: Counter[str] = Counter()  # two folders of one name give two cells that look alike
-        for record in run:
-            seen[cell := repr(record.cell)] += 1
-            by_cell[cell, seen[cell]].append(record)
-    return [_pool_cell(records) for records in by_cell.values()]
+def pool(runs: Runs) -> list[Record]:
+    """Each cell's fullest record, with the speed of every run that timed it."""
+    return [_pool_cell(records) for records in _by_cell(runs)]
+
+
+def doubts(runs: Runs) -> Iterator[str]:
+    """What `pool` passes over."""
+    cells = _by_cell(runs)
+    if flaky := sum({"ok", "error"} <= {record.status for record in cell} for cell in cells):
+        yield f"{flaky} of {len(cells)} cells ended in an error in some runs, which are left out"
+    for name in ("commit", "cpu", "gpu", "threads"):
+        if any(len({getattr(record.environment, name) for record in cell}) > 1 for cell in cells):
+            yield f"the runs differ in {name}, which counts as noise"
 
 
 def runs_of(speed: Speed) -> tuple[Speed, ...]:
     return speed.runs if isinstance(speed, RepeatedSpeed) else (speed,)
 
 
+def _by_cell(runs: Runs) -> list[list[Record]]:
+    cells: dict[Hashable, list[Record]] = defaultdict(list)
+    for run in runs:
+        seen: Counter[Hashable] = Counter()  # within a run, cells that look alike stay apart
+        for record in run:
+            seen[key := cell_key(record)] += 1
+            cells[key, seen[key]].append(record)
+    return list(cells.values())
+
+
 def _pool_cell(records: Sequence[Record]) -> Record:
-    worst = max(records, key=lambda record: STATUS_RANK[record.status])
-    if worst.status != "ok":
-        return worst
-    first = {
-        measure: next(filter(None, (getattr(r, measure) for r in records)), getattr(worst, measure))
-        for measure in ("memory", "accuracy", "transfer", "pruning")
-    }
-    pooled = replace(worst, speed=_pool_speed([record.speed for record in records]), **first)
+    wrong, ok = ([r for r in records if r.status == status] for status in ("wrong", "ok"))
+    if wrong or not ok:
+        return (wrong or records)[0]
+    fullest = max(ok, key=lambda r: (bool(r.accuracy or r.transfer), bool(r.memory)))
+    pooled = replace(fullest, speed=_pool_speed([record.speed for record in ok]))
     if not pooled.pruning:
         return pooled
-    by_round = zip(*(record.pruning.rounds for record in records if record.pruning), strict=False)
-    rounds = (replace(same[0], speed=_pool_speed([r.speed for r in same])) for same in by_round)
+    by_round = zip(*(record.pruning.rounds for record in ok if record.pruning), strict=False)
+    rounds = (
+        replace(own, speed=_pool_speed([each.speed for each in same]))
+        for own, same in zip(pooled.pruning.rounds, by_round, strict=False)
+    )
     return replace(pooled, pruning=replace(pooled.pruning, rounds=tuple(rounds)))
 
 

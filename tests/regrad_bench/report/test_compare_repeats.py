@@ -7,7 +7,7 @@ import pytest
 from scipy import stats
 
 from regrad_bench.compare import Verdict, compare_runs, noise
-from regrad_bench.compare.repeats import pool
+from regrad_bench.compare.repeats import doubts, pool
 from regrad_bench.records import Speedup, append_record
 
 
@@ -25,9 +25,9 @@ def verdicts(a, b):
     return [(c.verdict, c.measure) for c in compare_runs(pool(a), pool(b), 0.05).changes]
 
 
-@pytest.mark.parametrize("a", [[1.3], [1.3, 1.2], [1.3, 1.2, 1.35, 1.28]])
+@pytest.mark.parametrize("a", [[1.3], [1.3, 1.2, 1.35, 1.28]])
 def test_runs_are_the_samples_of_students_test(runs, a):
-    b = [1.1, 1.22, 1.15]
+    b = [1.1, 1.22, 1.15, 1.2, 1.18, 1.12, 1.25]
     sides = ([record.speed for (record,) in runs(*side)] for side in (a, b))
     error = noise.speed_error(*sides, "step", drift=1)
     gain = np.log(b).mean() - np.log(a).mean()
@@ -45,6 +45,30 @@ def test_repeats_show_that_a_lone_run_only_drifted(runs):
     assert verdicts(before[:1], after[:1]) == [(Verdict.WORSE, "step speed-up")]
     assert verdicts(before, after) == []
     assert verdicts(before, runs(1.14, 1.2, 1.12, 1.2, 1.16)) == [(Verdict.WORSE, "step speed-up")]
+
+
+@pytest.mark.parametrize("repeats", [(1, 2), (2, 2), (3, 3)])
+def test_a_few_repeats_find_what_one_run_finds(runs, repeats):
+    before, after = runs(1.3, 1.32, 1.28)[: repeats[0]], runs(1.18, 1.2, 1.16)[: repeats[1]]
+    assert verdicts(before, after) == [(Verdict.WORSE, "step speed-up")]
+
+
+def test_a_few_repeats_that_scatter_prove_nothing(runs):
+    assert verdicts(runs(1.4, 1.2), runs(1.1, 1.3)) == [(Verdict.UNCLEAR, "step speed-up")]
+
+
+def test_an_error_in_one_repeat_hides_no_slowdown_and_is_told_of(runs):
+    before = runs(1.3, 1.3, 1.3)
+    before[0] = [replace(before[0][0], status="error", speed=None)]
+    assert verdicts(before, runs(1, 1)) == [(Verdict.WORSE, "step speed-up")]
+    assert [doubt[:30] for doubt in doubts(before)] == ["1 of 1 cells ended in an error"]
+
+
+def test_repeats_from_other_code_are_told_of(runs):
+    (first,), (second,) = alike = runs(1.3, 1.2)
+    second = replace(second, environment=replace(second.environment, commit="other"))
+    assert not list(doubts(alike))
+    assert list(doubts([[first], [second]])) == ["the runs differ in commit, which counts as noise"]
 
 
 def test_one_wrong_repeat_is_not_outvoted(runs):
@@ -85,3 +109,5 @@ def test_the_command_takes_folders_of_runs_or_one_run(regrad_command, runs, tmp_
         assert "1.50× (1.45–1.55)" in result.output
         assert "A is 3 runs" in result.output
         assert "time +11.1%" in result.output
+    overlapping = regrad_command("compare", tmp_path / "a", tmp_path / "a" / "1")
+    assert (overlapping.exit_code, "part of both" in overlapping.output) == (2, True)
