@@ -6,9 +6,12 @@ More pairs on one model never show that, so the unit of the statistics is a buil
 
 import gc
 from collections.abc import Callable, Sequence
+from itertools import cycle
 from operator import attrgetter
 from statistics import median
 from time import perf_counter
+
+from torch import nn
 
 from regrad_bench.measure.timing import WARM_UP_STEPS, Stopwatch, median_with_interval, time_pairs
 from regrad_bench.measure.workload import Attach, Workload
@@ -42,6 +45,7 @@ def compare_steps(
     """The second step's speed against the first's, once it is known well `enough` or time is up."""
     builds: list[Build] = []
     start = perf_counter()
+    gc.collect()  # or earlier models would be frozen too
     gc.freeze()  # or each collection would take a quarter of a second, going through torch
     try:
         while len(builds) < MIN_BUILDS or not (
@@ -61,7 +65,7 @@ def timed_step(workload: Workload, attach: Attach | None = None) -> TimedStep:
     # At a rate of 0 the optimizer does all its work, yet the weights cannot drift towards NaN or
     # denormals, whose arithmetic runs at another speed.
     optimizer = workload.optimizer(model, lr=0.0)
-    device = batch.images.device
+    device, factors = batch.images.device, cycle([2, 0.5])
 
     def step() -> StepTimes:
         watch = Stopwatch(device)
@@ -72,9 +76,18 @@ def timed_step(workload: Workload, attach: Attach | None = None) -> TimedStep:
         optimizer.step()
         optimizer.zero_grad()
         watch.lap()
-        return StepTimes(*watch.seconds())
+        times = StepTimes(*watch.seconds())
+        _move_weights(model, next(factors))
+        return times
 
     return step
+
+
+def _move_weights(model: nn.Module, factor: float) -> None:
+    """One entry of each, so that what a rule derives from them is redone, as in training."""
+    for weight in model.parameters():
+        if weight.requires_grad and weight.ndim > 1 and weight.numel():
+            weight.detach()[(0,) * weight.ndim].mul_(factor)
 
 
 def summarise(builds: Sequence[Build]) -> Speed:

@@ -8,6 +8,7 @@ import torch
 from torch.optim.optimizer import register_optimizer_step_post_hook
 
 import regrad
+from regrad.rules import pruned_weights
 from regrad_bench.measure import speed, timing
 from regrad_bench.records import Speedup, StepTimes
 
@@ -120,10 +121,20 @@ def test_each_part_of_a_step_gets_its_own_time(clock, make_workload):
 def test_timing_leaves_the_weights_where_they_are(make_workload, optimizer):
     workload, models = make_workload(optimizer=optimizer), []
     step = speed.timed_step(workload, models.append)
-    for _ in range(3):
+    for _ in range(4):
         step()
     (model,) = models
     torch.testing.assert_close(model.state_dict(), workload.model().state_dict(), rtol=0, atol=0)
+
+
+def test_pruned_weights_are_ranked_in_every_step_as_in_training(make_workload, monkeypatch):
+    monkeypatch.setattr(pruned_weights, "smallest", ranking := Mock(wraps=pruned_weights.smallest))
+    step = speed.timed_step(make_workload(), lambda m: regrad.apply(m, regrad.PrunedWeights(0.5)))
+    step()
+    ranking.reset_mock()
+    for _ in range(3):
+        step()
+    assert ranking.call_count == 3
 
 
 def test_the_rule_is_on_one_side_only(make_workload, clock, few_pairs, monkeypatch):
