@@ -16,7 +16,7 @@ from regrad_bench.measure.accuracy import measure_accuracy
 from regrad_bench.measure.check import as_checked, with_check
 from regrad_bench.measure.memory import measure_memory
 from regrad_bench.measure.speed import measure_speed
-from regrad_bench.measure.workload import Attach
+from regrad_bench.measure.workload import Attach, set_up_torch
 from regrad_bench.method_specs import method_in_use
 from regrad_bench.peers import Dense
 from regrad_bench.plugins import describe_error, file_of
@@ -32,9 +32,7 @@ def run_cell(job: Job, layout: Layout | None, known: Trainings, environment: Env
 
     `layout` and `known` are what earlier cells have found out.
     """
-    torch.set_num_threads(environment.threads)
-    torch.backends.cudnn.benchmark = True  # before any convolution: cuDNN keeps its first choice
-    _keep_compiling()
+    set_up_torch(environment.threads)
     record = Record(job.cell, "ok", on_device(environment, job.cell.device), layout=layout)
     try:
         with method_in_use(job.cell.method, job.method):
@@ -47,12 +45,6 @@ def run_cell(job: Job, layout: Layout | None, known: Trainings, environment: Env
     except Exception as error:
         return replace(record, status="error", reason=_as_labelled(describe_error(error), job))
     return record
-
-
-def _keep_compiling() -> None:
-    """After eight versions of a function torch runs it eagerly, and each model can need its own."""
-    torch.compiler.reset()
-    torch._dynamo.config.recompile_limit = torch._dynamo.config.accumulated_recompile_limit
 
 
 def _as_labelled(reason: str, job: Job) -> str:

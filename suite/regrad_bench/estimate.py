@@ -46,8 +46,13 @@ def estimate_seconds(jobs: Sequence[Job], finished: Sequence[Job] = ()) -> float
         # Beside a training, the check is nothing.
         total += seconds * (steps * rounds * len(cell.recipe.seeds) or _CHECK_STEPS)
         if "speed" in job.measures:
-            total += max(speed.MOST_SECONDS, seconds * _TIMED_STEPS)
+            total += _timings(job) * max(speed.MOST_SECONDS, seconds * _TIMED_STEPS)
     return total
+
+
+def _timings(job: Job) -> int:
+    rule = build_rule(job.rule)
+    return rule.rounds if isinstance(rule, Prune) else 1
 
 
 def _own_epochs(job: Job) -> int:

@@ -4,11 +4,9 @@ from collections.abc import Iterable, Sequence
 from dataclasses import replace
 from typing import NamedTuple
 
-import torch
-
 from regrad_bench.jobs import Job
 from regrad_bench.measure import speed
-from regrad_bench.measure.workload import Workload
+from regrad_bench.measure.workload import Workload, set_up_torch
 from regrad_bench.records import Layout, Record, Speedup
 
 CLEAR_LEAD = 1.02  # what `contiguous` must gain, at the low end of the interval, to be taken
@@ -50,8 +48,7 @@ class Layouts:
 
 def choose_layout(job: Job, timed: bool, threads: int) -> Choice:
     """The usual layout; but if speed is to be measured, `contiguous` where it is clearly faster."""
-    torch.set_num_threads(threads)
-    torch.backends.cudnn.benchmark = True  # before any convolution: cuDNN keeps its first choice
+    set_up_torch(threads)
     try:
         plain = job.workload()
         usual = replace(plain, layout=usual_layout(plain))

@@ -71,14 +71,14 @@ class Tasks:
 
     def for_layout(self, job: Job) -> Task:
         args = job, self.layouts.needs_timing(job), self._environment.threads
-        return Task(job, choose_layout, args, self._limit(job))
+        return Task(job, _watched, (choose_layout, *args), self._limit(job))
 
     def for_cell(self, job: Job) -> Task:
         choice = self.layouts.of(job)
         assert choice
-        function = _run_on_a_node if self._options.slurm else _run_watched
+        function = _run_on_a_node if self._options.slurm else run_cell
         args = job, choice.layout, self.known(job), self._environment
-        return Task(job, function, args, self._limit(job))
+        return Task(job, _watched, (function, *args), self._limit(job))
 
     def known(self, job: Job) -> Trainings:
         return Trainings.of_cell(job.cell, self._reused, self._trained[job.layout_key])
@@ -114,10 +114,10 @@ def without_paths(text: str, job: Job) -> str:
     return _FOLDERS.sub("", text)
 
 
-def _run_watched(job: Job, layout: Layout | None, known: Trainings, where: Environment) -> Record:
+def _watched(function: Callable[..., Any], *args: Any) -> Any:
     with register_optimizer_step_post_hook(lambda *_: report_progress()):
-        return run_cell(job, layout, known, where)
+        return function(*args)
 
 
 def _run_on_a_node(job: Job, layout: Layout | None, known: Trainings, where: Environment) -> Record:
-    return _run_watched(job, layout, known, on_this_machine(where))
+    return run_cell(job, layout, known, on_this_machine(where))

@@ -25,6 +25,15 @@ Attach = Callable[[nn.Module], object]
 """Puts a cell's rule on a model."""
 
 
+def set_up_torch(threads: int) -> None:
+    """For one piece of work in a worker, before its first step."""
+    torch.set_num_threads(threads)
+    torch.backends.cudnn.benchmark = True  # cuDNN keeps its first choice
+    # After eight versions of a function torch runs it eagerly, and each model can need its own.
+    torch.compiler.reset()
+    torch._dynamo.config.recompile_limit = torch._dynamo.config.accumulated_recompile_limit
+
+
 @dataclass(frozen=True)
 class Batch:
     images: Tensor

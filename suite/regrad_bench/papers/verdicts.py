@@ -12,7 +12,7 @@ VERDICTS_FILE = "verdicts.md"
 COLUMNS = ("claim", "the paper", "ours", "verdict")
 SPREADS = (
     "An accuracy is the mean ± the standard deviation over seeds, on the test split. Brackets hold "
-    "a 95% interval: over pairs of steps for a speed-up, and over images for an attack."
+    "a 95% interval: over repeated timings for a speed-up, and over images for an attack."
 )
 
 

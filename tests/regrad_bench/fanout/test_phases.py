@@ -57,7 +57,7 @@ def test_it_ends_like_a_run_in_order_and_repeats_no_work(
 
     assert without_times(records) == without_times(in_order)
     assert sorted(call.args[2] for call in train.call_args_list if not call.args[1]) == [0, 1]
-    assert [timed for task, timed in pool.ran if task.function is choose_layout] == [True]
+    assert [timed for task, timed in pool.ran if choose_layout in task.args] == [True]
     for task, timed in pool.ran[1:]:
         assert timed == ("speed" in task.job.measures) != ("accuracy" in task.job.measures)
 
@@ -66,7 +66,7 @@ def test_a_death_costs_only_its_cells_and_keeps_what_was_timed(make_jobs, fan_ou
     jobs = make_jobs(batch=[8, 16], rule=["topk:k=1", "topk:k=2"], measure=["speed", "accuracy"])
 
     def fatal(task):
-        if task.function is choose_layout:
+        if choose_layout in task.args:
             return task.job.cell.batch == 8
         return "accuracy" in task.job.measures and str(task.job.cell.rule) != "topk:k=2"
 
