@@ -70,15 +70,14 @@ class Tasks:
             self._trained[job.layout_key].add_record(record)
 
     def for_layout(self, job: Job) -> Task:
-        args = job, self.layouts.needs_timing(job), self._environment.threads
-        return Task(job, _watched, (choose_layout, *args), self._limit(job))
+        timed = self.layouts.needs_timing(job)
+        return self._task(choose_layout, job, timed, self._environment.threads)
 
     def for_cell(self, job: Job) -> Task:
         choice = self.layouts.of(job)
         assert choice
         function = _run_on_a_node if self._options.slurm else run_cell
-        args = job, choice.layout, self.known(job), self._environment
-        return Task(job, _watched, (function, *args), self._limit(job))
+        return self._task(function, job, choice.layout, self.known(job), self._environment)
 
     def known(self, job: Job) -> Trainings:
         return Trainings.of_cell(job.cell, self._reused, self._trained[job.layout_key])
@@ -99,6 +98,10 @@ class Tasks:
             reason=without_paths(outcome.reason, job),
             layout_timed=choice.timed if choice and outcome.layout else None,
         )
+
+    def _task(self, function: Callable[..., Any], job: Job, *args: Any) -> Task:
+        """Watched, since the default limit is renewed by each training step."""
+        return Task(job, _watched, (function, job, *args), self._limit(job))
 
     def _limit(self, job: Job) -> Limit | None:
         seconds = self._options.timeout

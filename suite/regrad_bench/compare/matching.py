@@ -12,7 +12,7 @@ Pair = tuple[Record, Record]
 def match_cells(
     a: Sequence[Record], b: Sequence[Record]
 ) -> tuple[list[Pair], list[Record], list[Record]]:
-    """The pairs, and the records that only `a` and only `b` have. Repeats pair up in order."""
+    """The pairs, and the records that only `a` and only `b` have. Like cells pair up in order."""
     exact, a, b = _match(a, b, lambda record: (cell_key(record), record.cell.recipe.seeds))
     with_other_seeds, a, b = _match(a, b, cell_key)
     return exact + with_other_seeds, a, b
