@@ -12,7 +12,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from regrad_bench.data.image_folder import decode_image
+from regrad_bench.data.image_folder import decode_image, survey_files
 from regrad_bench.errors import UserError
 from regrad_bench.paths import typed_path
 
@@ -39,7 +39,9 @@ class TargetedImages:
                 f"{self.label} would take {num_bytes / 2**30:,.1f} GiB of memory, "
                 f"and the limit is {MAX_BYTES / 2**30:g} GiB. Attack fewer images."
             )
-        images = np.stack([decode_image(str(file), size, channels=3) for file in self.files])
+        paths = list(map(str, self.files))
+        window = survey_files(paths, self.label).window
+        images = np.stack([decode_image(path, size, 3, window) for path in paths])
         return torch.from_numpy(images).contiguous()
 
 

@@ -27,7 +27,7 @@ from regrad_bench.data.decoding import Summary
 from regrad_bench.errors import UserError
 from regrad_bench.whole_file import named_when_whole
 
-FORMAT = 1  # raise it with any change to an entry's layout, or to how images are decoded or split
+FORMAT = 2  # raise it with any change to an entry's layout, or to how images are decoded or split
 DAYS_KEPT_UNUSED = 30
 _FOOTER = struct.Struct("<QQ")
 _ADVICE = "Free some space, choose a smaller --size, or set XDG_CACHE_HOME to another disk."

@@ -6,38 +6,28 @@ import random
 import statistics
 from collections.abc import Iterator
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import contextmanager
 from functools import cache, partial
 from pathlib import Path
 
 import numpy as np
 import torch
-from PIL import Image
 
+from regrad_bench.data.bit_depth import Window
 from regrad_bench.data.cache import Origin, has_entry, origin_of
-from regrad_bench.data.folder_layout import FORMATS, Classes, Skipped, find_layout
+from regrad_bench.data.folder_layout import Classes, Skipped, find_layout
+from regrad_bench.data.image_files import BrokenImage, open_image
 from regrad_bench.data.loading import DataSource
-from regrad_bench.data.pictures import SIZE_SAMPLE, central_square, side_and_channels
+from regrad_bench.data.pictures import SIZE_SAMPLE, Survey, central_square, side_and_channels
 from regrad_bench.data.progress import image_bar
 from regrad_bench.data.splits import Examples, default_size
 from regrad_bench.data.streams import Stream, chunk_slices
-from regrad_bench.errors import MAX_LISTED, UserError
 
 LAST_BYTES = {"JPEG": b"\xff\xd9", "PNG": b"IEND\xaeB`\x82"}  # of a file that is not cut short
 MIN_THREADED_SIDE = 128  # smaller images decode faster than threads can take turns
 
 Listing = list[tuple[str, int]]
 
-_scanned: dict[Origin, tuple[int, int]] = {}  # a grid can name one folder in many blocks
-
-
-class BrokenImage(UserError):
-    def __init__(self, faults: list[str]) -> None:
-        self.faults = faults
-        count, more = len(faults), len(faults) - MAX_LISTED
-        what, them = ("the image", "it") if count == 1 else (f"{count:,} images:", "them")
-        listed = ", ".join(faults[:MAX_LISTED]) + (f" and {more:,} more" if more > 0 else "")
-        super().__init__(f"Cannot read {what} {listed}. Replace or remove {them}.")
+_scanned: dict[Origin, Survey] = {}  # a grid can name one folder in many blocks
 
 
 def image_folder_source(folder: Path, label: str) -> DataSource | None:
@@ -51,9 +41,9 @@ def image_folder_source(folder: Path, label: str) -> DataSource | None:
     paths = [path for listing in listings.values() for path, _ in listing]
     origin = origin_of(folder, paths)
 
-    def scan() -> tuple[int, int]:
+    def scan() -> Survey:
         if origin not in _scanned:
-            _scanned[origin] = _scan(paths, label)
+            _scanned[origin] = survey_files(paths, label)
         return _scanned[origin]
 
     def check() -> None:
@@ -62,16 +52,16 @@ def image_folder_source(folder: Path, label: str) -> DataSource | None:
             scan()
 
     def read(size: int) -> dict[str, Stream]:
-        largest, channels = scan()
-        side = min(size, largest)
-        shape, threads = (channels, side, side), _threads(largest)
+        survey = scan()
+        side = min(size, survey.side)
+        shape = survey.channels, side, side
         return {
-            split: Stream(label, len(listing), shape, _chunks(listing, shape, threads))
+            split: Stream(label, len(listing), shape, _chunks(listing, shape, survey))
             for split, listing in listings.items()
         }
 
     try:
-        sides = [_header(path)[0] for path, _ in listings["train"][:SIZE_SAMPLE]]
+        sides = [_side(path) for path, _ in listings["train"][:SIZE_SAMPLE]]
     except BrokenImage:
         scan()  # which names all of them
         raise
@@ -97,28 +87,27 @@ def _warn_once(message: str) -> None:
     logging.getLogger(__name__).warning(message)
 
 
-def _scan(paths: list[str], label: str) -> tuple[int, int]:
-    """The largest shorter side and the most channels. Broken images are named together."""
-    side, channels, faults = 1, 1, []
+def survey_files(paths: list[str], label: str) -> Survey:
+    """Broken images are named together."""
+    survey, faults = Survey(), []
     with image_bar(f"Scanning {label}", len(paths)) as bar:
         for path in paths:
             try:
-                its_side, its_channels = _header(path)
-                side, channels = max(side, its_side), max(channels, its_channels)
+                with open_image(path) as image:
+                    survey.add(image)
+                    if (end := LAST_BYTES.get(image.format or "")) and not _ends_with(path, end):
+                        image.load()  # cut short, or with a camera's extras: decoding tells which
             except BrokenImage as broken:
                 faults += broken.faults
             bar.update()
     if faults:
         raise BrokenImage(sorted(faults))
-    return side, channels
+    return survey
 
 
-def _header(path: str) -> tuple[int, int]:
-    with _open(path) as image:
-        found = side_and_channels(image)
-        if (end := LAST_BYTES.get(image.format or "")) and not _ends_with(path, end):
-            image.load()  # cut short, or with a camera's extras at its end: decoding tells which
-        return found
+def _side(path: str) -> int:
+    with open_image(path) as image:
+        return side_and_channels(image)[0]
 
 
 def _ends_with(path: str, end: bytes) -> bool:
@@ -131,8 +120,9 @@ def _threads(side: int) -> int:
     return torch.get_num_threads() if side >= MIN_THREADED_SIDE else 1
 
 
-def _chunks(listing: Listing, shape: tuple[int, ...], threads: int) -> Iterator[Examples]:
-    decode = partial(decode_image, side=shape[-1], channels=shape[0])
+def _chunks(listing: Listing, shape: tuple[int, ...], survey: Survey) -> Iterator[Examples]:
+    decode = partial(decode_image, side=shape[-1], channels=shape[0], window=survey.window)
+    threads = _threads(survey.side)
     with ThreadPoolExecutor(threads) as pool:
         for part in chunk_slices(len(listing), shape):
             paths, numbers = zip(*listing[part], strict=True)
@@ -140,17 +130,6 @@ def _chunks(listing: Listing, shape: tuple[int, ...], threads: int) -> Iterator[
             yield Examples(np.stack(list(images)), np.array(numbers))
 
 
-def decode_image(path: str, side: int, channels: int) -> np.ndarray:
-    with _open(path) as image:
-        return central_square(image, side, channels)
-
-
-@contextmanager
-def _open(path: str) -> Iterator[Image.Image]:
-    try:
-        with Image.open(path, formats=FORMATS) as image:
-            yield image
-    except Image.UnidentifiedImageError as error:
-        raise BrokenImage([f"{path} (empty, damaged or in another format)"]) from error
-    except Exception as error:  # damage can make a decoder or the EXIF parser raise anything
-        raise BrokenImage([f"{path} ({error})"]) from error
+def decode_image(path: str, side: int, channels: int, window: Window) -> np.ndarray:
+    with open_image(path) as image:
+        return central_square(image, side, channels, window)

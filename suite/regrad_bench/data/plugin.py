@@ -12,8 +12,9 @@ import torch
 from PIL import Image
 from torch.utils.data import DataLoader, IterableDataset
 
+from regrad_bench.data.bit_depth import Window
 from regrad_bench.data.loading import DataSource, check_count
-from regrad_bench.data.pictures import SIZE_SAMPLE, central_square, side_and_channels
+from regrad_bench.data.pictures import SIZE_SAMPLE, Survey, central_square, side_and_channels
 from regrad_bench.data.plugin_items import picture_and_label
 from regrad_bench.data.progress import image_bar
 from regrad_bench.data.splits import SPLIT_OF_WORD, Examples, default_size
@@ -100,32 +101,34 @@ def _part(name: str, dataset: object) -> _Part:
 
 
 def _read(parts: dict[str, _Part], label: str, size: int) -> dict[str, Stream]:
-    shape = _shape(list(parts.values()), label, size)
+    survey = _survey(list(parts.values()), label, size)
+    side = min(size, survey.side)
+    shape = survey.channels, side, side
     return {
-        split: Stream(part.name, part.count, shape, _chunks(part, shape))
+        split: Stream(part.name, part.count, shape, _chunks(part, shape, survey.window))
         for split, part in parts.items()
     }
 
 
-def _shape(parts: list[_Part], label: str, size: int) -> tuple[int, ...]:
-    """The most channels and the largest side, up to `size`, as for a folder of images."""
-    side = channels = 1
+def _survey(parts: list[_Part], label: str, size: int) -> Survey:
+    survey = Survey()
     with _seeded(0), image_bar(f"Scanning {label}", sum(part.count for part in parts)) as bar:
-        for its_side, its_channels in (p.header(i) for p in parts for i in range(p.count)):
-            side, channels = max(side, min(size, its_side)), max(channels, its_channels)
-            if (channels, side) == (3, size):  # no later image can ask for more
-                break
+        for item in (part.item(index) for part in parts for index in range(part.count)):
+            with item as (image, _):
+                survey.add(image)
+            if survey.channels == 3 and survey.side >= size and survey.levels is None:
+                break  # no later image can ask for more
             bar.update()
-    return channels, side, side
+    return survey
 
 
-def _chunks(part: _Part, shape: tuple[int, ...]) -> Iterator[Examples]:
+def _chunks(part: _Part, shape: tuple[int, ...], window: Window) -> Iterator[Examples]:
     for rows in chunk_slices(part.count, shape):
         images, labels = [], []
         with _seeded(rows.start):
             for index in range(rows.start, rows.stop):
                 with part.item(index) as (image, label):
-                    images.append(central_square(image, shape[-1], shape[0]))
+                    images.append(central_square(image, shape[-1], shape[0], window))
                     labels.append(label)
         yield Examples(np.stack(images), np.array(labels))
 

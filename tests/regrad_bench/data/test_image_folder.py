@@ -1,3 +1,4 @@
+import re
 import shutil
 import unicodedata
 
@@ -41,6 +42,15 @@ def odd_one(tmp_path):
         (["training_set", "test_set"], (9, 1, 10)),
         (["festival train", "Festival Val", "festival test"], (10, 10, 10)),
         (["seg_train/seg_train", "seg_test/seg_test"], (9, 1, 10)),
+        (["train_set", "eval_set"], (9, 1, 10)),
+        (["train_data", "test_set"], (9, 1, 10)),
+        (["train_images", "val_imgs"], (9, 1, 10)),
+        (["mytrain", "mytest"], (9, 1, 10)),
+        (["TrainSet", "DevSet", "FinalTest2"], (10, 10, 10)),
+        (["1-trainval", "2-holdout"], (9, 1, 10)),
+        (["train/images", "test/images"], (9, 1, 10)),
+        (["train", "train_augmented", "val", "eval", "test", "test_hard"], (10, 10, 10)),
+        (["train_images"], (8, 1, 1)),
     ],
 )
 def test_each_layout_gives_three_labelled_splits(tmp_path, pixels, folders, sizes):
@@ -125,6 +135,12 @@ def test_classes_are_numbered_by_train_and_a_stranger_is_refused(tmp_path):
         (["train", "val", "valid"], "look like the validation set"),
         (["pets/train", "cars/train"], "looks like a data set"),
         (["pets"], "at least two classes"),
+        (["lernen", "prüfen"], r"\(lernen, prüfen\) could be splits or classes"),
+        (["fold1", "fold2", "fold3", "fold4"], "could be splits or classes"),
+        (["a/a", "b/b"], "could be splits or classes"),
+        (["train", "rest"], "could be splits or classes"),
+        (["train_a", "train_b", "test"], "could be splits or classes"),
+        (["train_set", "test_a", "test_b"], "look like the test set"),
     ],
 )
 def test_an_unclear_layout_is_refused(tmp_path, folders, message):
@@ -174,17 +190,16 @@ def test_nested_folders_and_links_to_images_and_classes_are_read(tmp_path, pixel
 
 
 def test_images_that_are_left_out_are_told_of_once(tmp_path, caplog):
-    for name in ("train", "eval"):
+    for name in ("train", "test", "extra"):
         write_classes(tmp_path / name)
     (tmp_path / "annotations").mkdir()
-    (tmp_path / "train" / "café" / "more").symlink_to(tmp_path / "eval" / "café")
-    for name in ("loose.png", "café/a.HEIC", "café/b.HEIC", "café/notes.txt"):
+    (tmp_path / "train" / "café" / "more").symlink_to(tmp_path / "extra" / "café")
+    for name in ("loose.png", "café/notes.txt"):
         (tmp_path / "train" / name).touch()
     resolve_data(tmp_path)
-    assert len(load(tmp_path).train) == 8
+    assert len(load(tmp_path).train) == 9
     assert sorted(text.replace(f"{tmp_path}/", "") for text in caplog.messages) == [
-        "Left out eval: beside the splits, and not named as one.",
-        "Left out train/café/a.HEIC and 1 more: in a format that is not read.",
+        "Left out extra: beside the splits, and not named as one.",
         "Left out train/café/more: a link to a folder, in a class with images of its own.",
         "Left out train/loose.png: in no class folder.",
     ]
@@ -202,6 +217,92 @@ def test_files_cut_short_are_all_named_before_the_set_is_loaded(tmp_path, odd_on
 def test_a_dangling_link_is_named(tmp_path, odd_one):
     odd_one.with_suffix(".jpg").symlink_to("gone.jpg")
     with pytest.raises(UserError, match=r"odd\.jpg: No such file"):
+        resolve_data(tmp_path)
+
+
+@pytest.mark.parametrize("link", ["val", "train/emu", "train/café/more", "train/café/no suffix"])
+def test_a_broken_link_to_a_split_a_class_or_anything_in_one_is_an_error(tmp_path, link):
+    write_classes(tmp_path / "train")
+    (tmp_path / link).symlink_to("/unmounted/disk")
+    with pytest.raises(UserError, match=f"{link}: No such file .* /unmounted/disk"):
+        resolve_data(tmp_path)
+
+
+@pytest.mark.parametrize(
+    ("name", "kind"),
+    [
+        ("a.avif", "AVIF"),
+        ("a.jp2", "JPEG2000"),
+        ("a.tga", "TGA"),
+        ("a", "PNG"),
+        ("a.jpg?w=640", "JPEG"),
+        ("a.jpg.1", "JPEG"),
+        ("image.php", "WEBP"),
+        ("a.jpg", "PNG"),
+    ],
+)
+def test_an_image_is_known_by_its_content(tmp_path, odd_one, pixels, name, kind):
+    Image.new("L", (8, 8), 102).save(odd_one.with_name(name), kind)
+    for other, text in {"README": "P1 is a patient", "a.jpg.json": "{}", "a.eps": "%!PS"}.items():
+        odd_one.with_name(other).write_text(text)
+    images, _ = pixels(load(tmp_path).test)
+    assert len(images) == 1
+    np.testing.assert_allclose(images, 102, atol=2)
+
+
+@pytest.mark.parametrize("name", ["a.HEIC", "a.jxl", "a.svg", "a.jpg?w=640"])
+def test_a_class_does_not_go_on_without_the_images_that_cannot_be_read(tmp_path, name):
+    write_classes(tmp_path)
+    (tmp_path / "café" / name).write_text("<not for Pillow>")
+    with pytest.raises(UserError, match=f"Cannot read the image .*{re.escape(name)}"):
+        resolve_data(tmp_path)
+
+
+def test_a_raw_file_beside_its_readable_copy_is_passed_over(tmp_path):
+    write_classes(tmp_path)
+    (tmp_path / "café" / "0.CR3").write_text("raw")
+    assert len(load(tmp_path).train) == 8
+
+
+@pytest.mark.parametrize("run", ["results/latest/2026", "out", "café/runs/1"])
+@pytest.mark.parametrize("files", [[".lock"], ["records.jsonl", "report.md", "speedup.png"]])
+def test_a_runs_output_is_neither_a_class_nor_in_one(tmp_path, caplog, run, files):
+    write_classes(tmp_path)
+    (tmp_path / "dog days" / "records.jsonl").write_text("{}")  # the user's own
+    (tmp_path / run).mkdir(parents=True)
+    for name in files:
+        Image.new("RGB", (8, 8)).save(tmp_path / run / name, "PNG")
+    data = load(tmp_path)
+    assert (data.num_classes, len(data.train), caplog.messages) == (2, 8, [])
+
+
+@pytest.mark.parametrize(
+    "folders",
+    [
+        ["n01/images", "n02/images"],
+        ["cat/persian", "cat/other", "dog/pug", "dog/other"],
+        ["toy train/red", "toy train/blue", "bus"],
+        ["train", "bus"],
+        ["train/strain/day 1", "train/strain/day 2", "train/wild/day 1", "train/wild/day 2"],
+    ],
+)
+def test_classes_with_subfolders_stay_classes(tmp_path, folders):
+    write_classes(tmp_path, classes=dict.fromkeys(folders, 0))
+    data = load(tmp_path)
+    count = len(data.train) + len(data.validation) + len(data.test)
+    assert (data.num_classes, count) == (2, 5 * len(folders))
+
+
+@pytest.mark.parametrize(
+    ("folders", "message"),
+    [
+        (["train_images", "test_images"], "train_images looks like a split"),
+        (["train/steam", "train/diesel", "bus/city", "bus/coach"], "splits or classes"),
+    ],
+)
+def test_splits_without_classes_in_common_are_refused(tmp_path, folders, message):
+    write_classes(tmp_path, classes=dict.fromkeys(folders, 0))
+    with pytest.raises(UserError, match=message):
         resolve_data(tmp_path)
 
 
