@@ -1,6 +1,7 @@
 """Run a model again without touching it, its inputs or the random state."""
 
 import copy
+import sys
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from typing import Any
@@ -8,11 +9,18 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from regrad.errors import Unsupported
 from regrad.nested import map_tensors
 
 
 def independent_copy(model: nn.Module) -> nn.Module:
     """A deep copy, also of layers whose weight a hook computes (`torch.nn.utils.prune`)."""
+    fsdp = sys.modules.get("torch.distributed.fsdp")
+    if fsdp and any(isinstance(module, fsdp.FSDPModule) for module in model.modules()):
+        raise Unsupported(
+            "this runs on copies of the model, and one that FSDP has sharded cannot be copied. "
+            "Call it before fully_shard"
+        )
     computed = {
         id(value): value.detach().clone()
         for module in model.modules()
@@ -36,5 +44,10 @@ def call_on_copies(module: nn.Module, inputs: Any) -> Any:
 @contextmanager
 def same_randomness() -> Iterator[None]:
     """A block after which the random state is as before, so the next draws the same numbers."""
-    with torch.random.fork_rng(range(torch.cuda.device_count() * torch.cuda.is_initialized())):
+    accelerator = torch.accelerator.current_accelerator(check_available=True)
+    kind = accelerator.type if accelerator else "cuda"
+    backend = torch.get_device_module(kind)
+    # Reading a generator would start a backend that holds no tensor yet. MPS needs no start.
+    in_use = accelerator is not None and getattr(backend, "is_initialized", lambda: True)()
+    with torch.random.fork_rng(range(backend.device_count() if in_use else 0), device_type=kind):
         yield

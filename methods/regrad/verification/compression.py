@@ -17,12 +17,12 @@ from regrad.copies import same_randomness
 from regrad.handle import Handle
 from regrad.kernels.packing import stock
 from regrad.verification.distance import Step
+from regrad.verification.operands import Operands, has_float64
 from regrad.verification.report import Finding
 from regrad.verification.rounding import storage_problem
-from regrad.verification.tolerance import relative_error, tolerance
+from regrad.verification.tolerance import judge, tolerance
 
 Grads = Sequence[Tensor | None]
-Convert = Callable[[Tensor, torch.dtype], Tensor]  # of a saved tensor in float64, and its own dtype
 
 
 def check_compression(
@@ -41,7 +41,12 @@ def check_compression(
         overall = overall or "nothing was compressed: no op that the rule knows saved an activation"
     bypassed = [name for name, attachment in handle._attachments.items() if not attachment.called]
     found = {
-        name: Finding(method, witness.errors[name], witness.problems.get(name, overall))
+        name: Finding(
+            method,
+            witness.errors[name],
+            witness.problems.get(name, overall),
+            witness.torch_errors[name],
+        )
         for name, method in handle.methods.items()
         if name not in bypassed
     }
@@ -57,12 +62,13 @@ class _Witness:
 
     def __init__(self, hooks: ExitStack) -> None:
         self.errors: dict[str, float] = defaultdict(float)  # by layer, as are the problems
+        self.torch_errors: dict[str, float] = defaultdict(float)
         self.problems: dict[str, str] = {}
         self._hooks = hooks
         self._watched: set[Node] = set()
         self._sources: WeakKeyDictionary[Saved, Tensor | Packed] = WeakKeyDictionary()
         self._unpacked: WeakKeyDictionary[Saved, Tensor] = WeakKeyDictionary()
-        self._convert: Convert | None = None
+        self._of: Operands | None = None
 
     def packed(self, node: Node, saved: Saved, original: Tensor, lossless: bool) -> None:
         packed = saved.packed
@@ -77,56 +83,53 @@ class _Witness:
             self._hooks.enter_context(node.register_hook(partial(self._check, node, saved.layer)))
 
     def unpack(self, saved: Saved) -> Tensor:
-        if self._convert is None:
+        if self._of is None:
             self._unpacked[saved] = tensor = saved.unpack()
             return tensor
         source = self._sources[saved] if saved.shrunk else self._unpacked[saved]
-        dtype = source.dtype
         if isinstance(source, Packed):
-            source = saved.as_saved(replace(source, kernels=stock, dtype=torch.float64).decode())
-        return self._convert(source.double(), dtype) if source.is_floating_point() else source
+            packed = replace(source, kernels=stock)
+            if self._of is not Operands.STOCK and has_float64(source.device):
+                packed = replace(packed, dtype=torch.float64)
+            source = saved.as_saved(packed.decode())
+        return self._of(source)
 
     def _check(self, node: Node, layer: str, found: Grads, incoming: Grads) -> None:
         if (grad := incoming[0]) is None or torch.is_grad_enabled():
             return
         dtypes = {grad.dtype, *(each.dtype for each in found if each is not None)}
         limit = max(tolerance(dtype, grad.device) for dtype in dtypes)
-        wide = [each if each is None else each.double() for each in incoming]
 
         @cache
         def magnitudes() -> list[Tensor | None]:
             """A norm or a softmax maps a constant to zero, so magnitudes alone would cancel too."""
             with same_randomness():
-                signs = torch.randn_like(grad).sign().double()
-            sizes = self._again(node, [grad.double().abs(), *wide[1:]], found, lambda x, _: x.abs())
-            mixed = self._again(node, [grad * signs, *wide[1:]], found)
+                signs = torch.randn_like(grad).sign()
+            sizes = self._again(node, incoming, found, Operands.MAGNITUDES)
+            mixed = self._again(node, [grad * signs, *incoming[1:]], found, Operands.EXACT)
             pairs = zip(sizes, mixed, strict=True)
             return [a if a is None or b is None else a.abs().maximum(b.abs()) for a, b in pairs]
 
-        for i, wanted in enumerate(self._again(node, wide, found)):
+        own = cache(partial(self._again, node, incoming, found, Operands.STOCK))
+        for i, wanted in enumerate(self._again(node, incoming, found, Operands.EXACT)):
             if node.next_functions[i][0] is None:
                 continue
-            terms = partial(lambda i: magnitudes()[i], i)
-            error = relative_error(found[i], wanted, limit, terms)
-            if error > limit and grad.element_size() < 4:
-                # Some of torch's ops sum in half precision. That error is not the method's.
-                own = self._again(node, incoming, found, Tensor.to)[i]
-                error = relative_error(found[i], own if own is None else own.double(), limit, terms)
+            terms, by_torch = (partial(lambda f, i: f()[i], f, i) for f in (magnitudes, own))
+            passed, error, torch_error = judge(found[i], wanted, limit, terms, by_torch)
             self.errors[layer] = max(self.errors[layer], error)
-            if not error <= limit:
+            self.torch_errors[layer] = max(self.torch_errors[layer], torch_error)
+            if not passed:
                 self._note(
                     layer, node.name(), f"a gradient is off by {error:.1e} (limit {limit:g})"
                 )
         self._unpacked.clear()
 
-    def _again(
-        self, node: Node, grads: Grads, like: Grads, convert: Convert = lambda x, _: x
-    ) -> Grads:
-        self._convert = convert
+    def _again(self, node: Node, grads: Grads, like: Grads, of: Operands) -> Grads:
+        self._of = of
         try:
-            found = node(*grads)
+            found = node(*(grad if grad is None else of(grad) for grad in grads))
         finally:
-            self._convert = None
+            self._of = None
         # The gradient of a tensor that was broadcast is summed by the engine, not by the node.
         pairs = zip(found if isinstance(found, tuple) else (found,), like, strict=True)
         return [a if a is None or b is None else a.sum_to_size(b.shape) for a, b in pairs]

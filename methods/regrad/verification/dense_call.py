@@ -9,8 +9,9 @@ from torch.nn.utils import parametrize
 
 from regrad.copies import call_on_copies, detached, independent_copy
 from regrad.nested import tensors_in
+from regrad.verification.operands import Operands
 from regrad.verification.recording import LayerCall, main_output
-from regrad.verification.replay import Operands, wanted_tensors
+from regrad.verification.replay import wanted_tensors
 
 
 class DenseCall(NamedTuple):
@@ -19,11 +20,11 @@ class DenseCall(NamedTuple):
     wanted: dict[str, Tensor]
 
 
-def float64_copies(layer: nn.Module, inputs: Any, of: Operands) -> tuple[nn.Module, Any]:
-    layer = independent_copy(layer).double()
+def reference_copies(layer: nn.Module, inputs: Any, of: Operands) -> tuple[nn.Module, Any]:
+    layer = independent_copy(layer)._apply(of.cast)
     for parameter in layer.parameters():
         parameter.data = of(parameter.data)
-    return layer, detached(inputs, lambda t: of(t.double()) if t.is_floating_point() else t)
+    return layer, detached(inputs, of)
 
 
 def dense_call(
@@ -31,7 +32,7 @@ def dense_call(
 ) -> DenseCall:
     """`visit` sees each "input", the "weight" and the "bias" before the layer does."""
     assert call.grad is not None
-    layer, inputs = float64_copies(layer, call.inputs, of)
+    layer, inputs = reference_copies(layer, call.inputs, of)
 
     def before(_: nn.Module, args: Any, kwargs: Any) -> None:
         for tensor in tensors_in((args, kwargs)):
@@ -44,4 +45,4 @@ def dense_call(
     with parametrize.cached() if parametrize.is_parametrized(layer) else nullcontext():
         output = main_output(call_on_copies(layer, inputs))
     assert output is not None
-    return DenseCall(output.clone(), of(call.grad.double()), wanted_tensors(layer, inputs))
+    return DenseCall(output.clone(), of(call.grad), wanted_tensors(layer, inputs))

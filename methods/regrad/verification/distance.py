@@ -6,6 +6,8 @@ from typing import NamedTuple
 import torch
 from torch import Tensor, nn
 
+from regrad.verification.operands import widened
+
 
 class Distance(NamedTuple):
     cosine: float | None = None
@@ -70,7 +72,7 @@ def alternate_signs(output: Tensor) -> Tensor:
 def distance(ours: Tensor | None, dense: Tensor | None, alternating: Tensor | None) -> Distance:
     if ours is None or dense is None or ours.shape != dense.shape:
         return Distance()
-    ours, dense = ours.double(), dense.double()
+    ours, dense = widened(ours), widened(dense)
     if not (dense.any() and ours.isfinite().all() and dense.isfinite().all()):
         return Distance()
     error = float((ours - dense).norm())
@@ -78,5 +80,5 @@ def distance(ours: Tensor | None, dense: Tensor | None, alternating: Tensor | No
         cosine=float(ours @ dense / (ours.norm() * dense.norm())) if ours.any() else 0.0,
         relative_error=error / float(dense.norm()),
         added_variance=error**2,
-        batch_variance=None if alternating is None else float(alternating.double().norm()) ** 2,
+        batch_variance=None if alternating is None else float(widened(alternating).norm()) ** 2,
     )

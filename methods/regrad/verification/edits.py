@@ -20,8 +20,9 @@ from regrad.layers import is_stock
 from regrad.rules.base import GRADIENTS, EditRule
 from regrad.rules.mask import Mask
 from regrad.verification.dense_call import dense_call
+from regrad.verification.operands import Operands
 from regrad.verification.recording import LayerCall
-from regrad.verification.replay import Operands, Results, Verdict, compare, replay, results_of
+from regrad.verification.replay import Results, Verdict, compare, replay, results_of
 
 _GIVEN = "the gradient that the rule is given"
 
@@ -45,7 +46,7 @@ class _Watched(EditRule):
         return self.answers[-1]
 
     def replayed(self, of: Operands, grad: Tensor) -> Tensor:
-        return of(self.answers[0].double()) if self.mask is None else grad * of(self.mask.double())
+        return of(self.answers[0]) if self.mask is None else grad * of(self.mask).to(grad)
 
 
 def check_edit(handle: Handle, layer: nn.Module, call: LayerCall) -> Verdict:

@@ -2,6 +2,7 @@
 
 from contextlib import nullcontext
 from dataclasses import dataclass
+from functools import partial
 from typing import Any
 
 import torch
@@ -11,8 +12,9 @@ from regrad.copies import call_on_copies
 from regrad.intercept import Caught, intercept
 from regrad.layers import as_batch
 from regrad.rules.base import GradientRule, Pick, Rule, Selection, WeightRule
-from regrad.verification.dense_call import float64_copies
-from regrad.verification.replay import OUTPUT, Operands, Results, wanted_tensors
+from regrad.verification.dense_call import reference_copies
+from regrad.verification.operands import Operands
+from regrad.verification.replay import OUTPUT, Results, wanted_tensors
 
 
 @dataclass(frozen=True)
@@ -27,11 +29,12 @@ class Reference:
     weight_mask: Tensor | None
 
     def results(self, of: Operands) -> Results:
-        layer, inputs = float64_copies(self.layer, self.inputs, of)
-        with intercept(layer, self._pruned) if isinstance(self.rule, WeightRule) else nullcontext():
+        layer, inputs = reference_copies(self.layer, self.inputs, of)
+        pruned = partial(self._pruned, of)
+        with intercept(layer, pruned) if isinstance(self.rule, WeightRule) else nullcontext():
             output = as_batch(layer, call_on_copies(layer, inputs))
 
-        grad = as_batch(layer, of(self.grad.double()))
+        grad = as_batch(layer, of(self.grad))
         for_input, for_weight, for_bias = self._incoming(grad)
         found: Results = {OUTPUT: output.detach().view_as(self.grad)}
         for name, tensor in wanted_tensors(layer, inputs).items():
@@ -49,15 +52,16 @@ class Reference:
             return grad, grad, grad
         picks = zip(self.selection, self.rule.probabilities(grad) or (None, None), strict=True)
         for_input, for_weight = (
-            Pick(pick.mask, p if p is None else p.where(p > 0, 1)).of(grad) for pick, p in picks
+            Pick(pick.mask.to(grad.device), p if p is None else p.where(p > 0, 1)).of(grad)
+            for pick, p in picks
         )
         return for_input, for_weight, grad if self.rule.treats_bias_apart else for_weight
 
-    def _pruned(self, caught: Caught) -> Tensor:
+    def _pruned(self, of: Operands, caught: Caught) -> Tensor:
         def linear_map(x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
             return caught.function(x, weight, bias, **caught.settings)
 
-        pruned = caught.weight if self.weight_mask is None else caught.weight * self.weight_mask
+        pruned = caught.weight if self.weight_mask is None else caught.weight * of(self.weight_mask)
         if self.rule.changes_forward:
             return linear_map(caught.input, pruned, caught.bias)
         # The second term is zero, and carries all of dL/dx.

@@ -9,25 +9,25 @@ import torch
 from torch import Tensor, nn
 
 from regrad.attachment import Attachment
-from regrad.copies import call_on_copies, detached, same_randomness
+from regrad.copies import call_on_copies, detached, independent_copy, same_randomness
 from regrad.handle import Handle
 from regrad.layers import is_stock
 from regrad.methods.base import Observer
 from regrad.nested import tensors_in
+from regrad.verification.operands import Operands, has_odd_strides
 from regrad.verification.recording import LayerCall, main_output
-from regrad.verification.tolerance import relative_error, tolerance
+from regrad.verification.tolerance import judge, tolerance
 
 OUTPUT = "the output"
 _GRADIENT = "the gradient of "
 
 Results = dict[str, Tensor | None]
-# Maps each float64 operand: torch.clone for the results, torch.abs for their sums of magnitudes.
-Operands = Callable[[Tensor], Tensor]
 
 
 class Verdict(NamedTuple):
     error: float  # the largest of any result
     problem: str = ""
+    torch_error: float = 0.0
 
 
 def need_input_gradients(call: LayerCall) -> None:
@@ -81,23 +81,34 @@ def compare(
     layer: nn.Module, call: LayerCall, found: Results, reference: Callable[[Operands], Results]
 ) -> Verdict:
     assert call.grad is not None and call.dtype is not None
-    results = same_randomness()(reference)
-    wanted, magnitudes = results(torch.clone), cache(partial(results, torch.abs))
+
+    @cache
+    def results(of: Operands) -> Results:
+        with same_randomness(), of.ops():
+            return reference(of)
+
+    wanted = results(Operands.EXACT)
+
+    def stock(name: str) -> Tensor | None:
+        return results(Operands.STOCK).get(name)
 
     def terms(name: str) -> Tensor | None:
         if is_stock(layer):
-            return magnitudes()[name]
+            return results(Operands.MAGNITUDES)[name]
         # Other modules are not linear, so their largest gradient stands in for the sum of terms.
         gradients = [g for key, g in wanted.items() if _GRADIENT in key and g is not None]
         return max(gradients, key=lambda gradient: float(gradient.norm()), default=None)
 
     limit = tolerance(call.dtype, call.grad.device)
-    error, worst = max(
-        (relative_error(found[name], wanted.get(name), limit, partial(terms, name)), name)
-        for name in found
-    )
-    if error <= limit:
-        return Verdict(error)
+    outcomes = {
+        name: judge(result, wanted.get(name), limit, partial(terms, name), partial(stock, name))
+        for name, result in found.items()
+    }
+    worst = max(outcomes, key=lambda name: (not outcomes[name].passed, outcomes[name].error, name))
+    passed, error, _ = outcomes[worst]
+    if passed:
+        torch_error = max(each.torch_error for each in outcomes.values())
+        return Verdict(error, _stride_problem(layer, call, found[OUTPUT]), torch_error)
     if (result := found[worst]) is None:
         return Verdict(error, f"{worst} is missing")
     if wanted.get(worst) is None:
@@ -105,3 +116,14 @@ def compare(
     if not result.isfinite().all():
         return Verdict(error, f"{worst} is not finite")
     return Verdict(error, f"{worst} is off by {error:.1e} (the limit is {limit:.0e})")
+
+
+def _stride_problem(layer: nn.Module, call: LayerCall, output: Tensor | None) -> str:
+    """Right values are not enough: the next op may be a batch norm, which trusts every stride."""
+    if output is None or not has_odd_strides(output):
+        return ""
+    with same_randomness():
+        own = main_output(call_on_copies(independent_copy(layer), detached(call.inputs)))
+    if own is None or has_odd_strides(own):
+        return ""
+    return f"the output has strides {output.stride()}, not {own.stride()}; batch norm misreads it"

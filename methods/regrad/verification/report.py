@@ -1,19 +1,24 @@
 """What `verify` found."""
 
 import math
+from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import NamedTuple
 
 from regrad.layers import label
 from regrad.table import table
 
+# A gradient counts as far from dense below this cosine, or beyond this relative distance.
+_NEAR_COSINE, _NEAR_DISTANCE = 0.9, 0.5
+
 
 class Finding(NamedTuple):
-    """Whether the method computes the rule on one layer: the first fields of its LayerCheck."""
+    """Whether the method computes the rule on one layer: some fields of its LayerCheck."""
 
     method: str
     error: float
     problem: str
+    torch_error: float = 0.0
 
 
 @dataclass(frozen=True)
@@ -29,6 +34,12 @@ class LayerCheck:
     relative_error: float | None
     added_variance: float | None  # the squared distance between the two
     batch_variance: float | None  # of the dense gradient between batches, estimated from this one
+    # Not 0 where torch's own op misses float64 by so much, and the layer passed beside it.
+    torch_error: float = 0.0
+
+    @property
+    def far_from_dense(self) -> bool:
+        return _is_far(self.cosine, self.relative_error)
 
 
 @dataclass(frozen=True, repr=False)
@@ -56,6 +67,11 @@ class Report:
     def max_error(self) -> float:
         return max((layer.error for layer in self.layers), default=math.inf)
 
+    @property
+    def far_from_dense(self) -> bool:
+        """Of any layer, or of the whole model. `ok` says only that the method computes the rule."""
+        return _is_far(self.cosine) or any(layer.far_from_dense for layer in self.layers)
+
     def __repr__(self) -> str:
         header = (
             "layer",
@@ -68,8 +84,28 @@ class Report:
         )
         rows = [_row(layer) for layer in self.layers]
         rows += [(label(name), *"-----", "never called, so not checked") for name in self.bypassed]
-        verdict = f"ok, largest error {self.max_error:.1e}" if self.ok else f"WRONG: {self.reason}"
-        return f"{table(header, rows)}\n{verdict}"
+        return "\n".join([table(header, rows), *self._summary()])
+
+    def _summary(self) -> Iterator[str]:
+        if not self.ok:
+            yield f"WRONG: {self.reason}"
+            return
+        yield f"ok, largest error {self.max_error:.1e}: the method computes the rule"
+        if self.far_from_dense:
+            count = sum(layer.far_from_dense for layer in self.layers)
+            whole = "" if self.cosine is None else f"; the model's cosine is {self.cosine:.3g}"
+            where = f"{count} of {len(self.layers)} layers{whole}"
+            yield f"The rule's gradient is far from dense ({where})"
+
+
+def _is_far(cosine: float | None, distance: float | None = None) -> bool:
+    return (cosine is not None and cosine < _NEAR_COSINE) or (distance or 0) > _NEAR_DISTANCE
+
+
+def _verdict(layer: LayerCheck) -> str:
+    far = ", but far from dense" if layer.far_from_dense else ""
+    own = f"; torch's own op is off by {layer.torch_error:.1e}" if layer.torch_error else ""
+    return layer.problem or f"ok{far}{own}"
 
 
 def _row(layer: LayerCheck) -> tuple[str, ...]:
@@ -78,4 +114,4 @@ def _row(layer: LayerCheck) -> tuple[str, ...]:
     figures = [
         "-" if x is None else f"{x:.3g}" for x in (layer.cosine, layer.relative_error, ratio)
     ]
-    return label(layer.name), layer.method, f"{layer.error:.1e}", *figures, layer.problem or "ok"
+    return label(layer.name), layer.method, f"{layer.error:.1e}", *figures, _verdict(layer)

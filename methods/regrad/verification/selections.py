@@ -47,7 +47,7 @@ def check_selection(handle: Handle, layer: nn.Module, call: LayerCall) -> Verdic
     if verdict.problem or not selections:
         return verdict
     if (score := _bias_score(handle, layer, call)) > bias.LIMIT:
-        return Verdict(verdict.error, f"the sample is biased, by {score:.0f} standard errors")
+        return verdict._replace(problem=f"the sample is biased, by {score:.0f} standard errors")
     return verdict
 
 

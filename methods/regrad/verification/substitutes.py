@@ -9,10 +9,10 @@ from regrad.copies import independent_copy, same_randomness
 from regrad.handle import Handle
 from regrad.rules import Stop, StraightThrough
 from regrad.verification.dense_call import dense_call
+from regrad.verification.operands import Operands
 from regrad.verification.recording import LayerCall
 from regrad.verification.replay import (
     OUTPUT,
-    Operands,
     Results,
     Verdict,
     compare,
@@ -45,9 +45,10 @@ def check_straight_through(handle: Handle, layer: nn.Module, call: LayerCall) ->
             arguments[_argument(index)] = tensor.detach().clone()
             if index < len(seen):
                 argument, value = seen[index]
-                tensor.data = of(value.double())
+                tensor.data = of(value)
                 if rule.clip is not None and tensor.requires_grad:
-                    tensor.register_hook(lambda g: g.masked_fill(argument.abs() > rule.clip, 0))
+                    clipped = of(argument.abs() > rule.clip)
+                    tensor.register_hook(lambda grad: grad.masked_fill(clipped, 0))
 
         output, grad, wanted = dense_call(before, call, of, visit)
         visit("output", output)

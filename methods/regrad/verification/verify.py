@@ -76,7 +76,9 @@ def verify(
                 ours, found, bypassed = _check_calls(handle, chosen, partial(step, ruled))
     steps = ours, dense, alternating
     checks = [
-        LayerCheck(name, *finding, *distance(*(each.by_layer[name] for each in steps)))
+        LayerCheck(
+            name, **finding._asdict(), **distance(*(s.by_layer[name] for s in steps))._asdict()
+        )
         for name, finding in found.items()
     ]
     return Report(checks, bypassed, whole_cosine(ours, dense))
@@ -98,9 +100,9 @@ def _check_calls(
         layer._forward_hooks.clear()  # the recorded dL/dy belongs to the output before them
         if reached := [call for call in calls.pop(name) if call.grad is not None]:
             results = [check_call(handle, layer, call) for call in reached]
-            error = max(error for error, _ in results)
-            problem = next((problem for _, problem in results if problem), "")
-            found[name] = Finding(reached[-1].method, error, problem)
+            errors, problems, torch_errors = zip(*results, strict=True)
+            problem = next(filter(None, problems), "")
+            found[name] = Finding(reached[-1].method, max(errors), problem, max(torch_errors))
     return ours, found, bypassed
 
 
