@@ -77,7 +77,8 @@ def step_time(records: Sequence[Record]) -> Figure | None:
         "optimizer": OPTIMIZER,
     }
     handles = [
-        Patch(color=colour, label=style.wrap(label, 40, 1)) for label, colour in keys.items()
+        Patch(color=colour, label=style.in_legend(style.wrap(label, 40, 1)))
+        for label, colour in keys.items()
     ]
     figure.legend(handles=handles, loc="outside lower center", ncols=5)
     return figure

@@ -150,7 +150,7 @@ def _plot(axes: Axes, points: Sequence[Point], name: str, colour: str) -> None:
     for point in sorted(points, key=lambda point: (point.seconds, -point.validation)):
         if not front or point.validation >= front[-1].validation:
             front.append(point)
-    axes.plot(*_coordinates(front), color=colour, linewidth=2, label=name)
+    axes.plot(*_coordinates(front), color=colour, linewidth=2, label=style.in_legend(name))
     for several, face in ((True, colour), (False, "white")):
         alike = [point for point in points if (len(point.recipe.seeds) > 1) == several]
         axes.plot(*_coordinates(alike), "o", color=colour, markerfacecolor=face, markersize=7)

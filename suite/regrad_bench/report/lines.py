@@ -44,7 +44,7 @@ def speedup_by_share(records: Sequence[Record]) -> Figure | None:
                     [100 * _keep(record) for record in sweep],
                     [speedup.median for speedup in speedups],
                     yerr=style.whiskers(speedups),
-                    label=sweep[0].cell.method,
+                    label=style.in_legend(sweep[0].cell.method),
                     **methods[sweep[0].cell.method],
                 )
             style.log_axis(axes, shares)
@@ -74,7 +74,7 @@ def cosine_by_layer(records: Sequence[Record]) -> Figure | None:
         for record, by_layer in zip(group, cosines, strict=True):
             values = np.array([by_layer.get(name) for name in names], dtype=float)
             rule = rule_words(record)
-            axes.plot(values, marker=".", label=rule, color=colours[rule])
+            axes.plot(values, marker=".", label=style.in_legend(rule), color=colours[rule])
         shown = range(0, len(names), math.ceil(len(names) / MAX_LAYER_NAMES))
         labels = [names[i] if len(names[i]) < 24 else f"…{names[i][-22:]}" for i in shown]
         labels = [printable(label) or "(model)" for label in labels]

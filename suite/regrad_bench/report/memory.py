@@ -65,7 +65,14 @@ def memory_over_step(records: Sequence[Record]) -> Figure | None:
         for name, footprint in drawn.items():
             sizes = np.array(footprint.timeline or ()) / MB
             edges = np.linspace(0, 2, len(sizes) + 1)
-            axes.stairs(sizes, edges, baseline=None, color=colours[name], linewidth=1.5, label=name)
+            axes.stairs(
+                sizes,
+                edges,
+                baseline=None,
+                color=colours[name],
+                linewidth=1.5,
+                label=style.in_legend(name),
+            )
         axes.grid(False, axis="x")
         axes.axvline(1, color=style.DENSE, linewidth=0.5)
         axes.set_xticks([0.5, 1.5], ["forward and loss", "backward"])

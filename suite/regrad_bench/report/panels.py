@@ -65,7 +65,8 @@ def legend(axes: Axes, entries: Mapping[str, Any] | None = None, width: int = 44
         handles, labels = axes.get_legend_handles_labels()
         entries = dict(zip(labels, handles, strict=True))
     wrapped = [style.wrap(label, width, max_lines=math.ceil(88 / width)) for label in entries]
-    axes.legend(entries.values(), wrapped, loc="upper left", bbox_to_anchor=(1.01, 1))
+    shown = map(style.in_legend, wrapped)
+    axes.legend(entries.values(), list(shown), loc="upper left", bbox_to_anchor=(1.01, 1))
 
 
 def rule_and_method_legend(

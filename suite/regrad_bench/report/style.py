@@ -83,6 +83,11 @@ def wrap(text: str, width: int, max_lines: int = 4) -> str:
     )
 
 
+def in_legend(label: str) -> str:
+    """Matplotlib leaves a label out if it starts with an underscore, as _mine.py does."""
+    return f" {label}" if label.startswith("_") else label
+
+
 def cut_note(limit: int, total: int, things: str) -> str:
     """The sentence to add to the note of a figure that stops at `limit` things, if it does."""
     return f" Only the first {limit} of {total:,} {things} are drawn." if total > limit else ""

@@ -57,7 +57,11 @@ def transfer_by_iteration(records: Sequence[Record]) -> Figure | None:
     for (group, model), (success, rank) in zip(panels, rows, strict=False):
         for record in (record for record in group if model in judges(record)):
             steps, rule = iterations(record), rule_words(record)
-            look: dict[str, Any] = {"marker": "o", "color": colours[rule], "label": rule}
+            look: dict[str, Any] = {
+                "marker": "o",
+                "color": colours[rule],
+                "label": style.in_legend(rule),
+            }
             success.plot(steps, [100 * success_rate(record, model, at) for at in steps], **look)
             rank.plot(steps, [median_rank(record, model, at) for at in steps], **look)
         role = "attacked" if model == group[0].cell.model else "victim"

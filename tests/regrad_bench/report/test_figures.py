@@ -7,6 +7,7 @@ import pytest
 from matplotlib.backends.backend_agg import FigureCanvasAgg
 from matplotlib.colors import to_rgba
 from matplotlib.figure import Figure
+from matplotlib.text import Text
 
 from regrad_bench.records import Recipe, RuleSpec
 from regrad_bench.report import bars, lines, style
@@ -229,3 +230,18 @@ def test_a_caption_moves_away_from_lines_and_is_tied_to_its_point():
     box = axes.texts[0].get_window_extent().transformed(axes.transData.inverted())
     assert not any(box.containsy(level) for level in levels)
     assert axes.lines[-1].get_color() == "red"
+
+
+@pytest.mark.parametrize("name", FIGURES)
+def test_a_name_that_starts_with_an_underscore_stays_in_the_legend(
+    make_record, make_attacked, name
+):
+    def mentions(file):
+        records = [make_attacked(f"{file}:Rule", hits=3)]
+        for keep, epochs in ((0.1, 3), (0.5, 3), (0.5, 6)):
+            rule, recipe = RuleSpec(f"{file}:Rule", {"keep": keep}), Recipe(epochs, 0.05, (0, 1))
+            records.append(make_record(keep, rule=rule, method=f"{file}:Method", recipe=recipe))
+        figure = FIGURES[name](records)
+        return [t.get_text().count("mine") for t in figure.findobj(Text)] if figure else []
+
+    assert mentions("_mine.py") == mentions("xmine.py")
