@@ -1,37 +1,43 @@
-"""What records call a plug-in: its text, with each path cut down to the file's name."""
+"""What records call a plug-in: its text, with no credential and each path cut down to a name."""
 
-import re
 from collections.abc import Callable, Iterable
 from pathlib import Path
 
 from regrad_bench.paths import typed_path
 from regrad_bench.plugins import file_of
-
-_PATH_SETTING = re.compile(r"(?<==)\s*((?:/|~/)[^,]*)")
+from regrad_bench.privacy import folder_name, is_secret
+from regrad_bench.private_settings import Aliases, with_values
 
 
 class Labels:
     """For the texts of one grid. Files that share a name keep the folders that tell them apart."""
 
     def __init__(self, texts: Iterable[str]) -> None:
+        texts = list(texts)
         self._files: set[Path] = set()
         for text in texts:
             _with_paths(text, self._note)
+        self._aliases = Aliases(_with_paths(text, self._name) for text in texts)
 
     def of(self, text: str) -> str:
-        return _with_paths(text, self._name)
+        return self._aliases.of(_with_paths(text, self._name))
 
     def _note(self, typed: str) -> str:
         self._files.add(_located(typed))
         return typed
 
     def _name(self, typed: str) -> str:
-        parts = _located(typed).parts
-        others = [file.parts for file in self._files if file.parts != parts]
+        file = _located(typed)
+        parts, others = file.parts, [other.parts for other in self._files if other != file]
         count = 1
         while any(other[-count:] == parts[-count:] for other in others):
             count += 1
-        return Path(*parts[-count:]).as_posix()
+        folders = [*reversed(file.parents), file][-count:]
+        names = [folder_name(folder) for folder in folders if folder.name]
+        if "~" in names:  # a user's name would have told it apart
+            number = sorted(self._files).index(file) + 1
+            names[names.index("~")] = f"home{number}"
+        return "/".join(names)
 
 
 def with_full_path(text: str) -> str:
@@ -48,6 +54,10 @@ def _located(typed: str) -> Path:
 
 def _with_paths(text: str, change: Callable[[str], str]) -> str:
     """Change the plug-in's file, and each setting that is an absolute path."""
+
+    def setting(name: str, value: str) -> str:
+        is_path = value.startswith(("/", "~/")) and not is_secret(name, value)
+        return change(value) if is_path else value
+
     file = file_of(text) or ""
-    rest = _PATH_SETTING.sub(lambda found: change(found[1].strip()), text.strip()[len(file) :])
-    return (file and change(file)) + rest
+    return (file and change(file)) + with_values(text.strip()[len(file) :], setting)

@@ -19,7 +19,8 @@ from regrad_bench.report import EXPORTS, write_report
 def report(folder: Path, exports: tuple[str, ...]) -> None:
     """Redraw a run's tables and figures from its records."""
     written = write_report(folder, exports)
-    click.echo(f"Report: {folder / 'report.md'}\nTo send: {folder / 'report.html'}")
-    if exports:
-        names = [path.name for path in written if path.suffix in (".pdf", ".svg", ".tex")]
+    shown = Path(click.format_filename(folder))
+    click.echo(f"Report: {shown / 'report.md'}\nTo send: {shown / 'report.html'}")
+    names = [path.name for path in written if path.suffix in (".pdf", ".svg", ".tex")]
+    if exports or names:
         click.echo(f"Exported beside it: {', '.join(names) or 'nothing, for want of results'}")

@@ -5,6 +5,7 @@ from pathlib import Path
 
 from regrad_bench.errors import unknown
 from regrad_bench.records import read_records
+from regrad_bench.sharing import shareable
 
 __all__ = ["EXPORTS", "write_report"]
 
@@ -15,12 +16,13 @@ EXPORTS = (*FIGURE_EXPORTS, "latex")
 def write_report(folder: Path, exports: Collection[str] = ()) -> list[Path]:
     """Write `summary.csv`, `report.md`, `report.html` and the PNG figures beside the run's records.
 
-    `exports` adds the figures as "pdf" or "svg", and the tables as "latex". Gives the files' paths.
+    `exports` adds the figures as "pdf" or "svg", and the tables as "latex". What was exported
+    before is drawn again, so that no file shows older figures. Gives the files' paths.
     """
     for export in exports:
         if export not in EXPORTS:
             raise unknown("export", export, EXPORTS)
-    records = read_records(folder)
+    records = shareable(read_records(folder))
 
     # Not at the top: `--help`, `compare` and `load_run` use this package, and draw nothing.
     from regrad_bench.report.figures import FIGURES, write_figures
@@ -30,7 +32,9 @@ def write_report(folder: Path, exports: Collection[str] = ()) -> list[Path]:
     from regrad_bench.report.staging import staged
     from regrad_bench.report.summary import write_summary
 
-    with staged(folder, replacing=FIGURES) as stage:
+    exported = _exported(folder, FIGURES)
+    exports = {*exports, *exported.values()}
+    with staged(folder, replacing=[*FIGURES, *exported]) as stage:
         write_summary(records, stage / "summary.csv")
         figures = write_figures(records, stage, [f for f in FIGURE_EXPORTS if f in exports])
         pages = {
@@ -41,3 +45,14 @@ def write_report(folder: Path, exports: Collection[str] = ()) -> list[Path]:
         for name, text in pages.items():
             (stage / name).write_text(text, encoding="utf-8")
         return sorted(folder / path.name for path in stage.iterdir())
+
+
+def _exported(folder: Path, figures: Collection[str]) -> dict[str, str]:
+    """The exports that are in the folder, each with its format."""
+    from regrad_bench.report.latex import FILES
+
+    found = {path.name: "latex" for path in folder.glob("*.tex") if FILES.fullmatch(path.name)}
+    for suffix in FIGURE_EXPORTS:
+        paths = ((folder / name).with_suffix(f".{suffix}") for name in figures)
+        found |= {path.name: suffix for path in paths if path.is_file()}
+    return found

@@ -9,6 +9,7 @@ from regrad_bench.records import Record
 from regrad_bench.report.overview import common_settings
 from regrad_bench.report.tables import Table, tables
 
+FILES = re.compile(r"(results|failures|pruning|transfer|time_to_accuracy_\d+)\.tex")
 # The \\ that ends a row would take a [ or * at the start of the next one as its own argument.
 ROW_START = re.compile(r"^ (?=[\[*])", re.MULTILINE)
 

@@ -110,3 +110,17 @@ def test_a_folder_in_the_way_is_named(regrad_command, make_run):
     (run / "report.html").mkdir()
     result = regrad_command("report", run)
     assert (result.exit_code, "report.html: Is a directory" in result.output) == (2, True)
+
+
+def test_exports_are_redrawn_with_the_report_or_go_with_their_results(make_run, make_record):
+    failed = make_record(status="error", reason="first")
+    run = make_run(make_record(measures=[], model="before"), failed)
+    write_report(run, ["svg", "latex"])
+    (run / "paper.tex").write_text("mine")
+    (run / "records.jsonl").unlink()
+    append_record(run, record := make_record(measures=[], model="after"))
+
+    write_report(run)
+
+    write_report(fresh := make_run(record), ["svg", "latex"])
+    assert contents(run) == contents(fresh) | {"paper.tex": b"mine"}
