@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Sequence
 from functools import partial
-from typing import Any
+from typing import Any, cast
 
 from torch import Tensor
 from torch.autograd.graph import GradientEdge, get_gradient_edge
@@ -14,6 +14,7 @@ from regrad.layers import label
 from regrad.methods.base import Method
 from regrad.methods.taps import tap_in_place
 from regrad.nested import swapped, tensors_in
+from regrad.rules.base import EditRule
 from regrad.tensors import version_counter
 
 
@@ -26,6 +27,7 @@ def run_edited(
     stock_backward: bool,
 ) -> Any:
     """`run()` between taps. `stock_backward` says that no other rule changes what lies between."""
+    edits = [(name, cast(EditRule, rule.snapshot(name))) for name, rule in edits]
     targets = {rule.on for _, rule in edits}
     curious = {rule.on for _, rule in edits if rule.reads_context}
     stock = isinstance(call, StockInvocation)

@@ -9,7 +9,6 @@ from typing import Any, Self
 
 from torch import nn
 from torch.optim import Optimizer
-from torch.utils.hooks import RemovableHandle
 
 from regrad.attachment import Attachment
 from regrad.compression.reach import select_blocks
@@ -24,7 +23,7 @@ from regrad.plan import KINDS, Request
 from regrad.rules import Sample, TopK
 from regrad.rules.base import Rule, WeightRule, check_choice
 from regrad.rules.compress_saved import CompressSaved
-from regrad.steps import once_a_step
+from regrad.steps import AfterSteps, check_optimizer
 from regrad.table import table
 
 
@@ -69,7 +68,7 @@ class Handle:
         self._on_blocks = isinstance(rule, CompressSaved) and not all(
             isinstance(layer, LINEAR_LAYERS) for layer in layers.values()
         )
-        self._schedule: RemovableHandle | None = None
+        self._schedule: AfterSteps | None = None
         self.rule = rule
 
     @property
@@ -85,6 +84,7 @@ class Handle:
                 "rule must be a rule such as regrad.TopK(keep=0.05), or an instance of your own "
                 f"subclass of regrad.EditRule, not {rule!r}"
             )
+        rule.check_names(self._layers)
         for name, layer in self._layers.items():
             rule.check_layer(name, layer)
         packings, compressor = {}, None
@@ -130,7 +130,8 @@ class Handle:
     def hold(self, optimizer: Optimizer) -> None:
         """Keep the entries that this handle's `Mask` zeroes bit-identical through `optimizer.step`.
 
-        Momentum and weight decay would move them. It lasts until `remove`, but for pauses.
+        For a mask function, or a mask of whole nodes on dL/dy: a fixed mask on a parameter's
+        gradient holds by itself. It lasts until `remove`, but for pauses.
         """
         self._check_attached()
         self._hold.add(optimizer, self._rule)
@@ -144,12 +145,10 @@ class Handle:
         Steps count from `start`. It lasts until `remove` or the next schedule.
         """
         self._check_attached()
-        if not isinstance(optimizer, Optimizer):
-            raise TypeError(f"schedule takes an Optimizer, not {type(optimizer).__name__}")
+        check_optimizer("schedule", optimizer)
         steps = count(start)
 
-        def advance(_: Optimizer) -> None:
-            self._hold.restore()  # by the old rule, whichever hook comes first
+        def advance() -> None:
             rule = rule_at(next(steps))
             # Only these two are sure to hold no tensor, and so to compare by their settings.
             same = rule is self._rule or (isinstance(rule, TopK | Sample) and rule == self._rule)
@@ -158,15 +157,15 @@ class Handle:
             if self._paused != (rule is None):
                 self._set_paused(rule is None)
 
-        advance(optimizer)
+        advance()
         self._end_schedule()
-        self._schedule = optimizer.register_step_post_hook(once_a_step(advance))
+        self._schedule = AfterSteps(optimizer, advance)
 
     def remove(self) -> None:
         """Take the rule off. Doing so twice is harmless."""
         if not self._removed:
             self._removed = True
-            self._hold.release()
+            self._hold.remove()
             self._end_schedule()
             for attachment in self._attachments.values():
                 attachment.drop(self)

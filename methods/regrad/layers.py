@@ -79,6 +79,11 @@ def is_stock(layer: nn.Module) -> bool:
     return stock is not None and isinstance(layer, stock)
 
 
+def own_parameter(layer: nn.Module, name: str) -> nn.Parameter | None:
+    """The registered "weight" or "bias"; None if the layer has none, or computes it."""
+    return dict(layer._parameters.items()).get(name)  # a ScriptModule's has no `get`
+
+
 def as_batch(layer: nn.Module, output: Tensor) -> Tensor:
     """A module's output as rules see it: (examples, channels, *positions)."""
     if isinstance(layer, nn.Linear) or output.dim() == 1:

@@ -1,10 +1,12 @@
+import gc
 import math
+import weakref
 from functools import partial
 
 import pytest
 import torch
 from torch import nn, optim
-from torch.nn.utils import parametrizations
+from torch.nn.utils import parametrizations, prune
 
 import regrad
 from regrad import Mask, TopK
@@ -46,12 +48,11 @@ def warmed_up(build=OPTIMIZERS["sgd"]):
 @pytest.mark.parametrize("method", ["hooks", "function"])
 def test_masked_weights_stay_bit_identical_only_when_held(build, mask, method):
     layer, optimizer = warmed_up(build)
-    with regrad.apply(layer, Mask(mask, "weight_grad"), method=method) as handle:
+    with regrad.apply(layer, Mask(mask, "weight_grad", hold=False), method=method) as handle:
         assert all(map(all, moved(layer, optimizer)))
         handle.hold(optimizer)
         assert moved(layer, optimizer) == FREE.tolist()
-    assert not optimizer._optimizer_step_pre_hooks
-    assert not optimizer._optimizer_step_post_hooks
+    assert all(map(all, moved(layer, optimizer)))
 
 
 def test_it_follows_pauses_and_swaps():
@@ -143,3 +144,112 @@ def test_a_schedule_that_came_first_does_not_swap_the_mask_within_a_step():
         handle.hold(optimizer)
         assert moved(layer, optimizer, steps=1) == FREE.tolist()
         assert moved(layer, optimizer, steps=1) == (~FREE).tolist()
+
+
+@pytest.mark.parametrize("build", OPTIMIZERS.values(), ids=OPTIMIZERS)
+def test_a_fixed_mask_holds_by_default(build):
+    layer, optimizer = warmed_up(build)
+    with regrad.apply(layer, Mask(FREE, "weight_grad")) as handle:
+        assert moved(layer, optimizer) == FREE.tolist()
+        handle.pause()
+        assert all(map(all, moved(layer, optimizer)))
+
+
+def step(model, optimizer, x):
+    """Which entries of each parameter a step changes."""
+    before = {name: p.detach().clone() for name, p in model.named_parameters()}
+    optimizer.zero_grad()
+    model(x).square().sum().backward()
+    optimizer.step()
+    return {name: p != before[name] for name, p in model.named_parameters()}
+
+
+def test_a_dict_masks_and_holds_the_layers_that_it_names():
+    model = nn.Sequential(nn.Linear(3, 2), nn.Linear(2, 4), nn.Linear(4, 2))
+    masks = {"0": FREE, "2": torch.arange(4) > 1}
+    with regrad.apply(model, Mask(masks, "weight_grad")):
+        changed = step(model, OPTIMIZERS["adam"](model.parameters()), torch.randn(5, 3))
+    for name, free in (masks | {"1": torch.tensor(True)}).items():
+        grad = model.get_submodule(name).weight.grad
+        assert torch.equal(changed[f"{name}.weight"], free.expand_as(grad))
+        assert torch.equal(grad != 0, free.expand_as(grad))
+    with pytest.raises(ValueError, match="mask names '3'"):
+        regrad.apply(model, Mask({"3": FREE}, "weight_grad"))
+
+
+def test_a_refilled_mask_holds_what_every_pass_of_the_step_masked():
+    layer, optimizer = warmed_up()
+    mask, before = torch.zeros(3), layer.weight.detach().clone()
+    with regrad.apply(layer, Mask(mask, "weight_grad")):
+        optimizer.zero_grad()
+        for free in torch.eye(3)[:2]:
+            mask.copy_(free)
+            layer(torch.ones(3)).sum().backward()
+        mask.copy_(torch.eye(3)[2])
+        optimizer.step()
+        assert (layer.weight != before).tolist() == [[True, True, False]] * 2
+        assert moved(layer, optimizer) == [[False, False, True]] * 2
+
+
+@pytest.mark.parametrize("by_function", [False, True])
+@pytest.mark.parametrize(
+    ("build", "shape"),
+    [
+        (partial(nn.Linear, 2, 4), (3, 5, 2)),
+        (partial(nn.Conv2d, 2, 4, 2), (3, 2, 4, 4)),
+        (partial(nn.Conv1d, 2, 4, 2, groups=2), (2, 5)),
+        (partial(nn.ConvTranspose1d, 6, 4, 2, groups=2), (3, 6, 4)),
+    ],
+)
+def test_whole_nodes_are_held_where_their_gradient_is_zero(build, shape, by_function):
+    layer = build()
+    mask = torch.tensor([1.0, 0, 0, 1]).view(4, *[1] * (layer.weight.dim() - 2))
+    rule = Mask((lambda ctx: mask.expand_as(ctx.grad_output)) if by_function else mask)
+    optimizer = OPTIMIZERS["sgd"](layer.parameters())
+    with regrad.apply(layer, rule) as handle:
+        assert step(layer, optimizer, torch.randn(shape))["weight"].all()
+        handle.hold(optimizer)
+        changed = step(layer, optimizer, torch.randn(shape))
+    assert changed["bias"].tolist() == [True, False, False, True]
+    assert torch.equal(changed["weight"], layer.weight.grad != 0)
+
+
+def test_what_a_closure_writes_stays():
+    layer, optimizer = warmed_up()
+
+    def closure():
+        layer.weight.data.mul_(FREE)
+        layer(torch.ones(3)).sum().backward()
+
+    with regrad.apply(layer, Mask(FREE, "weight_grad")):
+        optimizer.step(closure)
+    assert torch.equal(layer.weight != 0, FREE)
+
+
+def test_a_weight_under_torchs_pruning_is_held_and_another_computed_one_refused():
+    layer, x = prune.identity(nn.Linear(3, 2), "weight"), torch.randn(4, 3)
+    with regrad.apply(layer, Mask(FREE, "weight_grad")):
+        assert torch.equal(step(layer, optim.AdamW(layer.parameters()), x)["weight_orig"], FREE)
+    normed = parametrizations.weight_norm(nn.Linear(3, 2))
+    with regrad.apply(normed, Mask(FREE, "weight_grad")):
+        step(layer, optim.AdamW(layer.parameters()), x)
+        with pytest.raises(regrad.Unsupported, match="hold=False"):
+            step(normed, optim.AdamW(normed.parameters()), x)
+
+
+def test_a_dropped_model_is_freed():
+    layer, optimizer = warmed_up()
+    handle = regrad.apply(layer, Mask(FREE, "weight_grad"))
+    handle.schedule(optimizer, lambda step: Mask(FREE, "weight_grad"))
+    moved(layer, optimizer)
+    alive = weakref.ref(layer), weakref.ref(layer.weight)
+    del layer, optimizer, handle
+    gc.collect()
+    assert [each() for each in alive] == [None, None]
+
+
+def test_a_model_whose_handle_was_dropped_is_still_held():
+    layer, optimizer = warmed_up()
+    regrad.apply(layer, Mask(FREE, "weight_grad"))
+    gc.collect()
+    assert moved(layer, optimizer) == FREE.tolist()

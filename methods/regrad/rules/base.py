@@ -1,7 +1,7 @@
 """The kinds of rule. `plan.py` says in which order they act on one layer."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
 from numbers import Real
 from typing import NamedTuple
 
@@ -23,6 +23,16 @@ class Rule:
 
     def check_layer(self, name: str, layer: nn.Module) -> None:
         """Raise if the rule has no meaning on this layer, whatever the method."""
+
+    def check_names(self, names: Collection[str]) -> None:
+        """Raise if the rule speaks of a layer that is not among the chosen ones."""
+
+    def snapshot(self, name: str) -> "Rule":
+        """The rule as it stands for one call of that layer, whatever is written to it later.
+
+        The snapshot of a snapshot is itself.
+        """
+        return self
 
     @property
     def changes_forward(self) -> bool:
@@ -171,6 +181,14 @@ def check_like(what: str, found: object, wanted: Tensor) -> Tensor:
 
 def describe(tensor: Tensor) -> str:
     return f"a tensor of shape {tuple(tensor.shape)}, dtype {tensor.dtype}, device {tensor.device}"
+
+
+def check_mask_names(mask: object, names: Collection[str]) -> None:
+    for name in mask if isinstance(mask, Mapping) else ():
+        if name not in names:
+            raise ValueError(
+                f"mask names {name!r}, which is not a chosen layer. {near(str(name), names)}"
+            )
 
 
 def check_callable(name: str, value: object, form: str) -> None:

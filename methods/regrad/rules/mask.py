@@ -1,73 +1,112 @@
 """Multiply one gradient by a mask."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Collection, Mapping
 from copy import copy
-from dataclasses import dataclass
-from typing import Self
+from dataclasses import dataclass, field
+from typing import Any, Self
 
 import torch
 from torch import Tensor, nn
 
 from regrad.context import Context
-from regrad.layers import label
-from regrad.rules.base import GRADIENTS, EditRule, check_choice, describe
+from regrad.dispatch_modes import outside_dispatch_modes
+from regrad.layers import label, own_parameter
+from regrad.rules.base import GRADIENTS, EditRule, check_choice, check_mask_names, describe
 from regrad.tensors import expands
+
+Observer = Callable[[str, Tensor], None]
 
 
 @dataclass(frozen=True, eq=False)
 class Mask(EditRule):
-    """Multiply one gradient of each call by `mask`, a tensor or a function `mask(ctx)`.
+    """Multiply one gradient of each call by `mask`: a tensor, a dict by layer name, or `mask(ctx)`.
 
     `on` is "grad_output", "grad_input", "weight_grad" or "bias_grad". The mask must broadcast to
-    that gradient's shape.
+    that gradient's shape. Where a tensor on "weight_grad" or "bias_grad" is 0, no optimizer moves
+    the parameter, unless `hold` is False.
     """
 
-    mask: Tensor | Callable[[Context], Tensor]
+    mask: Tensor | Mapping[str, Tensor] | Callable[[Context], Tensor]
     on: str = "grad_output"
+    hold: bool = True
+    _observer: Observer | None = field(default=None, init=False)
+    _is_snapshot: bool = field(default=False, init=False)
 
     def __post_init__(self) -> None:
-        if not isinstance(self.mask, Tensor) and not callable(self.mask):
+        if isinstance(self.mask, Mapping):
+            for name, mask in self.mask.items():
+                if not isinstance(mask, Tensor):
+                    raise TypeError(f"mask[{name!r}] must be a tensor, not {type(mask).__name__}")
+        elif not isinstance(self.mask, Tensor) and not callable(self.mask):
             raise TypeError(
-                f"mask must be a tensor or a function mask(ctx), not {type(self.mask).__name__}. "
-                "For a mask by layer, write lambda ctx: masks[ctx.name]"
+                "mask must be a dict of tensors by layer name, a tensor or a function mask(ctx), "
+                f"not {type(self.mask).__name__}"
             )
         check_choice("on", self.on, list(GRADIENTS))
+        if not isinstance(self.hold, bool):
+            raise TypeError(f"hold must be True or False, not {self.hold!r}")
 
     def __repr__(self) -> str:
-        shown = f"<{tuple(self.mask.shape)}>" if isinstance(self.mask, Tensor) else repr(self.mask)
-        return f"Mask({shown}, on={self.on!r})"
+        if isinstance(self.mask, Mapping):
+            shown = f"<{len(self.mask)} by name>"
+        else:
+            shown = (
+                f"<{tuple(self.mask.shape)}>" if isinstance(self.mask, Tensor) else f"{self.mask!r}"
+            )
+        return f"Mask({shown}, on={self.on!r}{'' if self.hold else ', hold=False'})"
+
+    @property
+    def is_fixed(self) -> bool:
+        return isinstance(self.mask, Tensor | Mapping)
+
+    def fixed_for(self, name: str) -> Tensor | None:
+        """The layer's tensor; None under a function, or a dict that leaves the layer out."""
+        if isinstance(self.mask, Mapping):
+            return self.mask.get(name)
+        return self.mask if isinstance(self.mask, Tensor) else None
 
     def change(self, grad: Tensor, ctx: Context) -> Tensor:
-        mask = self.mask if isinstance(self.mask, Tensor) else self.mask(ctx)
+        if not isinstance(self.mask, Tensor | Mapping):
+            mask = self.mask(ctx)
+        elif (fixed := self.fixed_for(ctx.name)) is not None:
+            mask = fixed
+        else:
+            return grad
         self.check_fits(ctx.name, mask, grad)
+        if self._observer is not None:
+            self._observer(ctx.name, mask)
         # A product, not a choice: 0 × inf is NaN, so a gradient scaler still sees an overflow.
         return (grad * mask).to(grad.dtype)
 
     @property
     def reads_context(self) -> bool:
-        return not isinstance(self.mask, Tensor)
+        return not self.is_fixed
 
-    def watched(self, observer: Callable[[str, Tensor], None]) -> Self:
-        """The same rule. If the mask is a function, `observer(layer name, mask)` sees each one."""
-        if isinstance(make := self.mask, Tensor):
+    def snapshot(self, name: str) -> Self:
+        if self._is_snapshot or not self.is_fixed:
             return self
+        mask = self.fixed_for(name)
+        with outside_dispatch_modes():
+            return self._with(mask={} if mask is None else mask.clone(), _is_snapshot=True)
 
-        def observed(ctx: Context) -> Tensor:
-            if isinstance(mask := make(ctx), Tensor):
-                observer(ctx.name, mask)
-            return mask
+    def watched(self, observer: Observer) -> Self:
+        """The same rule, with `observer(layer name, mask)` seeing each mask that is used."""
+        return self._with(_observer=observer)
 
+    def _with(self, **changes: Any) -> Self:
         twin = copy(self)
-        vars(twin)["mask"] = observed
+        vars(twin).update(changes)
         return twin
+
+    def check_names(self, names: Collection[str]) -> None:
+        check_mask_names(self.mask, names)
 
     def check_layer(self, name: str, layer: nn.Module) -> None:
         super().check_layer(name, layer)
-        # The shape alone: the model may yet move to the mask's device.
-        parameter = dict(layer.named_parameters(recurse=False)).get(GRADIENTS[self.on])
-        known = parameter is not None and not nn.parameter.is_lazy(parameter)
-        if parameter is not None and known and isinstance(self.mask, Tensor):
-            self.check_fits(name, self.mask, parameter, placed=False)
+        mask, parameter = self.fixed_for(name), own_parameter(layer, GRADIENTS[self.on])
+        if mask is not None and parameter is not None and not nn.parameter.is_lazy(parameter):
+            # The shape alone: the model may yet move to the mask's device.
+            self.check_fits(name, mask, parameter, placed=False)
 
     def check_fits(self, name: str, mask: object, grad: Tensor, placed: bool = True) -> None:
         what = f"layer {label(name)!r}: the mask on {self.on}"
