@@ -13,11 +13,10 @@ from regrad_bench.attack.pretrained import Pretrained
 from regrad_bench.attack.stages import attack_inputs
 from regrad_bench.attack.steps import attack_steps
 from regrad_bench.errors import UserError
+from regrad_bench.isolation import isolated
 from regrad_bench.jobs import Job
 from regrad_bench.layouts import usual_layout
 from regrad_bench.measure import speed
-from regrad_bench.pruning.settings import Prune
-from regrad_bench.rule_specs import build_rule
 from regrad_bench.trainings import twin_of
 
 _SAMPLE_SECONDS = 0.2
@@ -36,7 +35,8 @@ def estimate_seconds(jobs: Sequence[Job], finished: Sequence[Job] = ()) -> float
     for job in jobs:
         cell, key = job.cell, (job.layout_key, job.cell.recipe.optimizer, job.weights)
         if key not in rates:
-            rates[key] = _rate(job, attacked)
+            threads, plugin = torch.get_num_threads(), job.dense_plugin
+            rates[key] = isolated(plugin, _rate, job, {} if plugin else attacked, threads)
         seconds, steps = rates[key]
         rounds = cell.attack.iterations if cell.attack and "transfer" in job.measures else 0
         if "accuracy" in job.measures:
@@ -51,18 +51,18 @@ def estimate_seconds(jobs: Sequence[Job], finished: Sequence[Job] = ()) -> float
 
 
 def _timings(job: Job) -> int:
-    rule = build_rule(job.rule)
-    return rule.rounds if isinstance(rule, Prune) else 1
+    return job.pruning.rounds if job.pruning else 1
 
 
 def _own_epochs(job: Job) -> int:
     """Beyond those of the dense twin."""
-    if isinstance(rule := build_rule(job.rule), Prune):
-        return rule.rounds * rule.retrain
+    if job.pruning:
+        return job.pruning.rounds * job.pruning.retrain
     return 0 if job.cell.rule == twin_of(job.cell).rule else job.cell.recipe.epochs
 
 
-def _rate(job: Job, attacked: _Attacked) -> tuple[float, int]:
+def _rate(job: Job, attacked: _Attacked, threads: int) -> tuple[float, int]:
+    torch.set_num_threads(threads)
     try:
         return _attack_rate(job, attacked) if job.cell.attack else _training_rate(job)
     except UserError:

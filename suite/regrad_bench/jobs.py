@@ -1,7 +1,8 @@
 """From blocks to cells. Every name is checked here, before anything runs."""
 
+import os
 import warnings
-from collections.abc import Collection, Iterable, Iterator, Sequence
+from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
 from dataclasses import dataclass, field, fields, replace
 from functools import cache
 from itertools import product
@@ -14,21 +15,27 @@ from regrad_bench.attack.images import DEFAULT_SIZE, find_targeted_images
 from regrad_bench.attack.pretrained import pretrained_label
 from regrad_bench.data import DEFAULT_DATA, load_data, resolve_data
 from regrad_bench.data.cache import command_token
+from regrad_bench.data.sources import ENTRY_POINTS, NAMED
 from regrad_bench.errors import UserError, unknown
 from regrad_bench.grid import PRODUCT_KEYS, Block
+from regrad_bench.isolation import isolated
 from regrad_bench.layers import match_layers
 from regrad_bench.measure.optimizers import OPTIMIZERS
 from regrad_bench.measure.workload import Workload
 from regrad_bench.method_specs import check_method
 from regrad_bench.models import build_model, check_model_name, is_plugin_model, model_names
+from regrad_bench.paths import typed_path
 from regrad_bench.plugin_labels import Labels, with_full_path
-from regrad_bench.plugins import group_of, installed, split_name
+from regrad_bench.plugins import group_of, installed, split_name, split_plugin
+from regrad_bench.pruning.settings import Prune
 from regrad_bench.records import Attack, Cell, Recipe, RuleSpec
-from regrad_bench.rule_specs import RULES, parse_rule, respelled
+from regrad_bench.rule_specs import RULES, build_rule, parse_rule, respelled
 
 MEASURES = ("speed", "memory", "accuracy", "transfer")
 DTYPES = ("float32", "float64", "bfloat16", "float16")
 _PLUGIN_KINDS = ("model", "rule", "method")
+
+_Tried = Callable[[str, Callable[[str], Any], str], Any]
 
 
 @dataclass(frozen=True)
@@ -42,11 +49,24 @@ class Job:
     # For the cell's "model", "rule" and "method": the text with its paths, where it has any.
     plugins: dict[str, str] = field(default_factory=dict)
     token: str = field(default_factory=command_token)  # made here, it travels to each worker
+    pruning: Prune | None = None  # the rule's settings, if it prunes filters
 
     def workload(self) -> Workload:
         """In the contiguous layout. This loads the data."""
         data = load_data(self.source, self.cell.size, self.token)
         return Workload(self.cell, data, model_source=self.model)
+
+    @property
+    def dense_plugin(self) -> str | None:
+        """The name of a plug-in that even a dense step runs."""
+        if self.cell.attack:
+            return None
+        return _plugin("model", self.cell.model) or _plugin("data", self.source)
+
+    @property
+    def rule_plugin(self) -> str | None:
+        """The name of a plug-in that the dense twin does not need."""
+        return _plugin("rule", self.cell.rule.name) or _plugin("method", self.cell.method)
 
     @property
     def model(self) -> str:
@@ -81,9 +101,10 @@ def device_names() -> list[str]:
 def plan_jobs(blocks: Iterable[Block]) -> list[Job]:
     """The blocks' cells, in order. A cell named twice runs once, with the measures of both."""
     typed: list[Job] = []
+    tried = cache(_try)  # a folder of images is walked once, and a plug-in is loaded once
     for block in blocks:
-        _check_names(block)
-        typed += _expand(block)
+        _check_names(block, tried)
+        typed += _expand(block, tried)
     _warn_of_clashes(typed)
     jobs: dict[str, Job] = {}
     for job in _with_labels(typed):
@@ -96,6 +117,39 @@ def plan_jobs(blocks: Iterable[Block]) -> list[Job]:
 def built_in_names() -> dict[str, list[str]]:
     """By kind of plug-in. An entry point never takes one of these names over."""
     return {"rule": [*RULES], "method": regrad.method_names(), "model": model_names()}
+
+
+def is_plugin_data(source: str) -> bool:
+    if source in NAMED:
+        return False
+    in_file = split_plugin(source) is not None and not os.path.isdir(typed_path(source))  # noqa: PTH112 (never raises)
+    return in_file or source in installed(ENTRY_POINTS)
+
+
+def _plugin(kind: str, text: str) -> str | None:
+    """The plug-in's name, unless the text is that of something built in."""
+    name = split_name(text)[0]
+    if kind == "data":
+        return name if is_plugin_data(text) else None
+    if name in built_in_names()[kind]:
+        return None
+    return name if split_plugin(text) or name in installed(group_of(kind)) else None
+
+
+def _try(kind: str, function: Callable[[str], Any], text: str) -> Any:
+    return isolated(_plugin(kind, text), function, text)
+
+
+def _read_rule(text: str) -> tuple[RuleSpec, Prune | None]:
+    rule = build_rule(spec := parse_rule(text))
+    if not isinstance(rule, Prune):
+        return spec, None
+    return spec, Prune(*(getattr(rule, each.name) for each in fields(Prune)))
+
+
+def _label_and_size(source: str) -> tuple[str, int]:
+    found = resolve_data(source)
+    return found.label, found.native_size
 
 
 def _warn_of_clashes(jobs: Sequence[Job]) -> None:
@@ -122,20 +176,20 @@ def _with_labels(jobs: Sequence[Job]) -> Iterator[Job]:
         yield replace(job, cell=replace(job.cell, **changes), plugins=plugins)
 
 
-def _expand(block: Block) -> Iterator[Job]:
-    resolve = cache(resolve_data)  # a folder of images is walked once, not once a cell
+def _expand(block: Block, tried: _Tried) -> Iterator[Job]:
     for values in product(*(getattr(block, key) for key in PRODUCT_KEYS)):
         choice: dict[str, Any] = dict(zip(PRODUCT_KEYS, values, strict=True))
+        choice["rule"], pruning = tried("rule", _read_rule, choice["rule"])
         if block.victims:
             yield _attack_job(block, choice)
             continue
         source = DEFAULT_DATA if choice["data"] is None else choice["data"]
-        cell = _cell(block, choice, resolve(source).label, resolve(source).native_size)
+        cell = _cell(block, choice, *tried("data", _label_and_size, source))
         if cell.rule.settings.get("row_sparse") and cell.recipe.optimizer != "adam":
             raise UserError(
                 f"{cell.rule} needs --optimizer adam: SGD's weight decay moves every row."
             )
-        yield Job(cell, source, frozenset(block.measure))
+        yield Job(cell, source, frozenset(block.measure), pruning=pruning)
 
 
 def _attack_job(block: Block, choice: dict[str, Any]) -> Job:
@@ -156,7 +210,7 @@ def _cell(block: Block, choice: dict[str, Any], data: str, native_size: int) -> 
         model=choice["model"],
         data=data,
         size=choice["size"] or native_size,
-        rule=parse_rule(choice["rule"]),
+        rule=choice["rule"],
         layers=block.layers,
         method=choice["method"],
         device=choice["device"],
@@ -166,17 +220,17 @@ def _cell(block: Block, choice: dict[str, Any], data: str, native_size: int) -> 
     )
 
 
-def _check_names(block: Block) -> None:
+def _check_names(block: Block, tried: _Tried) -> None:
     if block.victims or "transfer" in block.measure:
         if not block.victims or block.measure != ("transfer",):
             raise UserError('An attack takes victims, and measure = "transfer" alone.')
     else:
         for model in block.model:
-            check_model_name(model)
+            tried("model", check_model_name, model)
     _check_among("optimizer", block.optimizer, OPTIMIZERS)
     _check_among("test_at", block.test_at, ("end", "best"))
     for method in block.method:
-        check_method(method)
+        tried("method", check_method, method)
     _check_among("measure", block.measure, MEASURES)
     _check_among("dtype", block.dtype, DTYPES)
     devices = device_names()
@@ -193,12 +247,17 @@ def _check_among(kind: str, names: Iterable[str], choices: Collection[str]) -> N
 
 def _check_layers(jobs: Iterable[Job]) -> None:
     choices = {(j.cell.model, j.cell.size, j.cell.layers): j for j in jobs if j.cell.layers}
-    for (name, size, patterns), job in choices.items():
-        if is_plugin_model(name):  # it may fit no other data than its own
-            model = job.workload().model()
-        else:
-            model = build_model(name, num_classes=10, channels=3, size=size)  # for its names alone
-        try:
-            match_layers(model, patterns)
-        except UserError as error:
-            raise UserError(f"{name}: {error}") from error
+    for job in choices.values():
+        isolated(_plugin("model", job.cell.model), _match_layers, job)
+
+
+def _match_layers(job: Job) -> None:
+    name, size = job.cell.model, job.cell.size
+    if is_plugin_model(name):  # it may fit no other data than its own
+        model = job.workload().model()
+    else:
+        model = build_model(name, num_classes=10, channels=3, size=size)  # for its names alone
+    try:
+        match_layers(model, job.cell.layers)
+    except UserError as error:
+        raise UserError(f"{name}: {error}") from error

@@ -1,24 +1,18 @@
 """Imports of the files beside a plug-in. Two folders may each have a `layers.py` of their own."""
 
 import sys
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
-from importlib.machinery import ModuleSpec, PathFinder
+from importlib.machinery import ModuleSpec
 from pathlib import Path
 from types import ModuleType
 from typing import Any
 
+from regrad_bench.paths import typed_path
+
 # The plug-ins' folders, the latest last, each with those of its modules that are set aside.
 _folders: dict[Path, dict[str, ModuleType]] = {}
-
-
-class _LastResort:
-    """For a plug-in's later imports. Unlike an entry of `sys.path`, no child process gets it."""
-
-    @staticmethod
-    def find_spec(name: str, path: Sequence[str] | None, _: object = None) -> ModuleSpec | None:
-        folders = [*reversed(_folders), Path.cwd()]
-        return None if path else PathFinder.find_spec(name, list(map(str, folders)))
+_appended: list[str] = []  # to `sys.path`, which the processes that a plug-in spawns inherit
 
 
 @contextmanager
@@ -28,13 +22,18 @@ def importing_from(folder: Path) -> Iterator[None]:
     In the block it comes first, as a script's does. Later it comes after the installed packages,
     so that a stray `profile.py` breaks no library.
     """
-    if _LastResort not in sys.meta_path:
-        sys.meta_path.append(_LastResort)
     if list(_folders)[-1:] != [folder]:
         aside = _folders.pop(folder, {})
         _set_namesakes_aside(folder)
         sys.modules.update(aside)
         _folders[folder] = {}
+    own = [entry for entry in sys.path if entry not in _appended]
+    _appended[:] = [
+        entry
+        for each in (*reversed(_folders), typed_path(".").resolve())
+        if (entry := str(each)) not in own
+    ]
+    sys.path[:] = [*own, *_appended]
     sys.path.insert(0, str(folder))
     try:
         yield

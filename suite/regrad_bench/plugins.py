@@ -1,22 +1,18 @@
 """A user's own code: `mine.py:name`, or an entry point. Each process runs a file once."""
 
 import re
-import sys
 import traceback
-from codecs import BOM_UTF16_BE, BOM_UTF16_LE
 from collections.abc import Callable, Collection, Mapping
-from functools import cache
-from hashlib import md5
 from importlib.metadata import EntryPoint, entry_points
-from importlib.util import module_from_spec, spec_from_file_location
+from importlib.util import decode_source
 from pathlib import Path
 from typing import Any
 
+from regrad_bench import plugin_modules
 from regrad_bench.errors import UserError, unknown
 from regrad_bench.neighbours import importing_from, is_neighbour
 from regrad_bench.paths import typed_path
 
-_MODULE_PREFIX = "regrad_plugin_"
 _PLUGIN = re.compile(r"(?P<plugin>(?P<file>.+?\.py)(?::(?P<name>[^:]*))?)(?::(?P<rest>.*))?", re.S)
 
 _packages: set[str] = set()  # those of the entry points in use
@@ -70,7 +66,7 @@ def describe_error(error: BaseException) -> str:
     place = ""
     for frame, line in traceback.walk_tb(error.__traceback__):
         module = str(frame.f_globals.get("__name__"))
-        own = module.startswith(_MODULE_PREFIX) or module.partition(".")[0] in _packages
+        own = module.startswith(plugin_modules.PREFIX) or module.partition(".")[0] in _packages
         if own or is_neighbour(frame.f_globals):
             place = f" ({Path(frame.f_code.co_filename).name}, line {line})"
     return f"{type(error).__name__}: {error}{place}"
@@ -87,11 +83,15 @@ def load_plugin(plugin: str) -> Callable[..., Any]:
     if not path.is_file():
         beside = sorted(map(str, path.parent.glob("*.py")))
         raise unknown("file", file, beside)
-    if path.read_bytes().startswith((BOM_UTF16_LE, BOM_UTF16_BE)):
-        raise UserError(f"{file} is saved as UTF-16, which Python cannot run. Save it as UTF-8.")
     try:
-        with importing_from(path.resolve().parent):
-            defined = _run(path.resolve())
+        decode_source(path.read_bytes())
+    except (SyntaxError, UnicodeError) as error:
+        raise UserError(f"Python cannot decode {file}: {error}. Save it as UTF-8.") from error
+    except OSError as error:
+        raise UserError(f"Cannot read {file}: {error.strerror}.") from error
+    try:
+        with importing_from((path := path.resolve()).parent):
+            defined = vars(plugin_modules.import_file(path))
     except (Exception, SystemExit) as error:
         raise UserError(f"{file} fails when it is run: {describe_error(error)}") from error
     choices = [key for key, value in defined.items() if callable(value)]
@@ -120,14 +120,3 @@ def load_installed(entry: EntryPoint) -> Callable[..., Any]:
     if not callable(loaded):
         raise UserError(f"{what} must be a class or function, not {type(loaded).__name__}.")
     return loaded
-
-
-@cache
-def _run(path: Path) -> dict[str, Any]:
-    name = f"{_MODULE_PREFIX}{md5(bytes(path), usedforsecurity=False).hexdigest()}"
-    # As a package, so that `from .layers import Block` works too.
-    spec = spec_from_file_location(name, path, submodule_search_locations=[str(path.parent)])
-    assert spec and spec.loader
-    module = sys.modules[name] = module_from_spec(spec)  # dataclasses look their module up
-    spec.loader.exec_module(module)
-    return vars(module)

@@ -2,13 +2,15 @@
 
 from collections.abc import Generator, Iterable, Sequence
 from contextlib import closing
+from dataclasses import replace
 from pathlib import Path
 
+from regrad_bench.isolation import worker
 from regrad_bench.jobs import Job
 from regrad_bench.options import Options
 from regrad_bench.records import Environment, Record
 from regrad_bench.tasks import Tasks
-from regrad_bench.worker import Worker, WorkerDied
+from regrad_bench.worker import WorkerDied
 
 
 def run_jobs(
@@ -32,15 +34,24 @@ def run_jobs(
 
         yield from fan_out(jobs, tasks, options, environment.threads, folder or Path())
         return
-    with closing(Worker()) as worker:
+    with closing(worker):
         for job in jobs:
-            yield tasks.record(job, _run_job(job, tasks, worker))
+            yield tasks.record(job, _run_job(job, tasks))
 
 
-def _run_job(job: Job, tasks: Tasks, worker: Worker) -> Record | WorkerDied:
+def _run_job(job: Job, tasks: Tasks) -> Record | WorkerDied:
     if not tasks.layouts.of(job):
         choice = tasks.for_layout(job).run_in(worker)
         if isinstance(choice, WorkerDied):
             return choice
         tasks.layouts.settle(job, choice)
+    if job.rule_plugin and (twins := tasks.untrained_twins(job)):
+        # Other cells take these twins, so they train where the plug-in was never imported.
+        checked = tasks.for_cell(replace(job, measures=frozenset())).run_in(worker)
+        if isinstance(checked, WorkerDied) or checked.status != "ok":
+            return checked
+        for twin in twins:
+            trained = tasks.record(twin, tasks.for_cell(twin).run_in(worker))
+            if trained.status != "ok":
+                return replace(checked, status=trained.status, reason=trained.reason)
     return tasks.for_cell(job).run_in(worker)

@@ -4,22 +4,26 @@ import re
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, replace
+from functools import partial
 from pathlib import Path
 from typing import Any
 
+import torch
 from torch.optim.optimizer import register_optimizer_step_post_hook
 
 from regrad_bench.cell import run_cell
 from regrad_bench.environment import on_this_machine
-from regrad_bench.jobs import Job
+from regrad_bench.fork_server import report_progress
+from regrad_bench.isolation import STALL_SECONDS
+from regrad_bench.jobs import Job, is_plugin_data
 from regrad_bench.layouts import Choice, Layouts, choose_layout
 from regrad_bench.options import Options
 from regrad_bench.records import Environment, Layout, Record
-from regrad_bench.trainings import Trainings
-from regrad_bench.worker import Limit, Worker, WorkerDied, report_progress
+from regrad_bench.trainings import Trainings, twin_of
+from regrad_bench.worker import Limit, Worker, WorkerDied
 
 _STALLED = Limit(
-    3600,
+    STALL_SECONDS,
     "The cell went an hour without a training step, so it was taken to hang. "
     "If it needs longer, give --timeout.",
     renewed_by_progress=True,
@@ -40,10 +44,11 @@ class Task:
     function: Callable[..., Any]
     args: tuple[Any, ...]
     limit: Limit | None
+    preload: Callable[[], object] | None = None  # see `Worker.preload`
 
     def run_in(self, worker: Worker) -> Any:
         """The function's answer, or else the `WorkerDied`."""
-        worker.limit = self.limit
+        worker.limit, worker.preload = self.limit, self.preload
         try:
             return worker.call(self.function, *self.args)
         except WorkerDied as death:
@@ -82,6 +87,18 @@ class Tasks:
     def known(self, job: Job) -> Trainings:
         return Trainings.of_cell(job.cell, self._reused, self._trained[job.layout_key])
 
+    def untrained_twins(self, job: Job) -> list[Job]:
+        """For each seed that the cell still lacks, a job that runs neither its rule nor method."""
+        if "accuracy" not in job.measures or job.pruning:  # which needs the weights themselves
+            return []
+        cell, known = twin_of(job.cell), self.known(job)
+        twin = replace(job, measures=frozenset({"accuracy"}), plugins={"model": job.model})
+        return [
+            replace(twin, cell=replace(cell, recipe=replace(cell.recipe, seeds=(seed,))))
+            for seed in cell.recipe.seeds
+            if not known.find(cell, seed)
+        ]
+
     def record(self, job: Job, outcome: Record | WorkerDied) -> Record:
         """The record for a task's outcome. Later tasks get its trainings."""
         if isinstance(outcome, WorkerDied):
@@ -101,7 +118,9 @@ class Tasks:
 
     def _task(self, function: Callable[..., Any], job: Job, *args: Any) -> Task:
         """Watched, since the default limit is renewed by each training step."""
-        return Task(job, _watched, (function, job, *args), self._limit(job))
+        shares_data = not job.cell.attack and not is_plugin_data(job.source)
+        preload = partial(_load_data, job, self._environment.threads) if shares_data else None
+        return Task(job, _watched, (function, job, *args), self._limit(job), preload)
 
     def _limit(self, job: Job) -> Limit | None:
         seconds = self._options.timeout
@@ -115,6 +134,12 @@ def without_paths(text: str, job: Job) -> str:
     if Path(job.source).is_dir():
         text = text.replace(str(Path(job.source).resolve()), job.cell.data)
     return _FOLDERS.sub("", text)
+
+
+def _load_data(job: Job, threads: int) -> None:
+    """The last set stays loaded, so a folder is not decoded again for each cell."""
+    torch.set_num_threads(threads)
+    job.workload()
 
 
 def _watched(function: Callable[..., Any], *args: Any) -> Any:

@@ -1,30 +1,27 @@
-"""A child process to run cells in, so that a crash, a hang or want of memory costs one cell."""
+"""A process for each call, so that a crash, a hang or a plug-in's side effects cost one cell."""
 
 import multiprocessing
-import os
 import pickle
 import signal
-import threading
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager, suppress
+from contextlib import contextmanager
 from dataclasses import dataclass
 from multiprocessing.connection import Connection
 from multiprocessing.process import BaseProcess
 from time import monotonic
 from typing import Any, TypeVar
 
-from tqdm import tqdm
+from regrad_bench.fork_server import Ended, Forked, Surroundings, serve, signal_group
 
 T = TypeVar("T")
 
-_EXIT_SECONDS = 10  # for a child that has closed its pipe to finish dying
-_START_SECONDS = 3600  # for its imports, which do not count against a call's limit
+_EXIT_SECONDS = 10  # for a server that has closed its pipe to finish dying
+_START_SECONDS = 3600  # for importing torch, which does not count against a call's limit
 _POLL_SECONDS = 0.5
-_PROGRESS_SECONDS = 10  # between signs of progress, so that they cost a timed step nothing
 
 
 class WorkerDied(Exception):
-    """The child ended, or was ended, in the middle of a call."""
+    """The call's process ended, or was ended, before it had an answer."""
 
 
 @dataclass(frozen=True)
@@ -36,49 +33,64 @@ class Limit:
     renewed_by_progress: bool = False  # see `report_progress`
 
 
-class _Progress:
-    """What the child sends to say that a call has begun, or is getting on."""
-
-
 class Worker:
-    """Runs calls in one child, which is kept between calls and replaced once it has died."""
+    """Runs each call in a new fork of one server, which is started when it is first needed."""
 
     def __init__(self, limit: Limit | None = None) -> None:
         self.limit = limit
-        self._child: tuple[BaseProcess, Connection] | None = None
+        # Runs in the server before each call, so what it caches lasts. It must run no plug-in.
+        self.preload: Callable[[], object] | None = None
+        self._server: tuple[BaseProcess, Connection] | None = None
+        self._group: int | None = None  # of the call under way, with the processes that it starts
 
     def call(self, function: Callable[..., T], *args: Any) -> T:
         return self.call_pickled(pickle.dumps((function, args)))
 
     def call_pickled(self, call: bytes) -> Any:
         """For a parent that only passes a call on, and so need not import what it names."""
-        self._child = process, pipe = self._child or _spawn()
+        self._server = process, pipe = self._server or _spawn()
         try:
-            pipe.send_bytes(call)
-            return self._answer(pipe)
+            pipe.send((Surroundings.here(), call, pickle.dumps(self.preload)))
+            ended = self._wait(process, pipe)
         except (EOFError, ConnectionError):
             process.join(_EXIT_SECONDS)
+            ended = Ended(process.exitcode or 0, b"")
             self.close()
-            raise WorkerDied(_cause_of_death(process.exitcode or 0)) from None
+        except BaseException:
+            self.close()
+            raise
+        self._group = None
+        if ended.exit_code or not ended.answer:
+            raise WorkerDied(_cause_of_death(ended.exit_code))
+        return pickle.loads(ended.answer)
 
     def close(self) -> None:
-        if self._child:
-            process, pipe = self._child
-            self._child = None
+        if self._group:
+            signal_group(self._group, signal.SIGKILL)
+            self._group = None
+        if self._server:
+            process, pipe = self._server
+            self._server = None
             process.kill()
             process.join()
             pipe.close()
 
-    def _answer(self, pipe: Connection) -> Any:
-        limit, begun, deadline = self.limit, False, monotonic() + _START_SECONDS
+    def _wait(self, server: BaseProcess, pipe: Connection) -> Ended:
+        limit, begun, left = self.limit, False, float(_START_SECONDS)
         while True:
-            if pipe.poll(_POLL_SECONDS):
-                if not isinstance(message := pipe.recv(), _Progress):
+            start = monotonic()
+            has_message = pipe.poll(_POLL_SECONDS)
+            left -= min(monotonic() - start, 2 * _POLL_SECONDS)  # time spent suspended is free
+            if has_message:
+                if isinstance(message := pipe.recv(), Ended):
                     return message
-                if limit and (limit.renewed_by_progress or not begun):
-                    begun, deadline = True, monotonic() + limit.seconds
-            if limit and monotonic() > deadline:
-                self.close()
+                if isinstance(message, Forked):
+                    self._group = message.group
+                elif limit and (limit.renewed_by_progress or not begun):
+                    begun, left = True, limit.seconds
+            elif not server.is_alive():  # its fork holds the pipe open
+                raise EOFError
+            if limit and left < 0:
                 raise WorkerDied(limit.reason)
 
 
@@ -92,49 +104,14 @@ def ctrl_c_ignored() -> Iterator[None]:
         signal.signal(signal.SIGINT, handler)
 
 
-def exit_after(wait: Callable[[], object]) -> None:
-    """End this process, whatever it is doing, once `wait` returns."""
-
-    def watch() -> None:
-        wait()
-        os._exit(1)
-
-    threading.Thread(target=watch, daemon=True).start()
-
-
-_parent: Connection | None = None
-_reported = 0.0
-
-
-def report_progress() -> None:
-    """Tell the parent that the call is not hanging. Outside a worker it does nothing."""
-    global _reported
-    if _parent and monotonic() - _reported > _PROGRESS_SECONDS:
-        _reported = monotonic()
-        _parent.send(_Progress())
-
-
 def _spawn() -> tuple[BaseProcess, Connection]:
-    context = multiprocessing.get_context("spawn")  # OpenMP and CUDA do not survive a fork
+    context = multiprocessing.get_context("spawn")  # this process may have used OpenMP or CUDA
     ours, theirs = context.Pipe()
-    process = context.Process(target=_serve, args=(theirs,), daemon=True)
+    process = context.Process(target=serve, args=(theirs,), daemon=True)
     with ctrl_c_ignored():
         process.start()
     theirs.close()
     return process, ours
-
-
-def _serve(pipe: Connection) -> None:
-    global _parent
-    _parent, parent = pipe, multiprocessing.parent_process()
-    assert parent
-    exit_after(parent.join)  # an orphan would share cores with the run that resumes
-    tqdm.set_lock(threading.RLock())  # its default is a semaphore, which a killed child would leak
-    with suppress(EOFError, ConnectionError):  # the parent is gone
-        while True:
-            function, args = pipe.recv()
-            pipe.send(_Progress())
-            pipe.send(function(*args))
 
 
 def _cause_of_death(exit_code: int) -> str:

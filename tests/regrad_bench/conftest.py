@@ -8,7 +8,7 @@ import torch
 from click.testing import CliRunner
 from PIL import Image
 
-from regrad_bench import layouts, runner
+from regrad_bench import layouts, worker
 from regrad_bench.cli import main
 from regrad_bench.data import resolve_data
 from regrad_bench.grid import load_blocks
@@ -68,7 +68,7 @@ def few_pairs(monkeypatch):
 @pytest.fixture
 def in_process(monkeypatch, few_pairs):
     """Cells run in the test's own process, where its patches reach them."""
-    monkeypatch.setattr(runner.Worker, "call", lambda _, function, *args: function(*args))
+    monkeypatch.setattr(worker.Worker, "call", lambda _, function, *args: function(*args))
 
 
 @pytest.fixture

@@ -3,7 +3,9 @@ import signal
 import subprocess
 import sys
 import time
-from contextlib import closing
+from contextlib import closing, suppress
+from functools import partial
+from pathlib import Path
 
 import pytest
 
@@ -16,12 +18,52 @@ def worker():
         yield worker
 
 
-def test_one_child_serves_every_call_and_ends_on_close(worker):
-    child = worker.call(os.getpid)
-    assert child == worker.call(os.getpid) != os.getpid()
+def test_each_call_is_a_new_fork_of_one_server_which_ends_on_close(worker):
+    assert worker.call(os.getpid) != worker.call(os.getpid)
+    server = worker.call(os.getppid)
+    assert server == worker.call(os.getppid) != os.getpid()
     worker.close()
     with pytest.raises(ProcessLookupError):
-        os.kill(child, 0)
+        os.kill(server, 0)
+
+
+def test_a_call_starts_from_the_callers_folder_and_variables(worker, tmp_path, monkeypatch):
+    worker.call(exec, "import os; os.chdir('/'); os.environ['LEFT'] = '1'", {})
+    assert (worker.call(os.getcwd), worker.call(os.getenv, "LEFT")) == (str(Path.cwd()), None)
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.setenv("LEFT", "2")
+    assert (worker.call(os.getcwd), worker.call(os.getenv, "LEFT")) == (str(tmp_path), "2")
+
+
+@pytest.mark.parametrize(
+    "ending", ["", "os._exit(1)", "time.sleep(60)", "os.kill(os.getppid(), 9); time.sleep(60)"]
+)
+def test_the_processes_that_a_call_starts_end_with_it(worker, tmp_path, ending):
+    os.mkfifo(pipe := tmp_path / "pipe")
+    code = f"""
+import os, time
+held = os.open({str(pipe)!r}, os.O_WRONLY)
+os.write(held, b"begun")
+if not os.fork():
+    time.sleep(60)
+    os.write(held, b" and left running")
+    os._exit(0)
+{ending}"""
+    worker.limit = Limit(2, "too slow")
+    with os.fdopen(os.open(pipe, os.O_RDONLY | os.O_NONBLOCK), "rb") as held:
+        with suppress(WorkerDied):
+            worker.call(exec, code, {})
+        os.set_blocking(held.fileno(), True)
+        assert held.read() == b"begun"
+
+
+def test_what_is_preloaded_lasts_and_its_threads_do_not_hang_a_fork(worker):
+    work = "import torch; torch.set_num_threads(2); total = torch.ones(2**20).sum().item()"
+    worker.limit = Limit(60, "hung")
+    worker.preload = partial(exec, f"{work}; torch.kept = total", {})
+    worker.call(abs, 1)
+    worker.preload = None
+    worker.call(exec, f"{work}; assert total == torch.kept", {})
 
 
 @pytest.mark.parametrize(
@@ -56,7 +98,7 @@ def test_a_call_that_hangs_is_ended_and_the_next_one_runs(worker):
 
 def test_progress_renews_only_the_limit_that_allows_it(worker):
     code = """
-import time, regrad_bench.worker as worker
+import time, regrad_bench.fork_server as worker
 worker._PROGRESS_SECONDS = 0
 for _ in range(25):
     time.sleep(0.1)

@@ -72,7 +72,10 @@ def run_options(command: Any) -> Any:
             for program in ("sbatch", "srun", "sacct", "scancel"):
                 if not shutil.which(program):
                     raise UserError(f"--slurm needs Slurm's {program}, which is not on the PATH.")
-        return command(options=options, **parameters)
+        from regrad_bench.isolation import plugins_limited  # not for --help
+
+        with plugins_limited(options.timeout):
+            return command(options=options, **parameters)
 
     for option in reversed(_OPTIONS):
         with_options = option(with_options)

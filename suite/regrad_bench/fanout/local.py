@@ -12,8 +12,9 @@ import submitit
 
 from regrad_bench.fanout.pool import Outcomes, Pool
 from regrad_bench.fanout.supervisor import supervise_locally
+from regrad_bench.isolation import worker
 from regrad_bench.tasks import Task
-from regrad_bench.worker import Limit, Worker, ctrl_c_ignored
+from regrad_bench.worker import Limit, ctrl_c_ignored
 
 _NO_LIMIT_MINUTES = 10**7  # submitit's own is two minutes; the supervisor keeps ours
 
@@ -33,7 +34,7 @@ class LocalPool(Pool):
         if not timed:
             yield from super().run(tasks, timed=False)
             return
-        with closing(Worker()) as worker:  # one at a time, so one process can serve them all
+        with closing(worker):  # one at a time, so one server does for all
             for task in tasks:
                 yield task, task.run_in(worker)
 

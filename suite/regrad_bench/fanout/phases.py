@@ -12,12 +12,9 @@ from regrad_bench.fanout.pool import Pool
 from regrad_bench.fanout.slurm import SlurmPool
 from regrad_bench.jobs import Job
 from regrad_bench.options import Options
-from regrad_bench.pruning.settings import Prune
 from regrad_bench.records import Record
 from regrad_bench.resuming import SCRATCH_PREFIX
-from regrad_bench.rule_specs import build_rule
 from regrad_bench.tasks import Tasks
-from regrad_bench.trainings import twin_of
 from regrad_bench.worker import WorkerDied
 
 _ACCURACY = frozenset({"accuracy"})
@@ -90,22 +87,17 @@ def _choose_layouts(jobs: Sequence[Job], tasks: Tasks, pool: Pool) -> dict[objec
 
 
 def _timed_part(job: Job) -> Job:
-    return job if _prunes(job) else replace(job, measures=job.measures - _ACCURACY)
+    """A cell that prunes times and retrains the weights that it has trained, so it stays whole."""
+    return job if job.pruning else replace(job, measures=job.measures - _ACCURACY)
 
 
 def _shared_twins(jobs: Sequence[Job], tasks: Tasks) -> list[Job]:
-    """A job for each dense training that several cells want, and that is yet to be done."""
+    """The dense trainings that several cells want, or that must be kept from a plug-in."""
     wanted: dict[object, list[Job]] = defaultdict(list)
+    apart = set()
     for job in jobs:
-        if "accuracy" in job.measures and not _prunes(job):
-            cell, known = twin_of(job.cell), tasks.known(job)
-            for seed in (seed for seed in cell.recipe.seeds if not known.find(cell, seed)):
-                one = replace(cell, recipe=replace(cell.recipe, seeds=(seed,)))
-                twin = replace(job, cell=one, measures=_ACCURACY, plugins={"model": job.model})
-                wanted[job.layout_key, repr(one)].append(twin)
-    return [first for first, *others in wanted.values() if others]
-
-
-def _prunes(job: Job) -> bool:
-    """Such a cell times and retrains the weights that it has trained, so it stays in one piece."""
-    return isinstance(build_rule(job.rule), Prune)
+        for twin in tasks.untrained_twins(job):
+            wanted[key := (job.layout_key, repr(twin.cell))].append(twin)
+            if job.rule_plugin:
+                apart.add(key)
+    return [first for key, (first, *others) in wanted.items() if others or key in apart]

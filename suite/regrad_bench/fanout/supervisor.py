@@ -7,7 +7,8 @@ from functools import partial
 from pathlib import Path
 from typing import Any
 
-from regrad_bench.worker import Limit, Worker, WorkerDied, exit_after
+from regrad_bench.fork_server import when_done
+from regrad_bench.worker import Limit, Worker, WorkerDied
 
 
 def supervise(call: bytes, limit: Limit | None) -> Any:
@@ -21,7 +22,7 @@ def supervise(call: bytes, limit: Limit | None) -> Any:
 
 def supervise_locally(lifeline: Path, gpus: str | None, call: bytes, limit: Limit | None) -> Any:
     """submitit's local jobs outlive their parent and see no GPU. These do neither."""
-    exit_after(partial(_wait_for_lock, lifeline))
+    when_done(partial(_wait_for_lock, lifeline), partial(os._exit, 1))
     os.environ.pop("CUDA_VISIBLE_DEVICES", None)
     if gpus is not None:
         os.environ["CUDA_VISIBLE_DEVICES"] = gpus

@@ -82,8 +82,8 @@ def test_local_tasks_run_side_by_side_and_fail_alone(tmp_path, monkeypatch):
     assert sorted(outcomes(LocalPool(2, tmp_path), tasks)) == ["3", "None", "None", "hung"]
 
 
-def test_local_timed_tasks_take_turns_in_one_process(tmp_path):
-    first, second = outcomes(LocalPool(2, tmp_path), [task(os.getpid)] * 2, timed=True)
+def test_local_timed_tasks_take_turns_on_one_server(tmp_path):
+    first, second = outcomes(LocalPool(2, tmp_path), [task(os.getppid)] * 2, timed=True)
     assert first == second != str(os.getpid())
 
 
