@@ -10,7 +10,8 @@ from torch import nn
 from tqdm import tqdm
 
 from regrad_bench.data import Split
-from regrad_bench.measure.optimizers import denormals_flushed, rate_schedule
+from regrad_bench.measure.denormals import denormals_flushed
+from regrad_bench.measure.optimizers import rate_schedule
 from regrad_bench.measure.workload import Attach, Workload
 from regrad_bench.records import Accuracy, Cell, CurvePoint, Scores, Training
 from regrad_bench.trainings import Trainings, twin_of
@@ -63,16 +64,19 @@ def fit(
 ) -> Training:
     """Train by the cell's recipe. `order` shuffles the data, and its seed is the training's."""
     data, recipe, seed = workload.data, workload.cell.recipe, order.initial_seed()
-    steps = torch.cat([workload.epoch(order) for _ in range(epochs)])
-    schedule = rate_schedule(optimizer, recipe.lr, len(steps))
+    # An epoch is shuffled when it is due, to spare memory. Augmenting draws after all shuffles.
+    shuffles = order.clone_state()
+    count = sum(len(workload.epoch(order)) for _ in range(epochs))
+    steps = (indices for _ in range(epochs) for indices in workload.epoch(shuffles))
+    schedule = rate_schedule(optimizer, recipe.lr, count)
     points = max(epochs, FEWEST_POINTS)
-    point_steps = {math.ceil(len(steps) * point / points) for point in range(1, points + 1)}
+    point_steps = {math.ceil(count * point / points) for point in range(1, points + 1)}
 
     curve: list[CurvePoint] = []
     losses: list[float] = []
     best = test = -1.0
     label = f"training {kind}, seed {seed}"
-    with tqdm(steps, label, unit="step", position=1, leave=False, disable=None) as bar:
+    with tqdm(steps, label, count, unit="step", position=1, leave=False, disable=None) as bar:
         for step, indices in enumerate(bar, start=1):
             batch = workload.batch(data.train, indices, order if recipe.augment else None)
             loss = batch.loss(model(batch.images))
@@ -84,11 +88,11 @@ def fit(
             optimizer.zero_grad()
             schedule.step()
             if step in point_steps:
-                epoch = epochs * step / len(steps)
+                epoch = epochs * step / count
                 validation = evaluate(workload, model, data.validation)
                 curve.append(CurvePoint(epoch, fmean(losses), validation))
                 losses.clear()
-                is_due = {"best": validation > best, "end": step == len(steps)}
+                is_due = {"best": validation > best, "end": step == count}
                 if is_due[recipe.test_at]:
                     best, test = validation, evaluate(workload, model, data.test)
     return Training(seed, test, diverged=False, curve=tuple(curve))

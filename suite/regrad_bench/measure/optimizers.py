@@ -1,7 +1,6 @@
 """The optimizers that a recipe can name, and their schedules."""
 
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from collections.abc import Callable
 
 import torch
 from torch import nn
@@ -40,13 +39,3 @@ def rate_schedule(optimizer: Optimizer, lr: float, steps: int) -> lr_scheduler.L
     if isinstance(optimizer, torch.optim.SGD):
         return lr_scheduler.OneCycleLR(optimizer, lr, total_steps=steps, cycle_momentum=False)
     return lr_scheduler.ConstantLR(optimizer, factor=1)
-
-
-@contextmanager
-def denormals_flushed() -> Iterator[None]:
-    """Adam's moments of a dead unit decay into denormals, which slow a CPU down many times."""
-    torch.set_flush_denormal(True)
-    try:
-        yield
-    finally:
-        torch.set_flush_denormal(False)
