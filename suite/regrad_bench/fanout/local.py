@@ -10,7 +10,7 @@ from typing import Any
 
 import submitit
 
-from regrad_bench.fanout.pool import Outcomes, Pool
+from regrad_bench.fanout.pool import Outcomes, Pool, outcome_of
 from regrad_bench.fanout.supervisor import supervise_locally
 from regrad_bench.isolation import worker
 from regrad_bench.tasks import Task
@@ -42,6 +42,9 @@ class LocalPool(Pool):
         self._lifeline.close()
         while not all(job.done() for job in self._running):
             sleep(self.poll_seconds)
+
+    def _ended(self) -> list[tuple[submitit.Job[Any], Any]]:
+        return [(job, outcome_of(job)) for job in self._running if job.done()]
 
     def _submit(self, call: bytes, limit: Limit | None, timed: bool) -> submitit.Job[Any]:
         lifeline, gpus = Path(self._lifeline.name), os.environ.get("CUDA_VISIBLE_DEVICES")

@@ -33,21 +33,29 @@ class Pool(ABC):
             if not self._running:
                 return
             sleep(self.poll_seconds)
-            for job in [job for job in self._running if job.done()]:
-                yield self._running.pop(job), _outcome(job)
+            for job, outcome in self._ended():
+                yield self._running.pop(job), outcome
 
     @abstractmethod
     def close(self) -> None:
         """End the jobs that still run."""
 
     @abstractmethod
+    def _ended(self) -> list[tuple[submitit.Job[Any], Any]]:
+        """The running jobs that have ended by now, with their outcomes."""
+
+    @abstractmethod
     def _submit(self, call: bytes, limit: Limit | None, timed: bool) -> submitit.Job[Any]: ...
 
 
-def _outcome(job: submitit.Job[Any]) -> Any:
+def outcome_of(job: submitit.Job[Any]) -> Any:
     try:
         return job.result()
     except UncompletedJobError:
-        # The log goes when the run ends, and its last line is the likeliest to name the cause.
-        last_words = (job.stderr() or "").strip().rpartition("\n")[2]
-        return WorkerDied(f"The cell's job gave no result ({job.state}). {last_words}".strip())
+        return death_of(job, "FAILED")
+
+
+def death_of(job: submitit.Job[Any], state: str) -> WorkerDied:
+    # The log goes when the run ends, and its last line is the likeliest to name the cause.
+    last_words = (job.stderr() or "").strip().rpartition("\n")[2]
+    return WorkerDied(f"The cell's job gave no result ({state}). {last_words}".strip())

@@ -2,13 +2,18 @@
 
 import fcntl
 import os
+import signal
+import sys
 from contextlib import closing, suppress
 from functools import partial
 from pathlib import Path
+from time import sleep
 from typing import Any
 
 from regrad_bench.fork_server import when_done
 from regrad_bench.worker import Limit, Worker, WorkerDied
+
+_SIGNAL_SECONDS = 3  # for the rest of Slurm's signals to arrive
 
 
 def supervise(call: bytes, limit: Limit | None) -> Any:
@@ -18,6 +23,18 @@ def supervise(call: bytes, limit: Limit | None) -> Any:
             return worker.call_pickled(call)
         except WorkerDied as death:
             return death
+
+
+def supervise_on_slurm(call: bytes, limit: Limit | None) -> Any:
+    """Slurm signals every process of a job that it preempts. That is no death of the cell's own."""
+    ended_by_slurm = []
+    signal.signal(signal.SIGTERM, lambda *_: ended_by_slurm.append(True))
+    outcome = supervise(call, limit)
+    if isinstance(outcome, WorkerDied):
+        sleep(_SIGNAL_SECONDS)  # submitit requeues the job from its handler
+        if ended_by_slurm:
+            sys.exit("Slurm ended the job.")  # with no result, so that a requeued job is awaited
+    return outcome
 
 
 def supervise_locally(lifeline: Path, gpus: str | None, call: bytes, limit: Limit | None) -> Any:

@@ -1,6 +1,7 @@
-"""Real submitit jobs, mostly of calls that need no torch. Slurm is four shell scripts."""
+"""Real submitit jobs, mostly of calls that need no torch. Slurm is a few shell scripts."""
 
 import os
+import signal
 import sys
 import time
 from contextlib import closing
@@ -8,9 +9,9 @@ from pathlib import Path
 from unittest.mock import Mock
 
 import pytest
-import submitit
 
 from regrad_bench.errors import UserError
+from regrad_bench.fanout import slurm_queue
 from regrad_bench.fanout.local import LocalPool
 from regrad_bench.fanout.slurm import SlurmPool
 from regrad_bench.options import Options
@@ -23,6 +24,7 @@ SLURM = {
     "sbatch": """
         grep -q partition=none "$1" && { echo invalid partition >&2; exit 1; }
         cp "$1" "$LOG/$$.sh"
+        env > "$LOG/$$.env"
         echo "${STATE:-RUNNING}" > "$LOG/$$.state"
         if ! grep -q partition=stuck "$1"; then
             (SLURM_JOB_ID=$$ bash "$LOG/$$.sh"; echo COMPLETED > "$LOG/$$.state") &> /dev/null &
@@ -33,6 +35,8 @@ SLURM = {
         echo 'JobID|State|NodeList'
         for word; do [ -s "$LOG/$word.state" ] && echo "$word|$(< "$LOG/$word.state")|node"; done
         true""",
+    "squeue": "exit 1",
+    "scontrol": 'touch "$LOG/$2.$1"',
     "scancel": 'touch "$LOG/$1.cancelled"',
 }
 
@@ -48,7 +52,8 @@ def slurm(tmp_path, monkeypatch):
     monkeypatch.setenv("PATH", f"{folder}{os.pathsep}{os.environ['PATH']}")
     monkeypatch.setenv("LOG", str(folder))
     monkeypatch.setattr(SlurmPool, "poll_seconds", 0.05)
-    submitit.SlurmJob.watcher.clear()
+    monkeypatch.setattr(slurm_queue, "ASK_SECONDS", 0)
+    monkeypatch.setattr(slurm_queue, "SETTLE_SECONDS", 0)
     return folder
 
 
@@ -118,11 +123,56 @@ def test_slurms_refusal_is_passed_on(slurm, tmp_path):
 
 def test_a_lost_job_is_a_death_and_the_rest_are_cancelled_on_closing(slurm, tmp_path, monkeypatch):
     monkeypatch.setenv("STATE", "NODE_FAIL")
-    monkeypatch.setattr(submitit.SlurmJob, "_results_timeout_s", 0)
     with closing(SlurmPool(Options(slurm={"partition": "stuck"}), 1, tmp_path)) as pool:
         _, death = next(pool.run([task(abs, 1)] * 2, timed=False))
     assert "NODE_FAIL" in str(death)
-    assert len(list(slurm.glob("*.cancelled"))) == 1
+    assert len(list(slurm.glob("*.cancelled"))) == 2
+
+
+@pytest.mark.parametrize("state", ["PREEMPTED", ""])
+def test_a_preempted_or_unknown_job_does_not_hang_the_run(slurm, tmp_path, monkeypatch, state):
+    monkeypatch.setattr(slurm_queue, "UNKNOWN_SECONDS", 0)
+    (slurm / "sacct").write_text(f'#!/bin/bash\n[ "{state}" ] && echo "$4|{state}"')
+    pool = SlurmPool(Options(slurm={"partition": "stuck"}), 1, tmp_path)
+    (death,) = outcomes(pool, [task(abs, 1)])
+    assert (state or "unknown") in death
+
+
+def test_a_suspended_job_is_waited_for(slurm, tmp_path, monkeypatch):
+    monkeypatch.setenv("STATE", "SUSPENDED")
+    assert outcomes(SlurmPool(Options(), 1, tmp_path), [task(abs, -1)]) == ["1"]
+
+
+def preempted(signals):
+    """Signals the job's process and then itself, as Slurm does to all of a job's processes."""
+    return python(
+        "import multiprocessing\n"
+        f"for number in {list(map(int, signals))}:\n"
+        "    os.kill(multiprocessing.parent_process().pid, number)\n"
+        "os.kill(os.getpid(), 15)"
+    )
+
+
+@pytest.mark.parametrize("signals", [[signal.SIGTERM], [signal.SIGTERM, signal.SIGUSR2]])
+def test_a_preempted_job_leaves_no_result_and_is_requeued_on_its_signal(slurm, tmp_path, signals):
+    (death,) = outcomes(SlurmPool(Options(), 1, tmp_path), [preempted(signals)])
+    assert "gave no result (COMPLETED)" in death  # the stand-in does not run it again
+    assert len(list(slurm.glob("*.requeue"))) == (signal.SIGUSR2 in signals)
+
+
+def test_a_job_inherits_the_users_variables_but_not_an_outer_jobs(slurm, tmp_path, monkeypatch):
+    kept = {"SLURM_CONF": "/etc/other.conf", "SBATCH_ACCOUNT": "lab", "SBATCH_TIMELIMIT": "1:00:00"}
+    outer = ["SLURM_JOB_ID", "SLURM_MEM_PER_CPU", "SRUN_CPUS_PER_TASK", "CUDA_VISIBLE_DEVICES"]
+    dropped = dict.fromkeys([*outer, "SBATCH_PARTITION"], "7")
+    for name, text in (kept | dropped).items():
+        monkeypatch.setenv(name, text)
+    before = dict(os.environ)
+    outcomes(SlurmPool(Options(slurm={"partition": "cpu"}), 1, tmp_path), [task(abs, 1)])
+    ((seen,), (script,)) = slurm.glob("*.env"), slurm.glob("*.sh")
+    given = dict(line.partition("=")[::2] for line in seen.read_text().splitlines())
+    assert {name: given[name] for name in kept | dropped if name in given} == kept
+    assert "#SBATCH --time=60\n" in script.read_text()
+    assert os.environ == before
 
 
 def test_a_cell_on_slurm_records_its_own_machine(
