@@ -15,7 +15,14 @@ from regrad_bench.grid_file import BACKSLASH_ADVICE, read_tables
 
 DEFAULT_GRID = "quick"
 MAX_CELLS = 10_000
-MAX_SEEDS = 1_000
+MAX_COUNTS = {
+    "size": 8_192,
+    "batch": 10_000_000,
+    "epochs": 100_000,
+    "seeds": 1_000,
+    "iterations": 1_000_000,
+    "images": 10_000_000,
+}
 MAX_NAMES = 1_000  # in a list that goes whole to each cell
 _PATH_KEYS = ("model", "data", "rule", "method", "victims")
 # Before any settings. In "data\new", TOML has already read \n as a line end.
@@ -114,8 +121,10 @@ def _block(table: Mapping[str, Any], where: str) -> Block:
         block = msgspec.convert(lists, Block)
     except msgspec.ValidationError as error:
         raise UserError(f"{where}: {error}") from error
-    if max(block.seeds) > MAX_SEEDS:
-        raise UserError(f"{where}: seeds is how many to train with, and at most {MAX_SEEDS:,}.")
+    for key, most in MAX_COUNTS.items():
+        if any(count > most for count in filter(None, getattr(block, key))):
+            meaning = "how many to train with, and " if key == "seeds" else ""
+            raise UserError(f"{where}: {key} is {meaning}at most {most:,}.")
     for key in _PATH_KEYS:
         for value in filter(None, getattr(block, key)):
             if _BACKSLASH.match(value) and not os.path.lexists(value):

@@ -17,7 +17,7 @@ from regrad_bench.data import DEFAULT_DATA, load_data, resolve_data
 from regrad_bench.data.cache import command_token
 from regrad_bench.data.sources import ENTRY_POINTS, NAMED
 from regrad_bench.errors import UserError, unknown
-from regrad_bench.grid import PRODUCT_KEYS, Block
+from regrad_bench.grid import MAX_COUNTS, PRODUCT_KEYS, Block
 from regrad_bench.isolation import isolated
 from regrad_bench.layers import match_layers
 from regrad_bench.measure.optimizers import OPTIMIZERS
@@ -144,6 +144,8 @@ def _read_rule(text: str) -> tuple[RuleSpec, Prune | None]:
     rule = build_rule(spec := parse_rule(text))
     if not isinstance(rule, Prune):
         return spec, None
+    if rule.retrain > (most := MAX_COUNTS["epochs"]):
+        raise UserError(f"Rule {text!r}: retrain is at most {most:,} epochs.")
     return spec, Prune(*(getattr(rule, each.name) for each in fields(Prune)))
 
 

@@ -32,7 +32,9 @@ def parse_settings(where: str, name: str, text: str, known: Sequence[str]) -> di
             raise unknown(f"{name} setting", key, known)
         if key in given:
             raise UserError(f"{where} sets {key} twice.")
-        given[key] = parse_value(value)
+        given[key] = parsed = parse_value(value)
+        if isinstance(parsed, int) and not -(2**63) <= parsed < 2**64:
+            raise UserError(f"{where}: {key} does not fit in 64 bits, as a whole number must.")
     return {key: given[key] for key in known if key in given}
 
 

@@ -128,3 +128,26 @@ def test_the_limits_hold_before_anything_is_expanded(tmp_path):
     }.items():
         with pytest.raises(UserError, match=message):
             load(text)
+
+
+@pytest.mark.parametrize("key", ["size", "batch", "epochs", "seeds", "iterations", "images"])
+def test_an_absurd_count_in_a_grid_is_refused(plan, key):
+    with pytest.raises(UserError, match=f"block 1: {key} is .*at most"):
+        plan(f"model = 'mlp'\n{key} = [1, {10**30}]")
+
+
+@pytest.mark.parametrize(
+    ("flag", "message"),
+    [
+        ("--threads 99999999999", "1<=x<=1024"),
+        (f"--workers {10**30}", "1<=x<=1024"),
+        ("--epochs 99999999999", "at most 100,000"),
+        ("--slurm cpus-per-task=99999", "1 to 1024"),
+        ("--slurm time=1h", "minutes"),
+        (f"--rule topk:k={10**30}", "64 bits"),
+        ("--rule prune:retrain=99999999999", "at most 100,000"),
+    ],
+)
+def test_an_absurd_flag_gets_a_message(regrad_command, flag, message):
+    result = regrad_command(f"bench --model mlp --dry-run {flag}")
+    assert (result.exit_code, message in result.output) == (2, True)

@@ -18,18 +18,19 @@ from regrad_bench.records import Layout, Record
 FAILED, BAD_INPUT, INTERRUPTED = 1, 2, 130
 
 COUNT = click.IntRange(min=1)
+MAX_THREADS = MAX_WORKERS = 1024
 
 # A job is one process that submitit must find the files of, and a timed one has its node alone.
 _OWN_SBATCH_OPTIONS = (
     *("array", "nodes", "ntasks", "ntasks-per-node", "wrap", "signal"),
-    *("output", "error", "chdir", "oversubscribe"),
+    *("output", "error", "chdir", "oversubscribe", "wait"),
 )
 
 _OPTIONS = [
     click.option(
         "--threads",
         metavar="N",
-        type=COUNT,
+        type=click.IntRange(1, MAX_THREADS),
         help="CPU threads of each worker.  [default: torch's, divided among local workers]",
     ),
     click.option(
@@ -46,7 +47,7 @@ _OPTIONS = [
     click.option(
         "--workers",
         metavar="N",
-        type=COUNT,
+        type=click.IntRange(1, MAX_WORKERS),
         help="Cells at once; timed cells never share cores.  [default: 1, or 16 on Slurm]",
     ),
     click.option(
@@ -69,7 +70,7 @@ def run_options(command: Any) -> Any:
         given = {field.name: parameters.pop(field.name) for field in fields(Options)}
         options = Options(slurm=_sbatch_options(given.pop("slurm")), **given)
         if options.slurm and not options.dry_run:
-            for program in ("sbatch", "srun", "sacct", "scancel"):
+            for program in ("sbatch", "srun", "scancel"):
                 if not shutil.which(program):
                     raise UserError(f"--slurm needs Slurm's {program}, which is not on the PATH.")
         from regrad_bench.isolation import plugins_limited  # not for --help
@@ -90,8 +91,12 @@ def _sbatch_options(texts: Sequence[str]) -> dict[str, str | bool]:
         key, value = found[1].replace("_", "-"), found[2]
         if key in _OWN_SBATCH_OPTIONS:
             raise UserError(f"--slurm cannot set {key}: regrad needs it as it is.")
-        if key == "cpus-per-task" and not re.fullmatch("[1-9][0-9]{0,5}", value or ""):
-            raise UserError(f"--slurm cpus-per-task takes a number of cores, not {value!r}.")
+        if key == "cpus-per-task" and value not in map(str, range(1, MAX_THREADS + 1)):
+            raise UserError(f"--slurm cpus-per-task takes 1 to {MAX_THREADS} cores, not {value!r}.")
+        if key == "time":
+            from regrad_bench.fanout.sbatch import minutes_of  # only this needs submitit
+
+            minutes_of(value or "")
         options[key] = value or True
     return options
 
