@@ -1,5 +1,7 @@
 """One cell, from its settings to its record: check first, and measure only what is right."""
 
+import os
+import traceback
 from collections.abc import Iterator
 from dataclasses import replace
 from functools import partial
@@ -10,6 +12,7 @@ import regrad
 from regrad_bench.attack.stages import attack_stages
 from regrad_bench.environment import on_device
 from regrad_bench.errors import UserError
+from regrad_bench.identity.digests import digests_of
 from regrad_bench.jobs import Job
 from regrad_bench.layouts import usual_layout
 from regrad_bench.measure.accuracy import measure_accuracy
@@ -18,12 +21,16 @@ from regrad_bench.measure.memory import measure_memory
 from regrad_bench.measure.speed import measure_speed
 from regrad_bench.measure.workload import Attach, set_up_torch
 from regrad_bench.method_specs import method_in_use
+from regrad_bench.paths import typed_path
 from regrad_bench.peers import Dense
 from regrad_bench.plugins import describe_error, file_of
+from regrad_bench.privacy import masked, secrets_of_environment
+from regrad_bench.private_settings import secrets_in
 from regrad_bench.pruning.settings import Prune
 from regrad_bench.pruning.stages import pruning_stages
-from regrad_bench.records import Environment, Layout, Record
+from regrad_bench.records import Environment, Layout, Record, Status
 from regrad_bench.rule_specs import build_rule
+from regrad_bench.sharing import shareable_reason
 from regrad_bench.trainings import Trainings
 
 
@@ -35,20 +42,36 @@ def run_cell(job: Job, layout: Layout | None, known: Trainings, environment: Env
     set_up_torch(environment.threads)
     record = Record(job.cell, "ok", on_device(environment, job.cell.device), layout=layout)
     try:
+        # Here and not in the command, since a file may be edited while a run is under way.
+        record = replace(record, digests=(digests := digests_of(job)))
         with method_in_use(job.cell.method, job.method):
-            for further in _stages(record, job, known):
+            for further in _stages(record, job, known.made_by(job.cell, digests)):
                 record = further
     except regrad.Unsupported as error:
-        return replace(record, status="unsupported", reason=str(error))
+        return _ended(record, job, "unsupported", str(error))
     except UserError as error:
-        return replace(record, status="error", reason=_as_labelled(str(error), job))
+        return _ended(record, job, "error", str(error), error.__cause__)
     except Exception as error:
-        return replace(record, status="error", reason=_as_labelled(describe_error(error), job))
+        return _ended(record, job, "error", describe_error(error), error)
     return record
 
 
+def _ended(
+    record: Record, job: Job, status: Status, reason: str, cause: BaseException | None = None
+) -> Record:
+    secrets = [*secrets_in(job.plugins.values()), *secrets_of_environment()]
+    return replace(
+        record,
+        status=status,
+        reason=shareable_reason(_as_labelled(reason, job), secrets),
+        traceback=cause and masked("".join(traceback.format_exception(cause)), secrets),
+    )
+
+
 def _as_labelled(reason: str, job: Job) -> str:
-    """With each plug-in's file named as the cell names it."""
+    """With the data's folder and each plug-in's file named as the cell names them."""
+    if os.path.isdir(folder := typed_path(job.source)):  # noqa: PTH112 (never raises)
+        reason = reason.replace(str(folder.resolve()), job.cell.data)
     for kind, text in job.plugins.items():
         if path := file_of(text):
             reason = reason.replace(path, file_of(str(getattr(job.cell, kind))) or "")

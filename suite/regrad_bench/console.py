@@ -3,17 +3,21 @@
 from collections import Counter
 from collections.abc import Sequence
 from contextlib import closing
+from dataclasses import replace
 from pathlib import Path
 
 from tabulate import tabulate
 from tqdm import tqdm
 
+from regrad_bench.error_log import log_traceback
 from regrad_bench.jobs import Job
 from regrad_bench.options import Options
+from regrad_bench.privacy import secrets_of_environment
 from regrad_bench.records import Environment, Record, append_record
 from regrad_bench.report.labels import printable
 from regrad_bench.report.transfer import success_rate
 from regrad_bench.runner import run_jobs
+from regrad_bench.sharing import shareable_reason
 
 
 def run_with_progress(
@@ -25,14 +29,18 @@ def run_with_progress(
     finished: Sequence[tuple[Job, Record]] = (),
 ) -> list[Record]:
     """Run the jobs. Each record is saved, if there is a folder, and shown as its cell ends."""
-    records = []
+    records, secrets = [], secrets_of_environment()
     running = run_jobs(jobs, environment, reused, options=options, finished=finished, folder=folder)
     with closing(running), tqdm(running, total=len(jobs), unit="cell", disable=None) as bar:
         for record in bar:
+            record = replace(record, reason=shareable_reason(record.reason, secrets))
             if folder:
                 append_record(folder, record)
             records.append(record)
-            tqdm.write(f"[{len(records)}/{len(jobs)}] {printable(describe(record))}")
+            line = f"[{len(records)}/{len(jobs)}] {describe(record)}"
+            if record.traceback and (log := log_traceback(folder, record)):
+                line += f" (details in {log})"
+            tqdm.write(printable(line))
     return records
 
 

@@ -10,17 +10,17 @@ from regrad_bench.settings import settings_for
 
 def check_method(text: str) -> None:
     if text not in regrad.method_names():
-        _build(text)
+        build_method(text)
 
 
 def method_in_use(name: str, text: str) -> AbstractContextManager[object]:
     """A block in which the library knows the method of this text by `name`."""
     if text in regrad.method_names():
         return nullcontext()
-    return regrad.register_method(name, _build(text))
+    return regrad.register_method(name, build_method(text))
 
 
-def _build(text: str) -> regrad.CustomMethod:
+def build_method(text: str) -> regrad.CustomMethod:
     where, (name, rest) = f"Method {text!r}", split_name(text)
     if name in regrad.method_names():
         raise UserError(f"{where}: {name} takes no settings.")

@@ -21,6 +21,7 @@ NO_METHOD = "stock autograd"
 
 Status = Literal["ok", "wrong", "unsupported", "error"]
 Layout = Literal["contiguous", "channels_last"]
+Digests = dict[str, dict[str, str]]  # by part, such as "model", and then by file or by content
 
 
 @dataclass(frozen=True)
@@ -262,6 +263,9 @@ class Record:
     pruning: Pruning | None = None  # then speed, memory and accuracy are the last round's
     transfer: tuple[Transfer, ...] = ()
     layout_timed: bool | None = None  # whether the layout was chosen for a timed cell
+    digests: Digests | None = None  # None: an older record, or a cell that failed as it began
+    # On its way from a worker to the error log. It is never stored.
+    traceback: str | None = field(default=None, compare=False, repr=False)
 
 
 @dataclass(frozen=True)
@@ -272,9 +276,27 @@ class _Versioned:
 def append_record(folder: Path, record: Record) -> None:
     """Add one line to the run's records, and wait until it is on the disk."""
     with (folder / RECORDS_FILE).open("ab") as file:
-        file.write(msgspec.json.encode(record) + b"\n")
+        file.write(encode_record(record))
         file.flush()
         os.fsync(file.fileno())
+
+
+def encode_record(record: Record) -> bytes:
+    stored = {name: value for name, value in vars(record).items() if name != "traceback"}
+    return msgspec.json.encode(stored) + b"\n"
+
+
+def check_storable(cell: Cell, environment: Environment) -> None:
+    """Refuse a cell whose record could not be written, or would not read back."""
+    try:
+        decode_record(encode_record(Record(cell, "ok", environment)), "It")
+    except UnicodeEncodeError as error:
+        raise UserError(
+            f"A record cannot hold {error.object}, which is not UTF-8. Rename it."
+        ) from error
+    except (UserError, OverflowError) as error:
+        cause = error.__cause__ or error
+        raise UserError(f"A record cannot hold the settings of {cell.model}: {cause}") from error
 
 
 def read_records(folder: str | os.PathLike[str]) -> list[Record]:

@@ -53,5 +53,10 @@ def _run_job(job: Job, tasks: Tasks) -> Record | WorkerDied:
         for twin in twins:
             trained = tasks.record(twin, tasks.for_cell(twin).run_in(worker))
             if trained.status != "ok":
-                return replace(checked, status=trained.status, reason=trained.reason)
+                return replace(
+                    checked,
+                    status=trained.status,
+                    reason=trained.reason,
+                    traceback=trained.traceback,
+                )
     return tasks.for_cell(job).run_in(worker)

@@ -2,21 +2,35 @@
 
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 
 import click
 import torch
 from tqdm import tqdm
 
+from regrad_bench import report
 from regrad_bench.console import plan_table, run_with_progress, tally
 from regrad_bench.environment import describe_environment
 from regrad_bench.errors import UserError
 from regrad_bench.estimate import estimate_seconds
+from regrad_bench.identity.changes import Present, listed, mixed
+from regrad_bench.identity.reuse import reusable
 from regrad_bench.jobs import Job
 from regrad_bench.options import Options
-from regrad_bench.records import Environment, Record, read_records
-from regrad_bench.resuming import Progress, drop_replaced, finished_records, progress_of, resumed
+from regrad_bench.papers.verdicts import VERDICTS_FILE
+from regrad_bench.records import Environment, Record, check_storable, read_records
+from regrad_bench.report.labels import counted, printable
+from regrad_bench.resuming import (
+    SET_ASIDE,
+    Progress,
+    Stored,
+    drop_replaced,
+    finished_records,
+    progress_of,
+    resumed,
+)
+from regrad_bench.sharing import shareable_command
 
 SLURM_THREADS = 4
 
@@ -29,10 +43,17 @@ class Run:
     options: Options
     reused: Sequence[Record] = ()
     untimed: bool = False  # leave the timed cells for later
+    present: Present = field(default_factory=Present)
 
     def survey(self) -> Progress:
         """How far the run has come, or why it cannot go on. Nothing is written."""
-        progress = self._progress(finished_records(self.folder, self.jobs) if self.folder else [])
+        blank = Environment("", shareable_command(self.command), None, None, {}, "", "", None, 1)
+        for job in self.jobs:
+            check_storable(job.cell, blank)
+        changes, folder = self.present.changes, self.folder
+        progress = self._progress(
+            finished_records(folder, self.jobs, changes) if folder else Stored()
+        )
         records, layout = [record for _, record in progress.finished], self.options.layout
         others = {record.environment.threads for record in records if record.speed} - {self.threads}
         if others and any("speed" in job.measures for job in progress.left):
@@ -50,13 +71,28 @@ class Run:
     def held(self) -> Iterator[Progress]:
         """Keep other writers from the folder, and clear it of what a kill has left."""
         assert self.folder
-        with resumed(self.folder, self.jobs) as finished:
-            yield self._progress(finished)
+        with resumed(self.folder, self.jobs, self.present.changes) as stored:
+            if stored.changes:  # or an interrupted run would still show the old figures
+                (self.folder / VERDICTS_FILE).unlink(missing_ok=True)
+                report.write_report(self.folder)
+            yield self._progress(stored)
 
-    def _progress(self, finished: Sequence[Record]) -> Progress:
-        progress = progress_of(self.jobs, finished)
+    def _progress(self, stored: Stored) -> Progress:
+        progress = progress_of(self.jobs, stored.records)
         left = [job for job in progress.left if not (self.untimed and "speed" in job.measures)]
-        return replace(progress, left=left)
+        finished = [  # with digests, other cells can take an older record's twin
+            (job, replace(record, digests=self.present.made(job, record)))
+            for job, record in progress.finished
+        ]
+        reused, changes = reusable(self.reused, left, self.present)
+        notes = [f"--reuse leaves out trainings: {listed(changes)}."] if changes else []
+        if stored.changes:
+            why = listed(change for each in stored.changes for change in each)
+            notes.append(
+                f"Out of date: {counted(len(stored.changes), 'record')}, since {why}. "
+                f"What is out of date is kept in {Path(self.folder or '', SET_ASIDE)}."
+            )
+        return Progress(progress.done, left, finished, notes, reused)
 
     @property
     def threads(self) -> int:
@@ -80,21 +116,35 @@ class Run:
         )
 
     def rehearse(self, progress: Progress) -> None:
+        _tell(progress.notes)
         click.echo(plan_table(progress.done, progress.left))
         click.echo(f"\n{self.forecast(progress)}. Nothing was written.")
 
     def finish(self, progress: Progress) -> list[Record]:
         """Run what is left, and give every record. The folder must be `held`."""
-        environment = describe_environment(self.command, self.threads)
+        environment = describe_environment(shareable_command(self.command), self.threads)
+        _tell(progress.notes)
         if progress.left:
             self._warn_of_changes(progress, environment)
         records = run_with_progress(
-            progress.left, environment, self.reused, self.folder, self.options, progress.finished
+            progress.left,
+            environment,
+            progress.reused,
+            self.folder,
+            self.options,
+            progress.finished,
         )
         if self.folder:
             if len(progress.finished) > len(progress.done):
                 drop_replaced(self.folder)
             records = read_records(self.folder)
+        # Two folders of one name differ without having changed.
+        if len({repr(job.cell) for job in self.jobs}) == len(self.jobs) and (
+            changes := mixed(records)
+        ):
+            _tell(
+                [f"Between cells of this run, {listed(changes)}. Resume it to redo the older ones."]
+            )
         click.echo(f"{tally(records)}.")
         return records
 
@@ -117,3 +167,8 @@ class Run:
                 "The rest may differ from them in timing and rounding.",
                 err=True,
             )
+
+
+def _tell(notes: Sequence[str]) -> None:
+    for note in notes:
+        click.echo(printable(note), err=True)

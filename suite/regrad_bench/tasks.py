@@ -1,11 +1,9 @@
 """The calls that a run hands to workers, and what they learn from each other's answers."""
 
-import re
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, replace
 from functools import partial
-from pathlib import Path
 from typing import Any
 
 import torch
@@ -27,14 +25,6 @@ _STALLED = Limit(
     "The cell went an hour without a training step, so it was taken to hang. "
     "If it needs longer, give --timeout.",
     renewed_by_progress=True,
-)
-
-_FOLDERS = re.compile(  # of an absolute path
-    r"""
-    (?<=['"]) /[^'"\n]*/                                   # in quotes, it may have spaces
-    | (?: (?<=-[IL]) | (?<![\w.:/)\]]) ) /(?:[^\s/'"]+/)+  # a compiler's, or one that starts a word
-    """,
-    re.VERBOSE,
 )
 
 
@@ -112,7 +102,6 @@ class Tasks:
             self.layouts.settle(job, choice := Choice(outcome.layout, timed=False))
         return replace(
             outcome,
-            reason=without_paths(outcome.reason, job),
             layout_timed=choice.timed if choice and outcome.layout else None,
         )
 
@@ -127,13 +116,6 @@ class Tasks:
         if seconds is None:
             return None if job.cell.attack else _STALLED  # an attack takes no training steps
         return Limit(seconds, f"The cell ran past --timeout {seconds}.") if seconds else None
-
-
-def without_paths(text: str, job: Job) -> str:
-    """Cut absolute paths down to their last name: records get shared, and paths are private."""
-    if Path(job.source).is_dir():
-        text = text.replace(str(Path(job.source).resolve()), job.cell.data)
-    return _FOLDERS.sub("", text)
 
 
 def _load_data(job: Job, threads: int) -> None:

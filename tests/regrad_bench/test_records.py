@@ -12,6 +12,7 @@ from regrad_bench.records import (
     LayerCheck,
     Record,
     append_record,
+    check_storable,
     read_records,
 )
 
@@ -93,3 +94,14 @@ def test_a_stored_record_of_format_1_opens_whole(tmp_path):
         "normalise": True,
     }
     assert json.loads(json.dumps(asdict(record)), object_pairs_hook=filled) == wanted
+
+
+@pytest.mark.parametrize("fault", ["name", "rate"])
+def test_a_cell_that_would_not_read_back_is_refused(record, fault):
+    check_storable(cell := record.cell, record.environment)
+    changes = {
+        "name": {"layers": ("caf\udce9",)},
+        "rate": {"recipe": replace(cell.recipe, lr=math.inf)},
+    }
+    with pytest.raises(UserError, match={"name": "not UTF-8", "rate": "recipe.lr"}[fault]):
+        check_storable(replace(cell, **changes[fault]), record.environment)

@@ -5,8 +5,18 @@ import pytest
 
 from regrad_bench import resuming
 from regrad_bench.errors import UserError
-from regrad_bench.records import RECORDS_FILE, Record, append_record
-from regrad_bench.resuming import resumed
+from regrad_bench.records import (
+    RECORDS_FILE,
+    Footprint,
+    Memory,
+    Record,
+    append_record,
+    read_records,
+)
+
+
+def resumed(folder, jobs):
+    return resuming.resumed(folder, jobs, lambda *_: [])
 
 
 @pytest.fixture
@@ -25,7 +35,7 @@ def test_errors_and_a_torn_line_are_dropped_and_the_rest_stays(run, cut, kept):
     path.write_bytes(b"".join(lines)[: -cut or None])
     mode = path.stat().st_mode
     with resumed(path.parent, jobs) as finished:
-        assert [record.cell for record in finished] == [jobs[i].cell for i in kept]
+        assert [record.cell for record in finished.records] == [jobs[i].cell for i in kept]
     assert path.stat().st_mode == mode
     assert path.read_bytes() == b"".join(lines[i] for i in kept)
 
@@ -58,7 +68,7 @@ def test_a_second_writer_is_refused_while_the_first_runs(tmp_path):
     ):
         pass
     with resumed(tmp_path, []) as finished:
-        assert finished == []
+        assert finished.records == []
 
 
 def test_a_folder_of_other_files_is_refused(tmp_path):
@@ -99,3 +109,29 @@ def test_a_file_in_the_way_of_a_new_folder_gets_a_message(tmp_path, monkeypatch)
     (tmp_path / "results").touch()
     with pytest.raises(UserError, match="results/latest"):
         resuming.new_folder()
+
+
+@pytest.mark.parametrize("later", ["unsupported", "error", "wrong"])
+@pytest.mark.parametrize("killed", [False, True])
+def test_no_later_status_erases_a_measurement(tmp_path, make_jobs, environment, later, killed):
+    jobs = make_jobs()
+    measured = Record(jobs[0].cell, "ok", environment, memory=Memory(*[Footprint(2, 1)] * 2))
+    for record in (measured, failed := Record(jobs[0].cell, later, environment)):
+        append_record(tmp_path, record)
+    if not killed:
+        resuming.drop_replaced(tmp_path)
+    with resumed(tmp_path, jobs) as stored:
+        assert (
+            stored.records == read_records(tmp_path) == [failed if later == "wrong" else measured]
+        )
+    if later == "wrong":  # its figures must not stand, but they are kept
+        assert read_records(tmp_path / "outdated") == [measured]
+
+
+def test_what_a_failed_cell_had_measured_is_set_aside(tmp_path, make_jobs, environment):
+    jobs = make_jobs()
+    failed = Record(jobs[0].cell, "error", environment, memory=Memory(*[Footprint(2, 1)] * 2))
+    append_record(tmp_path, failed)
+    for _ in range(2):
+        with resumed(tmp_path, jobs) as stored:
+            assert (stored.records, read_records(tmp_path / "outdated")) == ([], [failed])

@@ -2,13 +2,11 @@ import signal
 from dataclasses import replace
 from unittest.mock import Mock
 
-import pytest
-
 import regrad
 from regrad_bench import cell, layouts
 from regrad_bench.measure import accuracy
 from regrad_bench.runner import run_jobs
-from regrad_bench.tasks import without_paths
+from regrad_bench.trainings import Trainings
 
 
 class Fatal(str):
@@ -69,25 +67,12 @@ def test_what_is_measured_is_what_was_checked(make_jobs, environment, in_process
     assert record.layout == "channels_last"
 
 
-@pytest.mark.parametrize(
-    ("text", "expected"),
-    [
-        ("see /home/me/.cache/regrad/build.log.", "see build.log."),
-        ("No such file: '/home/my name/x.so'", "No such file: 'x.so'"),
-        ("g++ -I/usr/include/torch -o /tmp/a/b.so", "g++ -Itorch -o b.so"),
-        ("dL/dx and dL/dW, 1/2 or 3 / 4", "dL/dx and dL/dW, 1/2 or 3 / 4"),
-        ("from https://example.org/data/x.gz", "from https://example.org/data/x.gz"),
-    ],
-)
-def test_reasons_lose_their_absolute_paths_and_nothing_else(make_jobs, text, expected):
-    assert without_paths(text, make_jobs()[0]) == expected
-
-
-def test_the_folder_of_the_data_becomes_its_label(make_jobs, tmp_path):
+def test_the_folder_of_the_data_becomes_its_label(make_jobs, environment, tmp_path, monkeypatch):
     folder = tmp_path / "my photos" / "stripes"
     folder.mkdir(parents=True)
     job = replace(make_jobs()[0], source=str(folder))
-    assert without_paths(f"Cannot read {folder}/a/1.png", job) == "Cannot read stripes/a/1.png"
+    monkeypatch.setattr(cell, "digests_of", Mock(side_effect=OSError(f"{folder}/a/1.png")))
+    assert cell.run_cell(job, None, Trainings(), environment).reason == "OSError: stripes/a/1.png"
 
 
 def test_reuse_trains_only_what_is_missing(make_jobs, environment, in_process, monkeypatch):

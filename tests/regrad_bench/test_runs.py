@@ -3,6 +3,7 @@
 import errno
 import json
 import os
+import shutil
 import subprocess
 import sys
 from pathlib import Path
@@ -11,6 +12,7 @@ from unittest.mock import Mock
 import pytest
 from filelock import FileLock
 
+from regrad import Unsupported
 from regrad_bench import cell, tasks
 from regrad_bench.measure import accuracy
 from regrad_bench.records import RECORDS_FILE, read_records
@@ -162,3 +164,73 @@ def test_a_run_killed_at_random_moments_ends_like_one_left_alone(stripes, tmp_pa
     after_kills = [path.read_bytes() for path in tmp_path.glob("after_kill_*")]
     assert any(0 < seen.count(b"\n") < 4 for seen in after_kills)
     assert all(final.startswith(seen.rpartition(b"\n")[0]) for seen in after_kills)
+
+
+def test_a_cell_that_has_become_unsupported_keeps_its_training(regrad, monkeypatch):
+    regrad("bench --measure accuracy --out run")
+    before = read_records(RUN)
+    with monkeypatch.context() as patches:
+        patches.setattr(cell, "with_check", Mock(side_effect=Unsupported("no compiler")))
+        for _ in range(2):
+            assert "no compiler" in regrad("bench --measure memory --out run").output
+            assert read_records(RUN)[:2] == before
+    monkeypatch.setattr(accuracy, "train", None)
+    regrad("bench --measure memory --out run")
+    assert [(r.accuracy, bool(r.memory)) for r in read_records(RUN)] == [
+        (r.accuracy, True) for r in before
+    ]
+
+
+@pytest.mark.parametrize("locked", [RECORDS, RUN])
+def test_a_run_that_cannot_be_written_is_refused_before_any_cell(stripes, tmp_path, locked):
+    (tmp_path / RUN).mkdir()
+    for name in (RECORDS_FILE, ".lock"):
+        (tmp_path / RUN / name).touch()
+    (tmp_path / locked).chmod(0o555)
+    as_user = [] if os.geteuid() else ["setpriv", "--bounding-set=-dac_override", "--inh-caps=-all"]
+    if as_user and not shutil.which("setpriv"):
+        pytest.skip("root can write anywhere")
+    command = [sys.executable, "-c", "from regrad_bench.cli import main; main()"]
+    flags = ["check", "--model=mlp", f"--data={stripes}", "--out=run"]
+    done = subprocess.run(
+        [*as_user, *command, *flags], cwd=tmp_path, capture_output=True, text=True
+    )
+    assert (done.returncode, done.stdout, "Permission denied" in done.stderr) == (2, "", True)
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="other systems refuse such names")
+def test_names_that_are_not_utf_8_are_recorded_as_escapes(regrad_command, stripes, tmp_path):
+    name = os.fsdecode(b"caf\xe9")
+    data, model, run = tmp_path / name, tmp_path / f"{name}.py", tmp_path / f"{name} run"
+    shutil.copytree(stripes, data)
+    model.write_text(
+        "from torch.nn import *\nbuild = lambda: Sequential(Flatten(), Linear(64, 8), Linear(8, 4))"
+    )
+    for done in (0, 1):
+        flags = ["--data", data, "--model", f"{model}:build", "--out", run]
+        result = regrad_command("check --method hooks", *flags)
+        assert (result.exit_code, result.output.count("1 cells done")) == (0, done)
+    (record,) = read_records(run)
+    assert (record.cell.data, record.cell.model) == (r"caf\xe9", r"caf\xe9.py:build")
+
+
+def test_no_file_of_a_run_holds_a_credential_or_a_users_name(
+    regrad_command, stripes, tmp_path, monkeypatch
+):
+    monkeypatch.setenv("HOME", str(home := tmp_path / "LEAK1"))
+    monkeypatch.setenv("SERVICE_TOKEN", "LEAK2-of-the-shell")
+    shutil.copytree(stripes, home)
+    (model := home / "mine.py").write_text(
+        "import os\n"
+        "def build(token, url):\n"
+        "    raise OSError(f'{token} {url} {os.getenv(\"SERVICE_TOKEN\")} {__file__} refused')\n"
+    )
+    settings = "token=LEAK3x,url=https://me:LEAK4@example.invalid/w?sig=LEAK5"
+    run = tmp_path / "run"
+    regrad_command("check --model", f"{model}:build:{settings}", "--data", home, "--out", run)
+
+    assert not [path.name for path in run.iterdir() if b"LEAK" in path.read_bytes()]
+    (record,) = read_records(run)
+    assert record.reason.endswith("*** mine.py refused (mine.py, line 3)")
+    assert b"Traceback" not in (run / RECORDS_FILE).read_bytes()
+    assert 'File "~/mine.py", line 3, in build' in (run / "errors.log").read_text()

@@ -17,6 +17,7 @@ from regrad_bench.cli.common import (
 )
 from regrad_bench.grid import Block, load_blocks
 from regrad_bench.options import Options
+from regrad_bench.privacy import folder_name
 from regrad_bench.records import Record, read_records
 
 if TYPE_CHECKING:
@@ -138,7 +139,7 @@ def _run(
     for key in given.keys() & {"model", "data", "rule", "method"}:
         given[key] = tuple(dict.fromkeys(str(getattr(job.cell, key)) for job in jobs))
     given |= recorded_options(options)
-    given["reuse"] = tuple(earlier.resolve().name for earlier in reuse)
+    given["reuse"] = tuple(folder_name(earlier.resolve()) for earlier in reuse)
     run = Run(jobs, out, command_line(command, grid and Path(grid).name, given), options, reused)
 
     progress = run.survey()
@@ -158,10 +159,10 @@ def _saved(run: "Run", folder: Path, how_to_resume: str) -> list[Record]:
     from regrad_bench.report import write_report
 
     with run.held() as progress:
-        click.echo(f"Records go to {folder} as cells end. {how_to_resume}")
+        click.echo(f"Records go to {click.format_filename(folder)} as cells end. {how_to_resume}")
         if progress.finished:
             click.echo(f"{len(progress.done)} cells done, {len(progress.left)} to run.")
         records = run.finish(progress)
         write_report(folder)
-    click.echo(f"Report: {folder / 'report.html'}")
+    click.echo(f"Report: {click.format_filename(folder / 'report.html')}")
     return records

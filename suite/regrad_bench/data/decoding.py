@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
+from hashlib import sha256
 
 import torch
 from torch import Tensor
@@ -25,6 +26,7 @@ class Summary:
     labels: list[int]  # by row
     mean: list[float]  # of the training images, per channel
     std: list[float]
+    digest: str  # of the pixels, the labels and the splits
 
 
 def stored_shape(shape: tuple[int, ...], size: int) -> tuple[int, ...]:
@@ -43,19 +45,23 @@ def decode(
     labels = torch.empty(total, dtype=torch.int64)
     in_train = torch.zeros(total, dtype=torch.bool).index_fill_(0, train_rows, True)
     histograms = torch.zeros(shape[0], 256, dtype=torch.int64)
-    rows = slice(0, 0)
+    rows, digest = slice(0, 0), sha256(repr((counts, shape)).encode())
     with image_bar(f"Reading {label}", total) as bar:
         for stream in streams.values():
             for chunk in stream.chunks:
                 rows = slice(rows.stop, rows.stop + len(chunk.labels))
                 images = _fit(torch.from_numpy(chunk.images), shape[-1])
                 store(rows, images)
+                digest.update(images.contiguous().numpy().data)
                 labels[rows] = torch.from_numpy(chunk.labels)
                 for channel, plane in enumerate(images[in_train[rows]].unbind(1)):
                     histograms[channel] += plane.flatten().bincount(minlength=256)
                 bar.update(len(images))
     _check_labels(streams, {name: labels[rows] for name, rows in given_rows(counts).items()})
-    return Summary(counts, shape, labels.tolist(), *_statistics(histograms))
+    digest.update(labels.numpy().data)
+    return Summary(
+        counts, shape, labels.tolist(), *_statistics(histograms), digest.hexdigest()[:16]
+    )
 
 
 def _fit(images: Tensor, stored_side: int) -> Tensor:

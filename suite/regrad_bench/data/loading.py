@@ -109,4 +109,10 @@ def _data(
         for values in (summary.mean, summary.std)
     )
     splits = {name: Split(images[name], labels[rows[name]], size, mean, std) for name in rows}
-    return Data(**splits, channels=len(mean), num_classes=int(labels.max()) + 1, size=size)
+    return Data(
+        **splits,
+        channels=len(mean),
+        num_classes=int(labels.max()) + 1,
+        size=size,
+        digest=summary.digest,
+    )

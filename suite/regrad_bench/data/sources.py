@@ -7,6 +7,7 @@ from pathlib import Path
 
 from regrad_bench.data.cache import origin_in_command
 from regrad_bench.data.downloads import download_source
+from regrad_bench.data.identity import DataIdentity, remember, remembered
 from regrad_bench.data.idx import idx_source
 from regrad_bench.data.image_folder import image_folder_source
 from regrad_bench.data.loading import DataSource
@@ -16,6 +17,7 @@ from regrad_bench.errors import UserError, near_choices, unknown
 from regrad_bench.paths import typed_path
 from regrad_bench.plugin_labels import with_full_path
 from regrad_bench.plugins import installed, load_installed, load_plugin, split_plugin
+from regrad_bench.privacy import encodable, folder_name
 
 DEFAULT_DATA = "fashion-mini"
 ENTRY_POINTS = "regrad.data"
@@ -63,8 +65,21 @@ def load_data(source: str, size: int, token: str | None = None) -> Data:
 
     Processes that give one `command_token` share the decoding of a streamed set from code.
     """
+    return _load(_find(source), source, size, token)
+
+
+def identify_data(source: str, size: int, token: str | None = None) -> DataIdentity:
+    """Files that are as they were when they were last loaded are only listed, not read."""
     found = _find(source)
-    if token and not found.origin:
+    known = remembered(found.origin, size) if found.origin else None
+    return known or DataIdentity.of(_load(found, source, size, token))
+
+
+def _load(found: DataSource, source: str, size: int, token: str | None) -> Data:
+    if found.origin:
+        remember(found.origin, size, data := found.load(size))
+        return data
+    if token:
         found = replace(found, origin=origin_in_command(with_full_path(source), token))
     return found.load(size)
 
@@ -89,7 +104,7 @@ def _find(name_or_path: str | Path) -> DataSource:
 
 
 def _from_file(plugin: str, settings: str) -> DataSource:
-    label = Path(plugin).name
+    label = encodable(Path(plugin).name)
     if settings:
         raise UserError(
             f"A data set takes no settings, and {label} has {settings!r}. "
@@ -100,7 +115,7 @@ def _from_file(plugin: str, settings: str) -> DataSource:
 
 def _label(folder: Path) -> str:
     folder = folder.resolve()
-    return folder.parent.name if folder.name == "raw" else folder.name
+    return folder_name(folder.parent if folder.name == "raw" else folder)
 
 
 def _not_a_folder(path: Path) -> UserError:

@@ -66,6 +66,7 @@ class Data:
     channels: int
     num_classes: int
     size: int
+    digest: str
 
 
 def default_size(side: int) -> int:

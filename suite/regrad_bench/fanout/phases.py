@@ -66,7 +66,11 @@ def run_phases(jobs: Sequence[Job], tasks: Tasks, pool: Pool) -> Iterator[Record
         record = tasks.record(task.job, outcome)
         if first := timed.get(id(task.job)):
             record = replace(
-                first, status=record.status, reason=record.reason, accuracy=record.accuracy
+                first,
+                status=record.status,
+                reason=record.reason,
+                accuracy=record.accuracy,
+                traceback=record.traceback,
             )
         yield record
 

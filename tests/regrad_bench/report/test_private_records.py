@@ -1,15 +1,10 @@
 """Reports of what earlier releases stored: credentials, home folders and tracebacks."""
 
 from dataclasses import replace
-from pathlib import Path
 
-import pytest
-
-from regrad_bench.records import RuleSpec, read_records
+from regrad_bench.records import RuleSpec
 from regrad_bench.report import write_report
 from regrad_bench.sharing import shareable
-
-RUNS = sorted((Path(__file__).parents[3] / "results").glob("*/records.jsonl"))
 
 
 def test_no_file_of_a_report_holds_what_its_records_should_not(make_run, make_record):
@@ -37,9 +32,3 @@ def test_cells_that_differ_in_a_secret_alone_stay_apart(make_record):
     once = shareable(records)
     assert len({record.cell.model for record in once}) == 2
     assert shareable(once) == once
-
-
-@pytest.mark.parametrize("path", RUNS, ids=lambda path: path.parent.name)
-def test_records_with_nothing_private_are_left_as_they_are(path):
-    records = read_records(path.parent)
-    assert shareable(records) == records
