@@ -3,10 +3,14 @@
 torch has no call for this, so it is read from the Python stack.
 """
 
+import inspect
 import sys
-from types import FrameType
+from functools import lru_cache
+from types import CodeType, FrameType
 from typing import Any, NamedTuple
 
+import torch
+from torch.autograd import Function
 from torch.autograd.function import BackwardCFunction
 
 from regrad.compression.hooks import outer_hooks
@@ -14,44 +18,58 @@ from regrad.compression.hooks import outer_hooks
 _CHECKPOINT = "torch.utils.checkpoint"
 
 
-class Region(NamedTuple):
-    """Backward repeats a region by calling `getattr(owner, attribute)`."""
-
-    owner: Any
-    attribute: str
-
-    @property
-    def reentrant(self) -> bool:
-        return isinstance(self.owner, BackwardCFunction)
-
-
 class Position(NamedTuple):
-    regions: list[Region]  # those that are in their first forward pass, innermost first
+    # The regions that are in their first forward pass, innermost first: the ctx of an autograd
+    # Function, whose backward may repeat it, or the state of a non-reentrant checkpoint.
+    regions: list[Any]
     repeated_by: Any  # the node of the reentrant checkpoint that is recomputing, or None
     discarded: bool  # in a non-reentrant recomputation, whose graph gets no gradient
 
 
+class WithoutCtx(NamedTuple):
+    """A region in a Function that has `setup_context`, so that its `forward` gets no ctx."""
+
+    frame: FrameType
+
+    def made(self, node: Any) -> bool:
+        return _forward_code(getattr(node, "_forward_cls", Function)) is self.frame.f_code
+
+
 def position() -> Position:
-    regions: list[Region] = []
-    frame: FrameType | None = sys._getframe(1)
-    while frame:
-        code = frame.f_code
-        if code.co_varnames[:1] == ("ctx",):
-            # Other libraries' reentrant checkpoints copy torch's, down to these names.
-            ctx = frame.f_locals.get("ctx")
-            if isinstance(ctx, BackwardCFunction) and hasattr(ctx, "run_function"):
-                if code.co_name == "backward":
-                    return Position(regions, ctx, discarded=False)
-                if code.co_name == "forward":
-                    regions.append(Region(ctx, "run_function"))
-        elif frame.f_globals.get("__name__") == _CHECKPOINT:
+    regions: list[Any] = []
+    in_function = not torch._C._is_fwd_grad_enabled()  # as it is in every Function's forward
+    running = torch._C._current_autograd_node()
+    frame = sys._getframe()
+    while caller := frame.f_back:
+        frame, code = caller, caller.f_code
+        if frame.f_globals.get("__name__") == _CHECKPOINT:
             if code.co_name == "recompute_fn":
                 return Position(regions, None, discarded=True)
             paused = getattr(frame.f_locals.get("gen"), "gi_frame", None)
-            if paused and hasattr(owner := paused.f_locals.get("new_frame"), "recompute_fn"):
-                regions.append(Region(owner, "recompute_fn"))
-        frame = frame.f_back
+            if paused and is_non_reentrant(state := paused.f_locals.get("new_frame")):
+                regions.append(state)
+        if not (in_function or code.co_name == "backward") or not code.co_argcount:
+            continue
+        ctx: Any = frame.f_locals.get(code.co_varnames[0])
+        if not issubclass(type(ctx), BackwardCFunction):
+            if in_function and _takes_no_ctx(code):
+                regions.append(WithoutCtx(frame))
+        elif ctx is running:
+            if is_reentrant(ctx):
+                return Position(regions, ctx, discarded=False)
+            in_function = False
+        elif in_function and ctx not in regions and not _is_ours(ctx._forward_cls):
+            regions.append(ctx)
     return Position(regions, None, discarded=False)
+
+
+def is_reentrant(region: object) -> bool:
+    """Other libraries' reentrant checkpoints copy torch's, down to this name."""
+    return isinstance(region, BackwardCFunction) and hasattr(region, "run_function")
+
+
+def is_non_reentrant(region: object) -> bool:
+    return type(region).__module__ == _CHECKPOINT and hasattr(region, "recompute_fn")
 
 
 def dropping_hook() -> object | None:
@@ -59,3 +77,22 @@ def dropping_hook() -> object | None:
     hooks = outer_hooks()
     name = getattr(hooks[0], "__qualname__", "") if hooks else ""
     return hooks[0] if name.startswith("_checkpoint_hook.") else None
+
+
+@lru_cache(4096)
+def _takes_no_ctx(code: CodeType) -> bool:
+    functions: list[Any] = Function.__subclasses__()
+    for function in functions:
+        functions += function.__subclasses__()
+        if function.setup_context is not Function.setup_context and _forward_code(function) == code:
+            return not _is_ours(function)
+    return False
+
+
+def _forward_code(function: Any) -> CodeType | None:
+    return getattr(inspect.unwrap(function.forward), "__code__", None)
+
+
+def _is_ours(function: Any) -> bool:
+    """The backward of regrad's own Functions repeats none of the user's code."""
+    return (getattr(function.forward, "__module__", None) or "").startswith("regrad.")

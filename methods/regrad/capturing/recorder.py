@@ -15,7 +15,7 @@ from torch import Tensor, nn
 
 from regrad.capturing.records import CallRecord, Capture, Gradients
 from regrad.capturing.taps import Taps
-from regrad.checkpointing import position
+from regrad.checkpointing import is_reentrant, position
 from regrad.edited_call import LOOKING_AHEAD
 from regrad.errors import Unsupported
 from regrad.layers import Layers, label, select_layers
@@ -117,8 +117,8 @@ class _Recorder:
         else:
             return None  # its forward pass came before the block
         for region in regions:
-            if region.reentrant:
-                self._awaited.setdefault(region.owner, defaultdict(deque))[name].append(record)
+            if is_reentrant(region):
+                self._awaited.setdefault(region, defaultdict(deque))[name].append(record)
         return record
 
     @torch._disable_dynamo

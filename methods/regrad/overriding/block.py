@@ -1,29 +1,39 @@
 """`override`, and the torch function mode that sees the ops in its block."""
 
 import sys
-from collections.abc import Callable, Mapping
-from contextlib import ContextDecorator
-from dataclasses import dataclass
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import contextmanager
+from functools import partial
 from pathlib import Path
 from types import FrameType
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, TypeVar
 
 import torch
-from torch.overrides import TorchFunctionMode, _get_current_function_mode_stack
+from torch import Tensor
+from torch.overrides import (
+    TorchFunctionMode,
+    _get_current_function_mode_stack,
+    _pop_mode,
+    _push_mode,
+)
 
 from regrad import intercept
-from regrad.checkpointing import Region, dropping_hook, position
+from regrad.checkpointing import WithoutCtx, dropping_hook, is_non_reentrant, is_reentrant, position
 from regrad.errors import Unsupported
+from regrad.overriding.composites import attention, python_body
+from regrad.overriding.decorating import decorate
 from regrad.overriding.gradient import Gradient, run
+from regrad.overriding.recomputation import AwaitedNodes, follow
 from regrad.overriding.spellings import Op, check_op, name_of, names_of_call
 
+_Function = TypeVar("_Function", bound=Callable[..., Any])
 Table = dict[str, Gradient]
 
 _HERE = str(Path(__file__).parent / "_")[:-1]
 _REGRAD = str(Path(__file__).parents[1] / "_")[:-1]
 
 
-class override(ContextDecorator):
+class override:
     """Inside the block, or the decorated function, the given ops get another gradient.
 
     Each op maps to "identity", to None for no connection, or to `fn(grad, *inputs)`, which returns
@@ -33,6 +43,9 @@ class override(ContextDecorator):
 
     def __init__(self, gradients: Mapping[Op, Gradient]) -> None:
         self._table = _table(gradients)
+
+    def __call__(self, function: _Function) -> _Function:
+        return decorate(function, partial(_Resumable, self._table))
 
     @torch._disable_dynamo
     def __enter__(self) -> None:
@@ -70,7 +83,7 @@ class _Entered(NamedTuple):
     """What held inside one block, and the checkpoints that it was entered in."""
 
     table: Table
-    regions: list[Region]
+    regions: list[Any]
     hook: object
 
 
@@ -79,10 +92,11 @@ class _Block(TorchFunctionMode):
 
     def __init__(self, table: Table, outer: "_Block | None") -> None:
         super().__init__()
-        self._outer = outer
+        self._outer, self.own_table = outer, table
         self._table: Table = outer._table | table if outer else table
         here = _Entered(self._table, position().regions, dropping_hook())
         self._entered: list[_Entered] = [here, *outer._entered] if outer else [here]
+        self._awaited: AwaitedNodes = outer._awaited if outer else AwaitedNodes()
         self._shadowed = False
         self.backward_pass = torch._C._current_graph_task_id()
 
@@ -93,6 +107,8 @@ class _Block(TorchFunctionMode):
 
     def __exit__(self, *error: Any) -> None:
         super().__exit__(*error)
+        if self._awaited.scopes:
+            self._awaited.settle(position().regions)
         if self._outer:
             self._outer._shadowed = False
 
@@ -102,6 +118,14 @@ class _Block(TorchFunctionMode):
         # A backward pass that starts in the block is not part of it.
         if self._shadowed or self.backward_pass != torch._C._current_graph_task_id():
             return func(*args, **kwargs)
+        if self._awaited.scopes:
+            self._awaited.settle(position().regions)
+        result = self._call(func, types, args, kwargs)
+        if self._awaited.scopes:
+            self._awaited.note(result)
+        return result
+
+    def _call(self, func: Any, types: Any, args: Any, kwargs: dict[str, Any]) -> Any:
         names = names_of_call(func, args, kwargs)
         name = next((name for name in names if name in self._table), None)
         if name or dropping_hook():  # compiled code saves other tensors outside a block
@@ -114,37 +138,100 @@ class _Block(TorchFunctionMode):
                     "call. Leave the layer out of layers=, or call it outside the block"
                 )
             name = None
-        if name is None:
+        if name:
+            return self._run(name, func, args, kwargs)
+        is_attention = names == ("scaled_dot_product_attention",) and "softmax" in self._table
+        body = self._attention if is_attention and not _called_by_a_rule() else python_body(func)
+        if body is None:
             return func(*args, **kwargs)
+        # Other modes, and then subclasses, get the whole call first. It comes back here after them.
+        if _get_current_function_mode_stack():
+            with _beneath_other_modes(self):
+                return func(*args, **kwargs)
+        if any(kind is not Tensor for kind in types):
+            return NotImplemented
+        if is_attention:  # of whose steps only the softmax is overridden
+            return body(*args, **kwargs)
+        with _beneath_other_modes(self):
+            return body(*args, **kwargs)
+
+    def _run(self, name: str, func: Any, args: Any, kwargs: dict[str, Any]) -> Any:
         tracing = torch.jit.is_tracing() or torch.compiler.is_exporting()
         if tracing or torch._C._are_functorch_transforms_active():
             raise Unsupported(f"override of {name}: torch.func, export and tracing cannot hold it")
         return run(name, self._table[name], func, args, kwargs)
 
+    def _attention(self, *args: Any, **kwargs: Any) -> Tensor:
+        self._follow_checkpoints("softmax")
+        return attention(
+            lambda x: self._run("softmax", torch.softmax, (x, -1), {}), *args, **kwargs
+        )
+
     def _follow_checkpoints(self, name: str | None) -> None:
-        """Have each checkpoint recompute under the overrides that held when it began."""
+        """Have each region recompute under the overrides that held when it began."""
         regions = position().regions
         hook = dropping_hook()
         began_in_block = hook and hook is not self._entered[-1].hook
-        if name and began_in_block and all(region.reentrant for region in regions):
+        if name and began_in_block and not any(map(is_non_reentrant, regions)):
             raise Unsupported(
                 f"override of {name}: this kind of checkpoint would recompute without it. Use "
                 "torch.utils.checkpoint, or enter override inside the checkpointed code"
             )
         for region in regions:
             table = next((e.table for e in self._entered if region not in e.regions), None)
-            if table and not isinstance(recompute := getattr(*region), _Recompute):
-                setattr(region.owner, region.attribute, _Recompute(table, recompute))
+            if not table or not (name or is_reentrant(region) or is_non_reentrant(region)):
+                continue
+            scope = partial(_Block, table, None)
+            if isinstance(region, WithoutCtx):
+                self._awaited.scopes[region] = scope
+            else:
+                follow(region, scope)
 
 
-@dataclass(frozen=True)
-class _Recompute:
-    table: Table
-    function: Callable[..., Any]
+class _Resumable:
+    """A block that can be left and entered again, with the modes that its code has left open."""
 
-    def __call__(self, *args: Any, **kwargs: Any) -> Any:
-        with _Block(self.table, None):
-            return self.function(*args, **kwargs)
+    def __init__(self, table: Table) -> None:
+        self._waiting: list[Table | TorchFunctionMode] = [table]
+
+    @torch._disable_dynamo
+    def __enter__(self) -> None:
+        own, *inner = self._waiting
+        self._block = self._resume(own)
+        for mode in inner:
+            self._resume(mode)
+
+    @torch._disable_dynamo
+    def __exit__(self, *_: object) -> None:
+        modes = _get_current_function_mode_stack()
+        modes = modes[modes.index(self._block) :]
+        for mode in reversed(modes):
+            if isinstance(mode, _Block):
+                mode.__exit__(None, None, None)
+            else:
+                _pop_mode()
+        self._waiting = [mode.own_table if isinstance(mode, _Block) else mode for mode in modes]
+
+    @staticmethod
+    def _resume(mode: Table | TorchFunctionMode) -> TorchFunctionMode:
+        if isinstance(mode, dict):
+            return _Block(mode, _innermost()).__enter__()
+        _push_mode(mode)
+        return mode
+
+
+@contextmanager
+def _beneath_other_modes(mode: TorchFunctionMode) -> Iterator[None]:
+    others = [_pop_mode() for _ in _get_current_function_mode_stack()][::-1]
+    for each in (mode, *others):
+        _push_mode(each)
+    try:
+        yield
+    finally:
+        for _ in (mode, *others):
+            _pop_mode()
+        for each in others:
+            _push_mode(each)
 
 
 def _innermost() -> _Block | None:
@@ -173,5 +260,7 @@ def _called_by_a_rule() -> bool:
 
 def _hands_on(frame: FrameType) -> bool:
     code, module = frame.f_code, frame.f_globals.get("__name__", "")
+    if code.co_name == "multi_head_attention_forward":  # the model's code, whoever runs it
+        return False
     in_torch = module.startswith("torch.") and not module.startswith("torch.nn.modules.")
     return in_torch or code.co_name == "__torch_function__" or code.co_filename.startswith(_HERE)

@@ -7,6 +7,7 @@ from typing import Any, Literal, TypeAlias
 
 import torch
 from torch import Tensor
+from torch.utils._python_dispatch import _disable_current_modes
 from torch.utils._pytree import tree_leaves, tree_map_only
 
 from regrad.errors import Unsupported
@@ -42,7 +43,8 @@ def run(name: str, gradient: Gradient, op: Op, args: Any, kwargs: dict[str, Any]
     value = target.detach().clone()
     if gradient is not None:
         value = _connect(name, gradient, value, inputs)
-    _replace_history(target, value)
+    with _disable_current_modes():  # or selective checkpointing may keep the write, and skip it
+        _replace_history(target, value)
     return target
 
 
@@ -106,7 +108,7 @@ class _Overridden(torch.autograd.Function):
             ctx.autocast = dtype and (call.value.device.type, dtype)
         # Autograd refuses to write to a view that is made here. A write would change the input.
         is_view = any(_shares_memory(x, call.value) for x in inputs)
-        return call.value.view_as(call.value) if is_view else call.value
+        return torch.ops.aten.alias(call.value) if is_view else call.value
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor | None) -> tuple[Tensor | None, ...]:
