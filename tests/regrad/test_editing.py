@@ -6,6 +6,7 @@ import weakref
 import pytest
 import torch
 from torch import nn
+from torch.autograd.functional import jacobian
 from torch.utils.checkpoint import checkpoint
 from torch.utils.flop_counter import FlopCounterMode
 
@@ -159,3 +160,83 @@ def test_memory_stays_flat_over_many_steps_and_nothing_is_left(method):
     assert [set(vars(module)) for module in model.modules()] == before
     assert not any(m._forward_pre_hooks or m._forward_hooks for m in model.modules())
     assert not any(parameter._backward_hooks for parameter in model.parameters())
+
+
+@both_methods
+@pytest.mark.parametrize("field", ["weight", "bias", "grad_input"])
+@pytest.mark.parametrize("write", [lambda p: p.detach().add_(1), lambda p: p.data.add_(1)])
+def test_ctx_has_the_parameters_that_each_call_saw(method, field, write):
+    layer, seen, wanted = nn.Linear(2, 2), [], []
+    with regrad.apply(layer, reading(field, seen, "weight_grad"), method=method):
+        for _ in range(2):
+            losses = []
+            for _ in range(2):
+                losses.append(layer(torch.ones(2)).sum())
+                now = layer.weight.sum(0) if field == "grad_input" else getattr(layer, field)
+                wanted.append(now.detach().clone())
+                write(layer.weight), write(layer.bias)
+            for loss in losses:
+                loss.backward()
+    torch.testing.assert_close(seen, wanted)
+
+
+def test_a_weight_that_is_not_read_is_not_copied_and_a_changed_one_then_refused():
+    layer, fields, seen = nn.Linear(2, 2), [], []
+
+    def read(grad, ctx):
+        seen.extend(getattr(ctx, field) for field in fields)
+        return grad
+
+    with regrad.apply(layer, Transform(read)):
+        layer(torch.ones(2)).sum().backward()
+        fields.append("weight")
+        first, second = layer(torch.ones(2)).sum(), layer(torch.ones(2)).sum()
+        first.backward()
+        assert seen[0].data_ptr() == layer.weight.data_ptr()
+        torch.optim.SGD(layer.parameters()).step()
+        with pytest.raises(regrad.Unsupported, match=r"ctx\.weight is not known"):
+            second.backward()
+
+
+def test_calls_share_one_copy_of_the_weight_which_backward_frees():
+    layer, seen = nn.Linear(2, 2), []
+    with regrad.apply(layer, reading("weight", seen)):
+        loss = layer(layer(torch.ones(2))).sum()
+        loss.backward()
+    assert seen[0].data_ptr() == seen[1].data_ptr() != layer.weight.data_ptr()
+    alive = weakref.ref(seen[0].untyped_storage())
+    seen.clear()
+    assert alive() is None
+
+
+@both_methods
+@pytest.mark.parametrize(
+    "rule",
+    [
+        Mask(lambda ctx: ctx.weight[0] > 0, "grad_input"),
+        Mask(lambda ctx: ctx.grad_output > 0),
+        Mask(lambda ctx: ctx.grad_input > 0, "grad_input"),
+        Transform(lambda grad, ctx: grad.clamp(-0.1, 0.1), "grad_input"),
+    ],
+)
+def test_a_vectorized_jacobian_is_the_one_taken_row_by_row(method, rule):
+    model, x = nn.Sequential(nn.Linear(4, 8), nn.Tanh(), nn.Linear(8, 2)), torch.randn(3, 4)
+    with regrad.apply(model, rule, method=method):
+        torch.testing.assert_close(jacobian(model, x, vectorize=True), jacobian(model, x))
+
+
+@pytest.mark.parametrize(
+    ("rule", "method"),
+    [
+        (Transform(lambda grad, ctx: grad + torch.randn_like(grad)), "auto"),
+        (Transform(lambda grad, ctx: grad / grad.max().item()), "auto"),
+        *((regrad.Sample(0.1), method) for method in ("auto", "hooks", "function")),
+    ],
+)
+def test_what_cannot_be_vectorized_is_refused(rule, method):
+    layer = nn.Linear(64, 64)
+    with (
+        regrad.apply(layer, rule, method=method),
+        pytest.raises(regrad.Unsupported, match=f"{type(rule).__name__} .* vectorize=True"),
+    ):
+        jacobian(layer, torch.randn(3, 64), vectorize=True)

@@ -12,6 +12,7 @@ from torch.nn.utils import parametrize
 from regrad.context import Context
 from regrad.errors import Unsupported, near
 from regrad.layers import LINEAR_LAYERS, label
+from regrad.loss_scale import watch_scalers
 
 
 class Rule:
@@ -138,7 +139,14 @@ class EditRule(Rule, ABC):
         """If not, the layer's input and gradients need not be kept for `ctx`."""
         return True
 
+    @property
+    def needs_unscaled_grad(self) -> bool:
+        """If not, `change` is linear in `grad`, which then keeps a `GradScaler`'s factor."""
+        return True
+
     def check_layer(self, name: str, layer: nn.Module) -> None:
+        if self.reads_context or self.needs_unscaled_grad:
+            watch_scalers()  # `scaler.scale(model(x))` looks the method up before the layer runs
         check_choice("on", self.on, list(GRADIENTS))
         _check_has(self, name, layer, GRADIENTS[self.on])
 

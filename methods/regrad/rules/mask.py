@@ -9,9 +9,9 @@ import torch
 from torch import Tensor, nn
 
 from regrad.context import Context
-from regrad.dispatch_modes import outside_dispatch_modes
 from regrad.layers import label, own_parameter
 from regrad.rules.base import GRADIENTS, EditRule, check_choice, check_mask_names, describe
+from regrad.selective_checkpoint import uncached
 from regrad.tensors import expands
 
 Observer = Callable[[str, Tensor], None]
@@ -82,11 +82,15 @@ class Mask(EditRule):
     def reads_context(self) -> bool:
         return not self.is_fixed
 
+    @property
+    def needs_unscaled_grad(self) -> bool:
+        return type(self).change is not Mask.change
+
     def snapshot(self, name: str) -> Self:
         if self._is_snapshot or not self.is_fixed:
             return self
         mask = self.fixed_for(name)
-        with outside_dispatch_modes():
+        with uncached():
             return self._with(mask={} if mask is None else mask.clone(), _is_snapshot=True)
 
     def watched(self, observer: Observer) -> Self:

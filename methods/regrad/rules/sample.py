@@ -8,7 +8,9 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from regrad.errors import Unsupported
 from regrad.rules.base import GradientRule, Pick, Selection, check_choice, check_share
+from regrad.vectorized import is_vectorized
 
 # The running sums are whole numbers of 2⁻²⁴, so every order of summation gives the same sample.
 UNIT = 2**24
@@ -69,12 +71,13 @@ class Sample(GradientRule):
 
     def draw(self, grad: Tensor) -> tuple[Tensor, int]:
         """All the randomness: where each (run, channel) starts, and the examples in a run."""
+        _refuse_vectorized(grad)
         examples = -(-_RUN // grad.shape[2:].numel())
         shape = (-(-len(grad) // examples), grad.shape[1] if self.scope == "element" else 1)
         return torch.randint(UNIT, shape, dtype=torch.int32, device=grad.device), examples
 
     def select(self, grad: Tensor) -> Selection:
-        units, draw = self._units(grad), self.draw(grad)
+        draw, units = self.draw(grad), self._units(grad)
         picks = {}
         for budget in set(self.budgets):
             p = _probability(units, budget)
@@ -103,6 +106,15 @@ class Sample(GradientRule):
         if self.scope == "position":
             units = torch.linalg.vector_norm(units, dim=1, keepdim=True, dtype=torch.float64)
         return units.to(torch.promote_types(grad.dtype, torch.float32))
+
+
+def _refuse_vectorized(grad: Tensor) -> None:
+    if not torch.compiler.is_compiling() and is_vectorized(grad):
+        raise Unsupported(
+            "Sample cannot draw for a batch of gradients, as vectorize=True and "
+            "is_grads_batched=True make one: torch allows nothing random there. Take one "
+            "gradient at a time"
+        )
 
 
 def _probability(units: Tensor, budget: Budget) -> Tensor:

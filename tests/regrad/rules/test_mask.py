@@ -81,3 +81,21 @@ def test_a_layer_without_a_bias_is_left_alone_and_a_module_without_one_refused()
 def test_bad_settings(settings, message):
     with pytest.raises((ValueError, TypeError), match=message):
         Mask(*settings)
+
+
+@pytest.mark.parametrize("by_name", [False, True])
+@pytest.mark.parametrize("on", ["grad_output", "bias_grad"])
+def test_each_call_has_the_mask_of_its_forward_pass(on, by_name):
+    layer, mask, loss = nn.Linear(2, 3), torch.zeros(3), 0
+    with regrad.apply(layer, Mask({"": mask} if by_name else mask, on)):
+        for task in [1.0, 0, 0], [0.0, 2, 0]:
+            mask.data.copy_(torch.tensor(task))
+            loss += layer(torch.ones(2)).sum()
+        mask.fill_(9)
+        loss.backward()
+    assert layer.bias.grad.tolist() == [1, 2, 0]
+
+
+def test_the_snapshot_of_a_snapshot_is_itself():
+    snapshot = Mask(torch.ones(2)).snapshot("0")
+    assert snapshot.snapshot("0") is snapshot
