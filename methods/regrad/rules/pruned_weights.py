@@ -1,16 +1,17 @@
 """DWP (Wang et al. 2022): the backward pass sees the weights with their smallest ones dropped."""
 
-import math
-from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
-from typing import Literal
+from collections.abc import Collection, Mapping
+from copy import copy
+from dataclasses import dataclass, replace
+from typing import Literal, Self
 
 import torch
 from torch import Tensor, nn
-from torch.nn.utils import parametrize
+from torch.nn.parameter import is_lazy
 
-from regrad.errors import Unsupported, near
-from regrad.rules.base import WeightMasks, WeightRule, check_choice, check_share
+from regrad.rules.base import WeightRule, check_choice, check_mask_names, check_share
+from regrad.rules.weight_ranking import GlobalRanking, current_weight, refuse_sharded, smallest
+from regrad.selective_checkpoint import uncached
 
 
 @dataclass(frozen=True, eq=False)
@@ -62,111 +63,73 @@ class PrunedWeights(WeightRule):
     def changes_forward(self) -> bool:
         return self.passes == "both"
 
-    def bind(self, layers: Mapping[str, nn.Module]) -> WeightMasks:
-        prunable = self._prunable(layers)
+    def check_names(self, names: Collection[str]) -> None:
+        check_mask_names(self.mask, names)
 
-        def stays(name: str, weight: Tensor) -> Tensor | None:
-            dropped = prunable(name, weight)
-            if dropped is None:
-                return None
-            if self.p < 1:
-                dropped = dropped & (torch.rand(weight.shape, device=weight.device) < self.p)
-            return ~dropped
+    def snapshot(self, name: str) -> Self:
+        if self.mask is None or isinstance(self.mask, _Snapshot):
+            return self
+        mask, twin = self._given(name), copy(self)
+        with uncached():
+            vars(twin)["mask"] = _Snapshot({} if mask is None else {name: mask.clone()})
+        return twin
 
-        return stays
+    def bind(self, layers: Mapping[str, nn.Module]) -> "BoundMasks":
+        if self.ratio is not None:
+            ranking = GlobalRanking(layers, self.ratio) if self.scope == "global" else None
+            return BoundMasks(self, ranking)
+        self.check_names(layers)
+        for name, layer in layers.items():
+            if self._given(name) is not None and not is_lazy(weight := current_weight(layer)):
+                self._checked(name, weight)
+        return BoundMasks(self, None)
 
-    def _prunable(self, layers: Mapping[str, nn.Module]) -> WeightMasks:
-        if self.ratio is None:
-            return _GivenMasks(self.mask, layers)
-        ratio = self.ratio
-        if self.scope == "layer":
-            return lambda name, weight: smallest([weight], ratio)[0]
-        return _GlobalRanking(layers, ratio)
+    def _given(self, name: str) -> Tensor | None:
+        return self.mask.get(name) if isinstance(self.mask, Mapping) else self.mask
 
-
-def smallest(weights: Sequence[Tensor], ratio: float) -> list[Tensor]:
-    """Masks of the share `ratio` of smallest magnitudes. Ties go to the earlier weight."""
-    size = torch.cat([weight.detach().flatten().to(weights[0].device) for weight in weights])
-    size = size.abs_().nan_to_num_(nan=math.inf, posinf=math.inf)
-    count = round(ratio * len(size))
-    cut = size.kthvalue(max(count, 1)).values
-    mask = size < cut
-    mask[(size == cut).nonzero()[: count - int(mask.count_nonzero()), 0]] = True
-    parts = mask.split([weight.numel() for weight in weights])
-    return [part.view(w.shape).to(w.device) for part, w in zip(parts, weights, strict=True)]
-
-
-class _GivenMasks:
-    def __init__(self, mask: object, layers: Mapping[str, nn.Module]) -> None:
-        self._masks = dict(mask) if isinstance(mask, Mapping) else dict.fromkeys(layers, mask)
-        for name in self._masks:
-            if name not in layers:
-                raise ValueError(
-                    f"mask names {name!r}, which is not a chosen layer. {near(str(name), layers)}"
-                )
-            self(name, _current_weight(layers[name]))
-
-    def __call__(self, name: str, weight: Tensor) -> Tensor | None:
-        mask = self._masks.get(name)
-        if not isinstance(mask, Tensor):
-            return None
-        if mask.shape != weight.shape:
+    def _checked(self, name: str, weight: Tensor) -> Tensor | None:
+        mask = self._given(name)
+        if mask is not None and mask.shape != weight.shape:
             raise ValueError(
                 f"layer {name!r}: the mask has shape {tuple(mask.shape)} and the weight "
                 f"{tuple(weight.shape)}. Give a mask of the weight's shape, or a dict by layer name"
             )
-        return mask.to(weight.device) == 0
+        return mask
 
 
-class _GlobalRanking:
-    """Ranks all the layers' weights together, again whenever they have changed."""
-
-    def __init__(self, layers: Mapping[str, nn.Module], ratio: float) -> None:
-        for name, layer in layers.items():
-            if "weight" in vars(layer):  # not a parameter: a hook sets it when the layer is called
-                raise Unsupported(
-                    f"layer {name!r}: a hook computes its weight, as in torch.nn.utils.prune, too "
-                    "late to rank it with the other layers'. Use scope='layer'"
-                )
-        self._layers, self._ratio = layers, ratio
-        self._versions: list[tuple[int, int]] = []
-        self._masks: dict[str, Tensor] = {}
-        self._ranked: dict[str, Tensor] = {}
-        self._served: set[str] = set()
-
-    def __call__(self, name: str, weight: Tensor) -> Tensor:
-        # Version counters miss a write through `.data`, so values are compared too: this layer's
-        # always, and all of them when a layer comes round again and so starts a new pass.
-        parameters = (p for layer in self._layers.values() for p in layer.parameters())
-        before, self._versions = self._versions, [(id(p), p._version) for p in parameters]
-        if name in self._served or before != self._versions or not self._unchanged(name):
-            self._served.clear()
-            if not all(map(self._unchanged, self._layers)):
-                self._rank()
-        self._served.add(name)
-        return self._masks[name]
-
-    def _unchanged(self, name: str) -> bool:
-        now, then = _current_weight(self._layers[name]), self._ranked.get(name)
-        return then is not None and now.device == then.device and torch.equal(now, then)
-
-    def _rank(self) -> None:
-        weights = {name: _current_weight(layer) for name, layer in self._layers.items()}
-        distinct = {id(weight): weight for weight in weights.values()}  # tied weights count once
-        masks = dict(zip(distinct, smallest(list(distinct.values()), self._ratio), strict=True))
-        self._masks = {name: masks[id(weight)] for name, weight in weights.items()}
-        self._ranked = {name: weight.detach().clone() for name, weight in weights.items()}
+class _Snapshot(dict[str, Tensor]):
+    """Masks that nobody else can write to."""
 
 
-def _current_weight(layer: nn.Module) -> Tensor:
-    """The layer's weight, read without advancing a parametrisation such as spectral norm."""
-    if not parametrize.is_parametrized(layer, "weight"):
-        return layer.weight  # type: ignore[return-value]
-    chain = layer.get_submodule("parametrizations.weight")
-    modes = {module: module.training for module in chain.modules()}
-    try:
-        with torch.no_grad():
-            return chain.eval()()
-    finally:
-        for module, training in modes.items():
-            module.training = training
+@dataclass(frozen=True)
+class BoundMasks:
+    """Called with a layer's name and weight, it gives the weights that stay in that call."""
+
+    rule: PrunedWeights
+    ranking: GlobalRanking | None
+
+    def snapshot(self, name: str) -> Self:
+        rule = self.rule.snapshot(name)
+        return self if rule is self.rule else replace(self, rule=rule)
+
+    def __call__(self, name: str, weight: Tensor) -> Tensor | None:
+        refuse_sharded(name, weight)
+        with uncached():  # a ranking is made once, and not again in a recomputation
+            dropped = self._prunable(name, weight)
+        if dropped is None:
+            return None
+        if self.rule.p < 1:
+            dropped = dropped & (torch.rand(weight.shape, device=weight.device) < self.rule.p)
+        return ~dropped
+
+    def _prunable(self, name: str, weight: Tensor) -> Tensor | None:
+        if self.ranking is not None:
+            # Without gradients a backward mask goes unused, so that pass may initialise layers.
+            used = torch.is_grad_enabled() or self.rule.changes_forward
+            if not used and self.ranking.waits_for_lazy_layer():
+                return torch.zeros_like(weight, dtype=torch.bool)
+            return self.ranking.prunable(name)
+        if self.rule.ratio is not None:
+            return smallest([weight], self.rule.ratio)[0]
+        mask = self.rule._checked(name, weight)
+        return None if mask is None else mask.to(weight.device) == 0

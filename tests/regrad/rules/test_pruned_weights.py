@@ -1,4 +1,6 @@
 import copy
+import pickle
+from unittest.mock import Mock
 
 import pytest
 import torch
@@ -121,3 +123,88 @@ def test_ranking_does_not_advance_spectral_norm():
 def test_bad_settings(settings, message):
     with pytest.raises((ValueError, TypeError), match=message):
         regrad.apply(two_layers(), PrunedWeights(**settings))
+
+
+def test_a_hook_that_comes_after_the_rule_is_refused_too():
+    model = two_layers()
+    with regrad.apply(model, PrunedWeights(0.5)):
+        weight_seen(model[0])
+        prune.l1_unstructured(model[1], "weight", 0.5)
+        with pytest.raises(regrad.Unsupported, match="layer '1': a hook"):
+            weight_seen(model[0])
+
+
+def test_a_change_to_another_layer_is_seen_by_one_that_has_not_run_yet():
+    first, second = two_layers()
+    with regrad.apply(nn.Sequential(first, second), PrunedWeights(0.5)):
+        assert not weight_seen(first).any()
+        first.weight.detach().mul_(100)
+        assert not weight_seen(second).any()
+
+
+@pytest.mark.parametrize("shared", [False, True])
+def test_a_pass_reads_each_layers_weight_a_few_times(shared, monkeypatch):
+    def reads(count):
+        between = [nn.Linear(2, 2)] * shared
+        model = nn.Sequential(*(each for _ in range(count) for each in (nn.Linear(2, 2), *between)))
+        with regrad.apply(model, PrunedWeights(0.5)), monkeypatch.context() as patches:
+            model(torch.ones(2))
+            patches.setattr(torch, "equal", equal := Mock(wraps=torch.equal))
+            patches.setattr(nn.Linear, "parameters", walk := Mock(return_value=[]))
+            model(torch.ones(2))
+        return equal.call_count + walk.call_count
+
+    assert 0 < reads(40) < 5 * reads(10)
+
+
+def test_a_model_that_was_built_in_inference_mode():
+    with torch.inference_mode():
+        model = two_layers()
+        with regrad.apply(model, PrunedWeights(0.5, passes="both")):
+            assert model[0](torch.ones(2)).tolist() == [0, 0]
+            model[0].weight.mul_(100)
+            assert model[0](torch.ones(2)).tolist() == [-100, 600]
+
+
+def test_lazy_layers_are_ranked_once_they_have_weights():
+    model, x = nn.Sequential(nn.LazyLinear(4), nn.LazyLinear(4)), torch.ones(4)
+    with regrad.apply(model, PrunedWeights(0.25)):
+        with pytest.raises(regrad.Unsupported, match="layer '1' is lazy"):
+            model(x)
+        with torch.no_grad():
+            model(x)
+        assert sum(int((weight_seen(layer) == 0).sum()) for layer in model) == 8
+
+
+@pytest.mark.parametrize(
+    "rule",
+    [PrunedWeights(0.5, scope="layer"), PrunedWeights(0.5), PrunedWeights(mask=torch.eye(2))],
+)
+def test_one_lazy_layer_is_pruned_from_its_first_call(rule):
+    layer, x = nn.LazyLinear(2), torch.zeros(2, 2, requires_grad=True)
+    with regrad.apply(layer, rule):
+        layer(x).backward(torch.eye(2))
+    assert int(x.grad.count_nonzero()) == 2
+
+
+def test_a_refilled_mask_changes_neither_an_earlier_call_nor_a_snapshot():
+    layer, mask, x = two_layers()[0], torch.eye(2), torch.zeros(2, 2, requires_grad=True)
+    rule = PrunedWeights(mask=mask)
+    snapshot = rule.bind({"": layer}).snapshot("")
+    with regrad.apply(layer, rule):
+        output = layer(x)
+        mask.fill_(1)
+        assert torch.autograd.grad(output, x, torch.eye(2))[0].tolist() == [[1, 0], [0, 3]]
+        assert weight_seen(layer).all()
+    assert torch.equal(snapshot("", layer.weight), torch.eye(2).bool())
+    assert snapshot.snapshot("") is snapshot
+
+
+@pytest.mark.parametrize("twin_of", [copy.deepcopy, lambda it: pickle.loads(pickle.dumps(it))])
+def test_the_masks_can_be_copied_with_their_layers(twin_of):
+    model = two_layers()
+    model.masks = PrunedWeights(0.5).bind(dict(model.named_children()))
+    assert not model.masks("0", model[0].weight).any()
+    twin = twin_of(model)
+    twin[0].weight.data.mul_(100)
+    assert twin.masks("0", twin[0].weight).all()
