@@ -6,6 +6,7 @@ from typing import Any
 
 from torch import Tensor
 
+from regrad.attention_masks import masks_among
 from regrad.errors import Unsupported
 from regrad.invocation import Invocation
 from regrad.layers import label
@@ -20,8 +21,11 @@ def substitute_operands(rules: Sequence[SubstituteRule], call: Invocation) -> No
             call.replace_parameter("weight", substitute)
         elif rule.on == "input":
             call.refuse_hidden()
+            # Other values in an attention mask would change what is attended to.
+            spared = rule.changes_forward and masks_among(call.layer, call._args, call._kwargs)
             for tensor in _real(call, rule, call.inputs()):
-                call.replace_input(tensor, substitute)
+                if not spared or id(tensor) not in spared:
+                    call.replace_input(tensor, substitute)
 
 
 def substitute_output(rules: Sequence[SubstituteRule], call: Invocation, output: Any) -> Any:

@@ -7,8 +7,10 @@ from numbers import Real
 import torch
 from torch import Tensor
 
+from regrad.errors import Unsupported
 from regrad.layers import label
 from regrad.rules.base import SubstituteRule, check_callable, check_choice, check_like
+from regrad.selective_checkpoint import uncached
 
 
 @dataclass(frozen=True)
@@ -56,13 +58,58 @@ class _Through:
 def _through(
     fn: Callable[[Tensor], Tensor], clip: float | None, tensor: Tensor, what: str
 ) -> Tensor:
+    if tensor.is_nested and tensor.layout == torch.strided:
+        # Few ops take one, so `fn` sees the padded batch, as it does in training.
+        padded = _through(fn, clip, torch.nested.to_padded_tensor(tensor, 0.0), what)
+        parts = zip(padded.unbind(), tensor.unbind(), strict=True)
+        return torch.nested.as_nested_tensor([p[tuple(map(slice, t.shape))] for p, t in parts])
     # The carrier has the right gradient, and then gets the right value behind autograd's back.
     # The usual x + (fn(x) − x).detach() rounds twice, and so is not exactly fn(x).
-    # Clipping by a product keeps an overflow visible to a gradient scaler.
-    carrier = tensor.clone() if clip is None else tensor * ~(tensor.detach().abs() > clip)
-    with torch.no_grad():
-        carrier.detach().copy_(check_like(what, fn(tensor.detach().clone()), tensor))
+    with uncached():
+        carrier, argument = _carrier(tensor, clip), _values(tensor).clone()
+    value = check_like(what, fn(argument), _values(tensor))
+    # A scale that is computed from the tensor itself, such as its maximum, has nothing to learn.
+    if value.requires_grad and (used := _leaves(value, tensor)) and used - _leaves(tensor):
+        raise Unsupported(
+            f"{what} uses a tensor that needs a gradient, and would never learn: the gradient "
+            "passes around fn. Write the quantiser as a module, with "
+            "regrad.straight_through(torch.round) for its rounding alone, and put it on a weight "
+            "with torch.nn.utils.parametrize.register_parametrization. Detach a constant"
+        )
+    with uncached():
+        _values(carrier).copy_(value.detach())
     return carrier
+
+
+def _carrier(tensor: Tensor, clip: float | None) -> Tensor:
+    if clip is None:
+        return tensor.clone()
+    # Clipping by a product keeps an overflow visible to a gradient scaler.
+    clipped = tensor * ~(tensor.detach().abs() > clip)
+    if tensor.is_nested or clipped.stride() == tensor.stride():
+        return clipped
+    # A product chooses the stride of a dimension of size 1, from which torch infers the layout.
+    return torch.empty_like(tensor).copy_(clipped)
+
+
+def _values(tensor: Tensor) -> Tensor:
+    """A detached alias; of a jagged tensor, its examples one after another."""
+    return tensor.detach().values() if tensor.is_nested else tensor.detach()
+
+
+def _leaves(tensor: Tensor, but_through: Tensor | None = None) -> set[int]:
+    """The ids of the tensors that would get a gradient from this one."""
+    if tensor.grad_fn is None:
+        return {id(tensor)}
+    found, waiting = set(), [tensor.grad_fn]
+    seen = {None, None if but_through is None else but_through.grad_fn}
+    while waiting:
+        if (node := waiting.pop()) not in seen:
+            seen.add(node)
+            waiting += [child for child, _ in node.next_functions if child is not None]
+            if hasattr(node, "variable"):
+                found.add(id(node.variable))
+    return found
 
 
 def _check_settings(fn: object, clip: object) -> None:
