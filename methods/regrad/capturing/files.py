@@ -13,6 +13,7 @@ from regrad.drafts import draft_of
 
 FORMAT = "regrad.capture"
 VERSION = 1
+_ACTIVATIONS = ("outputs", "inputs")  # optional in a record
 
 
 def save(capture: Capture, path: str | PathLike[str]) -> None:
@@ -37,8 +38,9 @@ def save(capture: Capture, path: str | PathLike[str]) -> None:
     layers = {
         name: [
             {
-                "grad_outputs": store(f"layers/{name}/{call}/grad_outputs", record.grad_outputs),
-                "grad_inputs": store(f"layers/{name}/{call}/grad_inputs", record.grad_inputs),
+                field: store(f"layers/{name}/{call}/{field}", held)
+                for field, held in vars(record).items()
+                if held or field not in _ACTIVATIONS
             }
             for call, record in enumerate(records)
         ]
@@ -78,12 +80,16 @@ def load_capture(path: str | PathLike[str]) -> Capture:
     def fetch(keys: dict[str, str | None]) -> Gradients:
         return {name: None if key is None else tensors[key] for name, key in keys.items()}
 
+    def record(keys: dict[str, Any]) -> CallRecord:
+        activations = (
+            {path: tensors[key] for path, key in keys.get(field, {}).items()}
+            for field in _ACTIVATIONS
+        )
+        return CallRecord(fetch(keys["grad_outputs"]), fetch(keys["grad_inputs"]), *activations)
+
     try:
         index = json.loads(metadata["index"])
-        calls = {
-            name: [CallRecord(fetch(r["grad_outputs"]), fetch(r["grad_inputs"])) for r in records]
-            for name, records in index["layers"].items()
-        }
+        calls = {name: list(map(record, records)) for name, records in index["layers"].items()}
         params = {name: grad for name, grad in fetch(index["params"]).items() if grad is not None}
     except (AttributeError, KeyError, RecursionError, TypeError, ValueError) as error:
         raise ValueError(f"{path} is damaged: its index cannot be read ({error!r})") from error

@@ -2,20 +2,22 @@
 
 import inspect
 import threading
-import warnings
 from collections import defaultdict, deque
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
 from functools import partial
-from typing import Any
-from weakref import WeakKeyDictionary
+from typing import Any, NamedTuple
+from weakref import WeakKeyDictionary, finalize
 
 import torch
 from torch import Tensor, nn
 
+from regrad.capturing.activations import copies, with_gradient
+from regrad.capturing.parameters import ParameterGradients
+from regrad.capturing.passes import after_backward
 from regrad.capturing.records import CallRecord, Capture, Gradients
 from regrad.capturing.taps import Taps
-from regrad.checkpointing import is_reentrant, position
+from regrad.checkpointing import is_non_reentrant, is_reentrant, position
 from regrad.edited_call import LOOKING_AHEAD
 from regrad.errors import Unsupported
 from regrad.layers import Layers, label, select_layers
@@ -23,71 +25,86 @@ from regrad.nested import tensors_by_path
 
 
 @contextmanager
-def capture(model: nn.Module, layers: Layers = None) -> Iterator[Capture]:
-    """Record the gradients of `layers` in the forward and backward passes inside the block.
+def capture(
+    model: nn.Module, layers: Layers = None, *, activations: bool = False
+) -> Iterator[Capture]:
+    """Record the gradients of the calls of `layers` inside the block.
 
-    `layers` is as in `regrad.apply`. No gradient changes, and nothing stays on the model.
+    `layers` is as in `regrad.apply`. With `activations`, each record also has the call's input
+    and output, and a layer behind frozen ones gets its gradients too. No parameter's gradient
+    changes, and nothing stays on the model.
     """
-    chosen = select_layers(model, layers)
-    with ExitStack() as undo:
-        undo.enter_context(_EAGER)
-        recorder = _Recorder(chosen, undo)
+    if not isinstance(activations, bool):
+        raise TypeError(f"activations must be True or False, not {activations!r}")
+    recorder = _Recorder(select_layers(model, layers), activations)
+    try:
+        recorder.watch()
         yield recorder.capture
-    if recorder.expects_gradient and not recorder.got_gradient:
-        warnings.warn(
-            "capture got no gradient: run both the forward and the backward pass inside its block",
-            RuntimeWarning,
-            stacklevel=3,
-        )
+    finally:
+        recorder.close()
 
 
 class _Recorder:
-    def __init__(self, layers: dict[str, nn.Module], undo: ExitStack) -> None:
+    def __init__(self, layers: dict[str, nn.Module], activations: bool) -> None:
         self.capture = Capture({name: [] for name in layers}, {})
-        self.expects_gradient = self.got_gradient = False
-        self._undo = undo
-        self._open: dict[tuple[int, str], list[tuple[list[str], Taps]]] = defaultdict(list)
+        self._layers, self._activations = layers, activations
+        self._parameters = ParameterGradients(self.capture, layers)
+        self._on_model, self._on_graph = ExitStack(), ExitStack()
+        self._watching = self._got_gradient = self._waits = False
+        self._open: dict[tuple[int, str], list[_OpenCall]] = defaultdict(list)
         # For each reentrant checkpoint, the records of its first pass, which has no gradients.
         self._awaited: WeakKeyDictionary[Any, dict[str, deque[CallRecord]]] = WeakKeyDictionary()
         self._provisional: list[tuple[Gradients, str, Tensor | None]] = []
-        self._parameters: dict[Tensor, str] = {}
-        undo.callback(self.capture._copy_params)
-        for name, layer in layers.items():
-            self._watch(name, layer)
 
-    def _watch(self, name: str, layer: nn.Module) -> None:
-        before = _Hook(partial(self._before, name, _argument_names(layer)))
-        after = _Hook(partial(self._after, name))
-        self._undo.enter_context(layer.register_forward_pre_hook(before, with_kwargs=True))
-        self._undo.enter_context(layer.register_forward_hook(after, prepend=True))
-        for path, parameter in layer.named_parameters(name):
-            if nn.parameter.is_lazy(parameter):
-                raise Unsupported(f"{path!r} has no shape yet. Run the model once before capture")
-            if parameter.requires_grad and parameter not in self._parameters:
-                self._parameters[parameter] = path
-                hook = parameter.register_post_accumulate_grad_hook(self._accumulated)
-                self._undo.enter_context(hook)
+    def watch(self) -> None:
+        self._watching = True
+        enter = self._on_model.enter_context
+        enter(_EAGER)
+        for name, layer in self._layers.items():
+            before = _Hook(partial(self._before, name, _argument_names(layer)))
+            after = _Hook(partial(self._after, name))
+            enter(layer.register_forward_pre_hook(before, with_kwargs=True))
+            enter(layer.register_forward_hook(after, prepend=True))
+        for handle in self._parameters.watch():
+            enter(handle)
 
-    def _accumulated(self, parameter: Tensor) -> None:
-        if parameter not in self._parameters:  # pruning hands a parameter's hooks on
-            raise Unsupported("a parameter was replaced inside capture; prune outside its block")
-        uncopied = self.capture._uncopied
-        if not uncopied:  # all of them: another process may give one a gradient that had none here
-            uncopied.update({path: (p, None) for p, path in self._parameters.items()})
-        uncopied[self._parameters[parameter]] = parameter, parameter.grad
+    def close(self) -> None:
+        """If the block had no backward pass, the hooks on its graph wait for a later one."""
+        self._unwatch()
+        self._open.clear()
+        self._waits = not self._got_gradient
+        if not self._waits:
+            self._on_graph.close()
 
-    def _before(self, name: str, names: list[str], _: nn.Module, args: Any, kwargs: Any) -> None:
+    def _unwatch(self) -> None:
+        self._watching = False
+        self._on_model.close()
+
+    def _resume(self, *_: object) -> None:
+        """Watch the model for the length of a backward pass that comes after the block."""
+        if self._waits and not self._watching and torch._C._current_graph_task_id() != -1:
+            self.watch()
+            callback = partial(self._unwatch)
+            finalize(callback, self._unwatch)  # a pass that fails drops its callbacks
+            after_backward(callback)
+
+    def _before(self, name: str, names: list[str], _: nn.Module, args: Any, kwargs: Any) -> Any:
         if torch._C._are_functorch_transforms_active():
             raise Unsupported(f"layer {label(name)!r}: capture does not work under torch.func")
-        given = {names[i] if i < len(names) else f"args.{i}": arg for i, arg in enumerate(args)}
-        given |= {key: kwargs[key] for key in names if key in kwargs} | kwargs
-        inputs = {path: x for key, arg in given.items() for path, x in tensors_by_path(arg, key)}
-        taps = Taps(inputs if torch.is_grad_enabled() else {})
-        self._open[threading.get_ident(), name].append((list(inputs), taps))
+        tracked, inputs = torch.is_grad_enabled(), _inputs(names, args, kwargs)
+        if self._activations and tracked:
+            args, kwargs = with_gradient((args, kwargs), inputs)
+            inputs = _inputs(names, args, kwargs)
+        kept = copies(inputs) if self._activations else {}
+        call = _OpenCall(list(inputs), kept, Taps(inputs if tracked else {}))
+        self._open[threading.get_ident(), name].append(call)
+        return args, kwargs
 
     def _after(self, name: str, _: nn.Module, __: Any, output: Any) -> Any:
-        paths, taps = self._open[threading.get_ident(), name].pop()
+        paths, inputs, taps = self._open[threading.get_ident(), name].pop()
         tracked = torch.is_grad_enabled()
+        if self._activations and tracked:
+            output = with_gradient(output, dict(tensors_by_path(output, "output")))
         output = taps.own_outputs(output) if tracked else output
         outputs = dict(tensors_by_path(output, "output"))
         if tracked and (not outputs or any(map(taps.passes_through, outputs.values()))):
@@ -95,12 +112,12 @@ class _Recorder:
                 f"layer {label(name)!r} returns a {type(output).__name__}, in which capture cannot "
                 "reach the tensors. Leave it out of layers=, or return a tuple or a dict"
             )
-        record = self._record(name, CallRecord(dict.fromkeys(outputs), dict.fromkeys(paths)))
-        if record and tracked:
-            self.expects_gradient |= any(y.requires_grad for y in outputs.values())
+        kept = copies(outputs) if self._activations else {}
+        new = CallRecord(dict.fromkeys(outputs), dict.fromkeys(paths), kept, inputs)
+        if (record := self._record(name, new)) and tracked:
             sinks = (partial(self._add, name, g) for g in (record.grad_outputs, record.grad_inputs))
             for handle in taps.attach(outputs, *sinks):
-                self._undo.enter_context(handle)
+                self._on_graph.enter_context(handle)
         return output
 
     def _record(self, name: str, new: CallRecord) -> CallRecord | None:
@@ -117,9 +134,18 @@ class _Recorder:
         else:
             return None  # its forward pass came before the block
         for region in regions:
-            if is_reentrant(region):
+            if is_non_reentrant(region) and region not in self._awaited:
+                self._awaited[region] = {}
+                region.recompute_fn = partial(self._recompute, region.recompute_fn)
+            elif is_reentrant(region):
+                if region not in self._awaited:
+                    self._on_graph.enter_context(region.register_prehook(self._resume))
                 self._awaited.setdefault(region, defaultdict(deque))[name].append(record)
         return record
+
+    def _recompute(self, function: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+        self._resume()  # the repeat must build the same graph, which the hooks have a part in
+        return function(*args, **kwargs)
 
     @torch._disable_dynamo
     def _add(self, name: str, gradients: Gradients, path: str, grad: Tensor) -> None:
@@ -127,7 +153,8 @@ class _Recorder:
             return
         if torch._C._functorch.is_legacy_batchedtensor(grad):
             raise Unsupported(f"layer {label(name)!r}: capture does not take batched gradients")
-        self.got_gradient = True
+        self._got_gradient = True
+        self._resume()
         # A pass with create_graph=True computes a term of a later loss, whose pass replaces it.
         if torch.is_grad_enabled():
             self._provisional.append((gradients, path, gradients.get(path)))
@@ -137,6 +164,18 @@ class _Recorder:
                 owner[key] = before
         earlier = gradients.get(path)
         gradients[path] = grad.detach().clone() if earlier is None else earlier + grad.detach()
+
+
+class _OpenCall(NamedTuple):
+    paths: list[str]
+    inputs: dict[str, Tensor]
+    taps: Taps
+
+
+def _inputs(names: list[str], args: Any, kwargs: dict[str, Any]) -> dict[str, Tensor]:
+    given = {names[i] if i < len(names) else f"args.{i}": arg for i, arg in enumerate(args)}
+    given |= {key: kwargs[key] for key in names if key in kwargs} | kwargs
+    return {path: x for key, arg in given.items() for path, x in tensors_by_path(arg, key)}
 
 
 def _argument_names(layer: nn.Module) -> list[str]:

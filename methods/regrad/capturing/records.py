@@ -1,13 +1,13 @@
 """What a capture holds, and what can be done with it."""
 
 from collections.abc import Iterator, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from os import PathLike
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
-import torch
 from torch import Tensor, nn
 
+from regrad.capturing.assigning import Snapshot, assign
 from regrad.errors import near
 
 if TYPE_CHECKING:
@@ -21,11 +21,24 @@ Gradients = dict[str, Tensor | None]
 class CallRecord:
     """The gradients of one call of a layer, for each tensor that it returned and took.
 
-    A gradient is None if the tensor needs none, or if none reached it.
+    A gradient is None if the tensor needs none, or if none reached it. The tensors themselves are
+    kept with `activations=True`.
     """
 
     grad_outputs: Gradients
     grad_inputs: Gradients
+    outputs: dict[str, Tensor] = field(default_factory=dict)
+    inputs: dict[str, Tensor] = field(default_factory=dict)
+
+    @property
+    def output(self) -> Tensor | None:
+        """A copy of the first tensor that the call returned."""
+        return next(iter(self.outputs.values()), None)
+
+    @property
+    def input(self) -> Tensor | None:
+        """A copy of the call's first tensor argument, as it was before the call."""
+        return next(iter(self.inputs.values()), None)
 
     @property
     def grad_output(self) -> Tensor | None:
@@ -49,8 +62,11 @@ class Capture(Mapping[str, list[CallRecord]]):
 
     def __init__(self, calls: dict[str, list[CallRecord]], params: dict[str, Tensor]) -> None:
         self._calls, self._params = calls, _Params(params)
-        # While the block is open: each parameter, and its gradient after the last backward pass.
-        self._uncopied: dict[str, tuple[Tensor, Tensor | None]] = {}
+        self._snapshots: dict[str, Snapshot] = {}
+        self._uncopied: dict[str, Tensor] = {}  # snapshots that `params` has no copy of yet
+
+    def __getstate__(self) -> dict[str, Any]:
+        return vars(Capture(self._calls, self.params))
 
     def __getitem__(self, name: str) -> list[CallRecord]:
         if name not in self._calls:
@@ -69,29 +85,17 @@ class Capture(Mapping[str, list[CallRecord]]):
 
     @property
     def params(self) -> dict[str, Tensor]:
-        """A copy of each parameter's `.grad`, to read or change."""
-        self._copy_params()
+        """A copy of each parameter's `.grad` as backward left it, to read or change."""
+        self._params.update({name: grad.clone() for name, grad in self._uncopied.items()})
+        self._uncopied.clear()
         return self._params
 
     def assign(self, model: nn.Module) -> None:
-        """Write copies of `params` to the model's `.grad`: all of them or, after an error, none."""
-        named = dict(model.named_parameters(remove_duplicate=False))
-        names: dict[Tensor, str] = {}
-        for name, grad in self.params.items():
-            if name not in named:
-                raise ValueError(f"the model has no parameter {name!r}. {near(str(name), named)}")
-            if (first := names.setdefault(named[name], name)) != name:
-                raise ValueError(f"{first!r} and {name!r} are one parameter; keep one of them")
-            _check_fit(name, grad, named[name])
-        # Fused optimizers need a gradient to have its parameter's memory layout.
-        copies = {
-            parameter: grad.detach().clone()
-            if (grad := self._params[name]).is_sparse
-            else torch.empty_like(parameter).copy_(grad.detach())
-            for parameter, name in names.items()
-        }
-        for parameter, copy in copies.items():
-            parameter.grad = copy
+        """Write copies of `params` to the model's `.grad`: all of them or, after an error, none.
+
+        A gradient that was unscaled or clipped since stays, and an edit of it is an error.
+        """
+        assign(model, self.params, self._snapshots)
 
     def save(self, path: str | PathLike[str]) -> None:
         """Write a safetensors file, which `regrad.load_capture` reads."""
@@ -111,24 +115,7 @@ class Capture(Mapping[str, list[CallRecord]]):
 
         return plot(self)
 
-    def _copy_params(self) -> None:
-        # Not sooner, because DistributedDataParallel averages at the very end of backward.
-        for name, (parameter, last) in self._uncopied.items():
-            grad = last if parameter.grad is None else parameter.grad
-            if grad is not None:
-                self._params[name] = grad.detach().clone()
-        self._uncopied.clear()
-
-
-def _check_fit(name: str, grad: object, parameter: Tensor) -> None:
-    if not isinstance(grad, Tensor):
-        raise TypeError(f"the gradient for {name!r} is a {type(grad).__name__}; expected a tensor")
-    if not parameter.requires_grad:
-        raise ValueError(f"{name!r} is frozen in this model; delete it from params to skip it")
-    for what, found, expected in (
-        ("shape", list(grad.shape), list(parameter.shape)),
-        ("dtype", grad.dtype, parameter.dtype),
-        ("device", grad.device, parameter.device),
-    ):
-        if found != expected:
-            raise ValueError(f"the gradient for {name!r} has {what} {found}; expected {expected}")
+    def _store(self, name: str, snapshot: Snapshot) -> None:
+        self._snapshots[name] = snapshot
+        self._uncopied.pop(name, None)  # the order is that of the latest stores
+        self._uncopied[name] = snapshot.value

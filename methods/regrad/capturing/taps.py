@@ -68,8 +68,9 @@ class Taps:
         """The output, with a view in place of each tensor that was only passed through."""
         if not any(self.passes_through(y) for _, y in tensors_by_path(output, "")):
             return output
+        # `view_as` would change the stride of a dimension of size 1, which batch norm misreads.
         return tree_map_only(
-            Tensor, lambda y: y.view_as(y) if self.passes_through(y) else y, output
+            Tensor, lambda y: torch.ops.aten.alias(y) if self.passes_through(y) else y, output
         )
 
     def attach(

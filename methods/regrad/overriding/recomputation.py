@@ -4,7 +4,7 @@ from collections.abc import Callable
 from contextlib import AbstractContextManager
 from dataclasses import dataclass
 from typing import Any, TypeAlias
-from weakref import ref
+from weakref import WeakSet, ref
 
 from torch import Tensor
 from torch.autograd import Function
@@ -14,12 +14,16 @@ from regrad.nested import tensors_in
 
 Scope: TypeAlias = Callable[[], AbstractContextManager[Any]]
 
+_FOLLOWED: WeakSet[Any] = WeakSet()
+
 
 def follow(region: Any, scope: Scope) -> None:
+    if region in _FOLLOWED:
+        return
+    _FOLLOWED.add(region)
     if is_non_reentrant(region):
-        if not isinstance(region.recompute_fn, _InScope):
-            region.recompute_fn = _InScope(scope, region.recompute_fn)
-    elif not isinstance(region._forward_cls, _FollowedFunction):
+        region.recompute_fn = _InScope(scope, region.recompute_fn)
+    else:
         region._forward_cls = _FollowedFunction(region._forward_cls, scope)
 
 

@@ -264,14 +264,38 @@ def test_a_call_without_gradients_has_an_empty_record(off):
     assert [(r.grad_output, r.grad_input) for r in c[""]] == [(None, None)]
 
 
-def test_backward_after_the_block_warns_and_records_nothing():
-    layer = nn.Linear(2, 2)
-    with pytest.warns(RuntimeWarning, match="inside its block"), regrad.capture(layer) as c:
-        loss = layer(torch.ones(1, 2)).sum()
+def test_a_capture_that_has_its_gradients_ignores_later_passes():
+    layer = nn.Linear(2, 1)
+    with regrad.capture(layer) as c:
+        (loss := layer(torch.ones(2))).backward(retain_graph=True)
     loss.backward()
-    assert c[""][0].grad_output is None
+    assert c[""][0].grad_output.item() == c.params["bias"].item() == 1
+
+
+def test_a_later_pass_that_fails_leaves_nothing_behind():
+    layer, x = nn.Linear(2, 1), torch.ones(2, requires_grad=True)
+    x.register_hook(lambda _: 1 / 0)
+    with regrad.capture(layer) as c:
+        loss = layer(x)
     with pytest.raises(KeyError, match="No backward"):
         c.params["weight"]
+    with pytest.raises(ZeroDivisionError):
+        loss.backward()
+    assert hooks_on(layer) == 0
+
+
+@pytest.mark.parametrize("activations", [False, True])
+@pytest.mark.parametrize("needs_grad", [False, True])
+def test_one_channels_last_image_keeps_its_strides(activations, needs_grad):
+    model = nn.Sequential(nn.Identity(), nn.BatchNorm2d(4))
+    x = torch.randn(1, 5, 5, 4).permute(0, 3, 1, 2).requires_grad_(needs_grad)
+    grad, strides = torch.randn(1, 4, 5, 5), []
+    wanted = torch.autograd.grad(model(x.contiguous()), model[1].weight, grad)[0]
+    model[1].register_forward_pre_hook(lambda _, args: strides.append(args[0].stride()))
+    with regrad.capture(model, leaves, activations=activations) as c:
+        model(x).backward(grad)
+    assert strides == [x.stride()]
+    assert_close(c.params["1.weight"], wanted)
 
 
 def test_memory_is_flat_over_many_steps():

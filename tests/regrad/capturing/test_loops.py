@@ -52,6 +52,25 @@ def test_checkpointing_keeps_the_records_and_their_order(inner, outer, passes):
     assert_close(found, captured(model, x, run, passes), atol=1e-12, rtol=1e-4)
 
 
+@pytest.mark.parametrize("activations", [False, True])
+@pytest.mark.parametrize("reentrant", [True, False, None])
+def test_a_backward_pass_after_the_block_fills_the_capture(reentrant, activations):
+    model, x = network()
+    with regrad.capture(model, activations=activations) as wanted:
+        torch.manual_seed(1)
+        model(x).sin().sum().backward()
+    model.zero_grad()
+    with regrad.capture(model, activations=activations) as c:
+        torch.manual_seed(1)
+        y = model(x) if reentrant is None else checkpoint(model, x, use_reentrant=reentrant)
+    y.sin().sum().backward()
+    model(x).sum().backward()
+    for name in wanted:
+        assert_close([vars(r) for r in c[name]], [vars(r) for r in wanted[name]])
+    assert_close(c.params, wanted.params)
+    assert not model[0]._forward_hooks
+
+
 def test_autocast_records_each_gradient_in_its_tensors_dtype():
     layer, x = nn.Linear(4, 4, bias=False), torch.randn(3, 4, requires_grad=True)
     with regrad.capture(layer) as c:
@@ -148,14 +167,6 @@ def test_batched_gradients_and_torch_func_are_refused():
         torch.func.jacrev(layer)(x)
 
 
-def test_params_survive_a_step_and_zero_grad_inside_the_block():
-    layer = nn.Linear(1, 1)
-    with regrad.capture(layer) as c:
-        layer(torch.ones(1)).backward()
-        layer.zero_grad()
-    assert c.params["bias"].item() == 1
-
-
 def train_one_rank(rank, folder):
     torch.distributed.init_process_group("gloo", f"file://{folder}/store", rank=rank, world_size=2)
     torch.manual_seed(0)
@@ -163,9 +174,11 @@ def train_one_rank(rank, folder):
     batches, twin = torch.randn(2, 3, 4), copy.deepcopy(model)
     parallel = nn.parallel.DistributedDataParallel(model, gradient_as_bucket_view=True)
     optimizers = [torch.optim.SGD(m.parameters(), lr=0.1) for m in (model, twin)]
-    for _ in range(2):
+    for step in range(2):
         with regrad.capture(model) as c, regrad.override({torch.round: "identity"}):
             parallel(batches[rank]).round().square().sum().backward()
+            if step:
+                model.zero_grad(set_to_none=False)
         c.params["0.weight"] *= 2
         c.assign(model)
 
@@ -177,6 +190,13 @@ def train_one_rank(rank, folder):
         for optimizer in optimizers:
             optimizer.step()
             optimizer.zero_grad()
+    # The captured layer's gradients come from an inner pass, and the outer one averages them.
+    twin.zero_grad()
+    model.forward = lambda x: checkpoint(model[1], model[0](x), use_reentrant=True)
+    with regrad.capture(model, "1") as c:
+        parallel(batches[rank]).sum().backward()
+    (twin(batches).sum() / 2).backward()
+    assert_close(c.params["1.weight"], twin[1].weight.grad)
     torch.save(model.state_dict(), Path(folder, f"{rank}.pt"))
     torch.distributed.destroy_process_group()
 
