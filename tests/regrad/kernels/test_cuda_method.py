@@ -178,6 +178,7 @@ def test_a_layer_on_the_cpu_is_refused(monkeypatch):
 def test_a_gpu_needs_triton_and_tensor_cores(monkeypatch, installed, capability, reason):
     monkeypatch.delenv("TRITON_INTERPRET", raising=False)
     monkeypatch.setattr(cuda, "find_spec", lambda _: installed)
+    monkeypatch.setattr(cuda, "_missing_build_tool", lambda: None)
     monkeypatch.setattr(torch.cuda, "get_device_capability", lambda _: capability)
     refusal = cuda.refusal(torch.device("cuda"), torch.bfloat16)
     assert reason in refusal if reason else refusal is None

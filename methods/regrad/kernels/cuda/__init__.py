@@ -1,7 +1,11 @@
 """The Triton kernels for NVIDIA GPUs. `ops` has their entry points; importing it imports Triton."""
 
 import os
+import shutil
+import sysconfig
+from functools import cache
 from importlib.util import find_spec
+from pathlib import Path
 
 import torch
 
@@ -23,6 +27,19 @@ def refusal(device: torch.device, dtype: torch.dtype) -> str | None:
         return _refusal_of_interpreter(dtype)
     if torch.version.hip or torch.cuda.get_device_capability(device) < _OLDEST:
         return "the kernels need an NVIDIA GPU of compute capability 8.0 or later"
+    return _missing_build_tool()
+
+
+@cache
+def _missing_build_tool() -> str | None:
+    """Triton builds a Python extension before its first launch, and looks for the tools so."""
+    compilers = [os.environ["CC"]] if "CC" in os.environ else ["gcc", "clang"]
+    if not any(map(shutil.which, compilers)):
+        return f"Triton needs a C compiler: install {' or '.join(compilers)}, or set CC"
+    scheme = sysconfig.get_default_scheme().replace("posix_local", "posix_prefix")  # Debian's
+    header = Path(sysconfig.get_path("include", scheme), "Python.h")
+    if not header.exists():
+        return f"Triton needs Python's headers, and there is no {header}; install python3-dev"
     return None
 
 

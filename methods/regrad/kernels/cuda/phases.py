@@ -12,7 +12,9 @@ import triton.language as tl
 def _first_tap(phase: tl.tensor, AXIS: tl.constexpr) -> tl.tensor:
     """`AXIS.taps` if the phase has none."""
     first = tl.full((), AXIS.taps, tl.int32)
-    for tap in tl.static_range(min(AXIS.period, AXIS.taps)):
+    # Not `min`, whose result is no constant in Triton 3.5.
+    TAPS: tl.constexpr = AXIS.period if AXIS.period < AXIS.taps else AXIS.taps
+    for tap in tl.static_range(TAPS):
         meets = (phase + AXIS.padding - tap * AXIS.dilation) % AXIS.stride == 0
         first = tl.where(meets, tap, first)
     return first
