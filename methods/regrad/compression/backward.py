@@ -92,10 +92,11 @@ def _batch_norm(
 
 def _convolution(op: Any, grad: Tensor, x: Packed, weight: Tensor, *rest: Any) -> Any:
     """The stock op on a few examples at a time, where the weight is too small to mind that."""
-    large = len(x.parts) >= _MANY and x.rows * x.shape[1:].numel() >= _MANY * weight.numel()
-    if not large or x.dtype != working_dtype(
-        x.dtype
-    ):  # half precision would round each slice's sum
+    # The op's scratch memory grows with dL/dy too, which in a stem is many times x.
+    fewest = 2 if grad.numel() > _MANY * x.shape.numel() else _MANY
+    large = len(x.parts) >= fewest and x.rows * x.shape[1:].numel() >= _MANY * weight.numel()
+    # Half precision would round each slice's sum.
+    if not large or x.dtype != working_dtype(x.dtype):
         return None
     needs = rest[-1]
     input_grad, buffer = x.empty() if needs[0] else None, x.empty(x.rows)

@@ -3,6 +3,7 @@
 import math
 from abc import ABC, abstractmethod
 from dataclasses import dataclass
+from typing import ClassVar
 
 import torch
 from torch import Tensor
@@ -85,6 +86,41 @@ class Standardized(Codec):
 
 
 @dataclass(frozen=True)
+class Logits(Codec):
+    """A probability as its logit in 8 bits, and one bit for whether it is exactly 0 or 1.
+
+    A loss divides by the exact p or 1 - p, and backward multiplies by the stored one. On this scale
+    both keep a small relative error, where even levels would turn a p of 1e-9 into a whole step.
+    """
+
+    signed: bool  # between -1 and 1, as from tanh
+    inner: ClassVar[Quantized] = Quantized(8)
+
+    def logits(self, values: Tensor) -> Tensor:
+        return values.atanh() if self.signed else values.logit()
+
+    def values(self, logits: Tensor) -> Tensor:
+        """In place."""
+        return logits.tanh_() if self.signed else logits.sigmoid_()
+
+    @staticmethod
+    def finite(logits: Tensor) -> Tensor:
+        """Of an infinite one only the sign is stored, which a step, always below 1, cannot flip."""
+        return logits.nan_to_num(math.nan, 1.0, -1.0)
+
+    def encode(self, values: Tensor, kernels: Kernels, seed: int) -> Parts:
+        logits = self.logits(flat(values))
+        is_finite = kernels.mark(logits, -math.inf, math.inf)
+        return *self.inner.encode(self.finite(logits), kernels, seed), is_finite
+
+    def decode(self, parts: Parts, kernels: Kernels, out: Tensor) -> None:
+        with filling(out) as logits:
+            self.inner.decode(parts, kernels, logits)
+            kernels.select(parts[2], is_finite := torch.ones_like(logits), is_finite)
+            self.values(logits.div_(is_finite))
+
+
+@dataclass(frozen=True)
 class Bitmap(Codec):
     """One bit for whether a value lies between the bounds. It decodes to `inside` or `outside`."""
 
@@ -92,9 +128,13 @@ class Bitmap(Codec):
     high: float = math.nan  # no bound, not even for inf
     inside: float = 1.0
     outside: float = 0.0
+    nan_inside: bool = True
 
     def encode(self, values: Tensor, kernels: Kernels, seed: int) -> Parts:
-        return (kernels.mark(flat(values), self.low, self.high),)
+        values = flat(values)
+        if not self.nan_inside:
+            values = values.nan_to_num(-math.inf, math.inf, -math.inf)
+        return (kernels.mark(values, self.low, self.high),)
 
     def decode(self, parts: Parts, kernels: Kernels, out: Tensor) -> None:
         with filling(out) as values:

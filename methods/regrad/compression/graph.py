@@ -1,5 +1,7 @@
 """Reading autograd's graph: its new nodes, what they saved, and where their inputs come from."""
 
+from collections.abc import Callable
+from itertools import islice
 from typing import Any
 
 import torch
@@ -16,11 +18,15 @@ _LOOKUPS = ("EmbeddingBackward0", "EmbeddingBagBackward0")
 _MAPS = (
     "ConvolutionBackward0",
     "AddmmBackward0",
+    "LinearBackward0",
     "MmBackward0",
     "BmmBackward0",
     "_ReplacedBackward",
 )
-_LONGEST_PARAMETRISATION = 32  # nodes
+_LONGEST_PARAMETRISATION = _LONGEST_HEAD = 32  # nodes
+# The start of a node's name. The first nears a bound without reaching it; the second mixes values.
+_SATURATING = ("Sigmoid", "Softmax", "SafeSoftmax", "Tanh", "ExpBackward", "Softplus", "Elu")
+_MIXING = ("Convolution", "Addmm", "Mm", "_Replaced", "NativeBatch", "NativeLayer", "NativeGroup")
 
 
 class Found(Exception):
@@ -55,12 +61,14 @@ def saved_by(node: Node, slot: str) -> Saved | None:
     return None
 
 
-def new_nodes(ends: list[Node], first: int, seen: set[int]) -> list[Node]:
+def new_nodes(
+    ends: list[Node], first: int, seen: set[int], stop: Callable[[Node], bool] = lambda _: False
+) -> list[Node]:
     """The nodes behind `ends` from number `first` on, oldest first. Adds them to `seen`."""
     found, stack = [], list(ends)
     while stack:
         node = stack.pop()
-        if node is None or not node.next_functions:
+        if node is None or not node.next_functions or stop(node):
             continue
         if (number := node._sequence_nr()) >= first and number not in seen:
             seen.add(number)
@@ -85,4 +93,16 @@ def makes_weight(node: Node) -> bool:
         if node.name() in _LOOKUPS or (node.name() in _MAPS and None in inputs):
             return False
         stack.extend(filter(None, inputs))
+    return False
+
+
+def may_be_probability(node: Node) -> bool:
+    """Whether its output comes from a sigmoid or its like, with no layer in between."""
+    nodes = [node]
+    for node in islice(nodes, _LONGEST_HEAD):
+        if node is None or node.name().startswith(_MIXING):
+            continue
+        if unwrapped(node).name().startswith(_SATURATING):
+            return True
+        nodes.extend(before for before, _ in node.next_functions)
     return False

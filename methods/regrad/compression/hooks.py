@@ -1,11 +1,16 @@
 """What saved-tensor hooks must see to themselves."""
 
 import sys
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from functools import partial
 from typing import Any
 
 import torch
 from torch import Tensor
+from torch.autograd.graph import saved_tensors_hooks
+
+from regrad.dispatch_modes import outside_dispatch_modes
 
 
 def outer_hooks() -> Any:
@@ -16,6 +21,25 @@ def outer_hooks() -> Any:
 def uncompiled(function: Callable[..., Any]) -> Callable[..., Any]:
     """The compiler may skip a frame, yet trace what that calls. Importing it takes seconds."""
     return torch.compiler.disable(function) if "torch._dynamo" in sys.modules else function
+
+
+@contextmanager
+def own_hooks(pack: Callable[[Tensor], Any], unpack: Callable[[Any], Tensor]) -> Iterator[None]:
+    """Marked as checkpointing marks its own, so that its selective cache passes them by."""
+    marked = partial(uncompiled(pack))
+    vars(marked).update(_checkpoint_internal=True, _user_hooks=outer_hooks())
+    try:
+        with saved_tensors_hooks(marked, unpack):
+            yield
+    finally:
+        del vars(marked)["_user_hooks"]  # the graph holds `marked`
+
+
+@contextmanager
+def own_ops() -> Iterator[None]:
+    """A block whose ops neither a tensor's subclass nor a selective checkpoint sees."""
+    with outside_dispatch_modes(), torch._C.DisableTorchFunctionSubclass():
+        yield
 
 
 def check_version(layer: str, tensor: Tensor, saved_at: int) -> None:

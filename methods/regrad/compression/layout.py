@@ -8,9 +8,19 @@ from torch import Tensor
 
 
 def memory_order(tensor: Tensor) -> tuple[int, ...]:
-    """The dimensions, from the outermost to the innermost."""
-    strides = tensor.stride()
-    return tuple(sorted(range(len(strides)), key=lambda dim: -strides[dim]))
+    """The dimensions, from the outermost to the innermost.
+
+    One of size 1 could stand anywhere. It goes where torch's own layouts have it, since ops tell
+    the layout by all strides, and batch norm misreads a tensor that is nearly channels-last.
+    """
+    shape, strides, dims = tensor.shape, tensor.stride(), range(tensor.dim())
+    order = sorted(dims, key=lambda dim: (-strides[dim], shape[dim] == 1))
+    real = [dim for dim in order if shape[dim] != 1]
+    if len(dims) in (4, 5) and real != sorted(real):
+        channels_last = (0, *dims[2:], 1)
+        if real == [dim for dim in channels_last if shape[dim] != 1]:
+            return channels_last
+    return tuple(order)
 
 
 def has_no_gaps(tensor: Tensor) -> bool:

@@ -2,8 +2,10 @@
 
 An op that is not listed keeps its tensors whole. That covers the losses, and every op whose
 gradient a small error would ruin: one that divides by what it saved, or tests it for equality.
+Fused attention is one: it subtracts a sum over its output from terms that it computes anew.
 """
 
+import ctypes
 import math
 from collections.abc import Callable, Iterator, Sequence
 from functools import partial
@@ -12,8 +14,8 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from regrad.compression.codecs import Bitmap, Blank, Codec, Offsets, Standardized
-from regrad.compression.graph import Node, makes_weight, saved_by
+from regrad.compression.codecs import Bitmap, Blank, Codec, Logits, Offsets, Standardized
+from regrad.compression.graph import Node, makes_weight, may_be_probability, saved_by
 from regrad.compression.layout import memory_order, working_dtype
 from regrad.compression.saved import Saved
 
@@ -23,7 +25,9 @@ class Form(NamedTuple):
     lossless: Codec | None = None  # None: the rule's codec, if it has one
     of_layer: bool = False  # saved by a layer, and so by no loss
     in_slices: bool = False
-    around: Callable[[Codec], Codec] | None = None  # wraps the rule's codec
+    around: Callable[[Codec], Codec] | None = None  # wraps the rule's codec, or replaces it
+    fragile: bool = False  # a loss may divide by the op's result, so whole unless a layer follows
+    mend: Callable[[Tensor], Tensor] | None = None  # of the decoded tensor
 
 
 Plan = Callable[[Node], Iterator[Form]]
@@ -52,18 +56,22 @@ def _convolution(node: Node) -> Iterator[Form]:
 
 def _product(node: Node, slots: tuple[str, str]) -> Iterator[Form]:
     """An operand that needs no gradient may be a frozen weight's copy, unless it meets a weight."""
-    weights = [makes_weight(before) for before, _ in node.next_functions[-2:]]
-    for slot, is_weight, meets_weight in zip(slots, weights, reversed(weights), strict=True):
+    makers = [before for before, _ in node.next_functions[-2:]]
+    weights = [makes_weight(maker) for maker in makers]
+    for slot, maker, is_weight, meets_weight in zip(
+        slots, makers, weights, reversed(weights), strict=True
+    ):
         saved = saved_by(node, slot)
         if saved and not is_weight and (saved.needs_grad or meets_weight):
-            yield Form(saved, of_layer=meets_weight)
+            fragile = not meets_weight and may_be_probability(maker)
+            yield Form(saved, of_layer=meets_weight, fragile=fragile)
 
 
 def _multiplication(node: Node) -> Iterator[Form]:
     for edge, slot in enumerate(("self", "other")):
         saved = _input(node, slot, edge)
         if saved and saved.needs_grad:
-            yield Form(saved)
+            yield Form(saved, fragile=may_be_probability(node.next_functions[edge][0]))
         elif saved and saved.can_shrink and (scale := _dropout_scale(saved.whole)):
             yield Form(saved, Bitmap(inside=scale))
 
@@ -76,20 +84,56 @@ def _dropout_scale(noise: Tensor | None) -> float | None:
     return scale if scale > 0 and (noise == scale).logical_or_(noise == 0).all() else None
 
 
-def _activation(node: Node, slot: str) -> Iterator[Form]:
+def _activation(node: Node, slot: str, fragile: bool = False) -> Iterator[Form]:
     if not makes_weight(node):
-        yield Form(saved_by(node, slot))
+        yield Form(saved_by(node, slot), fragile=fragile)
+
+
+def _probability(
+    node: Node, signed: bool = False, mend: Callable[[Tensor], Tensor] | None = None
+) -> Iterator[Form]:
+    """Whatever else reads it, a loss may too. float64 has too wide a range for its logits."""
+    saved = saved_by(node, "result")
+    if saved and saved.dtype != torch.float64 and not makes_weight(node):
+        yield Form(saved, around=lambda _: Logits(signed), mend=mend)
+
+
+def _softmax(node: Node) -> Iterator[Form]:
+    """Backward cancels what a row of its gradient has in common only if the row sums to 1."""
+    dim = ctypes.c_int64(node._saved_dim).value  # torch shows a negative one as unsigned
+
+    def normalize(p: Tensor) -> Tensor:
+        total = p.sum(dim, keepdim=True, dtype=working_dtype(p.dtype))
+        return p.div_(total.masked_fill_(total == 0, 1))
+
+    return _probability(node, mend=normalize)
 
 
 def _bitmap(node: Node, slot: str, in_slices: bool = False) -> Iterator[Form]:
     yield Form(saved_by(node, slot), Bitmap(), in_slices=in_slices)
 
 
+def _leaky_relu(node: Node, slot: str) -> Iterator[Form]:
+    yield Form(saved_by(node, slot), Bitmap(nan_inside=False))
+
+
+def _hardsigmoid(node: Node) -> Iterator[Form]:
+    yield Form(saved_by(node, "self"), Bitmap(-3.0, 3.0, outside=-math.inf, nan_inside=False))
+
+
 def _hardtanh(node: Node) -> Iterator[Form]:
-    low, high = node._saved_min_val, node._saved_max_val
-    inside = (low + high) / 2 or high / 2  # Bitmap needs a value other than 0
-    if math.isfinite(inside) and low < inside:
-        yield Form(saved_by(node, "self"), Bitmap(low, high, inside, -math.inf), in_slices=True)
+    saved = saved_by(node, "self")
+    if saved is None or (x := saved.whole) is None:
+        return
+    # At a NaN, the CPU's vector loop gives 0 and its scalar loop the gradient.
+    if saved.can_shrink and x.is_cpu and x.max().isnan():
+        return
+    bounds = node._saved_min_val, node._saved_max_val
+    low, high = torch.tensor(bounds, dtype=working_dtype(x.dtype), device="cpu").tolist()
+    # Bitmap needs a value other than 0, which the dtype holds between the bounds.
+    inside = float(torch.tensor((low + high) / 2 or high / 2, dtype=x.dtype, device="cpu"))
+    if inside and low < inside < high:
+        yield Form(saved, Bitmap(low, high, inside, -math.inf), in_slices=True)
 
 
 def _norm(
@@ -167,11 +211,6 @@ def _each(names: str, plan: Plan, last: str | None = None) -> dict[str, Entry]:
     return dict.fromkeys(full, Entry(plan, last))
 
 
-_ATTENTIONS = (
-    "ScaledDotProductFlashAttentionForCpu ScaledDotProductFlashAttention "
-    "ScaledDotProductEfficientAttention ScaledDotProductCudnnAttention"
-)
-
 PLANS: dict[str, Entry] = {
     **_each("Convolution", _convolution),
     **_each("_ReplacedBackward", _layer_with_rule),
@@ -182,13 +221,16 @@ PLANS: dict[str, Entry] = {
     **_each("NativeBatchNorm CudnnBatchNorm MiopenBatchNorm", _batch_norm, "result2"),
     **_each("NativeLayerNorm", _layer_norm, "result2"),
     **_each("NativeGroupNorm", _group_norm, "result2"),
-    **_each("Gelu Silu Mish Hardswish Hardsigmoid Softplus Elu", partial(_activation, slot="self")),
-    **_each("Sigmoid Tanh EluBackward1", partial(_activation, slot="result"), "result"),
-    **_each("Softmax SafeSoftmax", partial(_activation, slot="result"), "result"),
-    **_each(_ATTENTIONS, partial(_activation, slot="output"), "output"),
+    **_each("Gelu Silu Mish Hardswish", partial(_activation, slot="self")),
+    **_each("Softplus Elu", partial(_activation, slot="self", fragile=True)),
+    **_each("EluBackward1", partial(_activation, slot="result", fragile=True), "result"),
+    **_each("Sigmoid", _probability, "result"),
+    **_each("Tanh", partial(_probability, signed=True), "result"),
+    **_each("Softmax SafeSoftmax", _softmax, "result"),
     **_each("Relu", partial(_bitmap, slot="result", in_slices=True), "result"),
-    **_each("LeakyRelu", partial(_bitmap, slot="self")),
-    **_each("LeakyReluBackward1", partial(_bitmap, slot="result"), "result"),
+    **_each("LeakyRelu", partial(_leaky_relu, slot="self")),
+    **_each("LeakyReluBackward1", partial(_leaky_relu, slot="result"), "result"),
+    **_each("Hardsigmoid", _hardsigmoid),
     **_each("Hardtanh", _hardtanh),
     **_each("NativeDropout", partial(_bitmap, slot="result1"), "result1"),
     **_each("MaxPool2DWithIndices", partial(_max_pool, dims=2), "result1"),

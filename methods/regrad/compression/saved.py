@@ -6,6 +6,7 @@ from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
+from torch._subclasses import FakeTensor
 from torch.multiprocessing.reductions import StorageWeakRef
 
 from regrad.compression.backward import Unread
@@ -27,9 +28,9 @@ class Place(NamedTuple):
 
     @staticmethod
     def of(tensor: Tensor) -> "Place | None":
-        """None for anything but a plain tensor with values."""
+        """None for anything but a strided tensor with values that torch's own ops read."""
         if (
-            type(tensor) not in (Tensor, nn.Parameter)
+            _has_own_ops(tensor)
             or tensor.layout != torch.strided
             or tensor.is_nested
             or tensor.is_meta
@@ -43,6 +44,11 @@ class Place(NamedTuple):
         return Place(storage, tensor._version, tensor.dtype, int(tensor.storage_offset()), extent)
 
 
+def _has_own_ops(tensor: Tensor) -> bool:
+    """Most subclasses only watch calls. One with `__torch_dispatch__` has a format of its own."""
+    return type(tensor).__torch_dispatch__ is not Tensor.__torch_dispatch__
+
+
 class Saved:
     """Holds the tensor whole, until it is known which op saved it and for what."""
 
@@ -50,13 +56,15 @@ class Saved:
         self.layer = layer
         self.place = Place.of(tensor)
         self.parameter = isinstance(tensor, nn.Parameter) or isinstance(tensor._base, nn.Parameter)
-        self.needs_grad = tensor.requires_grad
+        self.needs_grad, self.dtype = tensor.requires_grad, tensor.dtype
+        self.unreadable = _has_own_ops(tensor) and not isinstance(tensor, FakeTensor)
         self.whole: Tensor | None = tensor.detach()
         self.packed: Packed | None = None
         self.shrunk = self._in_slices = False
         self._view = (tensor.shape, tensor.stride()) if self.place else None
         self._version, self._watch = tensor._version, self.whole
         self._fetch: Callable[[], Tensor | Packed] | None = None
+        self._mend: Callable[[Tensor], Tensor] | None = None
 
     @property
     def can_shrink(self) -> bool:
@@ -68,9 +76,12 @@ class Saved:
         fits = tensor.nbytes <= tensor.untyped_storage().nbytes()
         return tensor._version == self._version and fits and not repeats
 
-    def store(self, packed: Packed, in_slices: bool) -> None:
+    def store(
+        self, packed: Packed, in_slices: bool, mend: Callable[[Tensor], Tensor] | None
+    ) -> None:
         """`in_slices`: the op's backward pass may be one that reads the slices in turn."""
         self.packed, self.shrunk, self._in_slices = packed, True, in_slices
+        self._mend = mend
         self._let_go()
 
     def share(self, other: Tensor) -> None:
@@ -106,7 +117,9 @@ class Saved:
     def as_saved(self, decoded: Tensor) -> Tensor:
         """Another op may have packed these values first, in another shape."""
         assert self.place and self._view
-        return decoded.as_strided(*self._view) if isinstance(self.place.extent, int) else decoded
+        if isinstance(self.place.extent, int):
+            decoded = decoded.as_strided(*self._view)
+        return self._mend(decoded) if self._mend else decoded
 
     def _let_go(self) -> None:
         if self.whole is not None and self.place:

@@ -5,7 +5,6 @@ tensor, so it keeps the tensor whole at first. Each later save reads the part of
 new behind it, and packs what those nodes hold by their plans.
 """
 
-import warnings
 from collections.abc import Callable, Mapping
 from itertools import count
 from random import Random
@@ -14,18 +13,19 @@ from weakref import WeakValueDictionary
 
 import torch
 from torch import Tensor
-from torch.autograd.graph import saved_tensors_hooks
 from torch.utils._pytree import tree_leaves
 
 from regrad.compression import graph
-from regrad.compression.codecs import Codec, Quantized
-from regrad.compression.graph import Found, Node, new_nodes, saved_by, unwrapped
-from regrad.compression.hooks import outer_hooks, uncompiled
+from regrad.compression.codecs import Codec, Logits, Quantized
+from regrad.compression.graph import Found, Node, makes_weight, new_nodes, saved_by, unwrapped
+from regrad.compression.hooks import outer_hooks, own_hooks, own_ops
 from regrad.compression.layout import memory_order
 from regrad.compression.packed import Packed
 from regrad.compression.plans import PLANS, Form
 from regrad.compression.saved import Place, Saved
-from regrad.compression.seeds import next_seeds
+from regrad.compression.seeds import Seeds
+from regrad.compression.waiting import Waiting
+from regrad.errors import Unsupported
 from regrad.kernels.packing import Kernels
 from regrad.layers import label
 
@@ -48,12 +48,14 @@ class Compressor:
     ) -> None:
         self.codec, self.kernels = codec, kernels
         self.witness: Witness | None = None
+        self.seeds = Seeds()
         self._packed: WeakValueDictionary[Place, Packed] = WeakValueDictionary()
         self._called: set[str] = set()
 
     def run(self, layer: str, forward: Callable[[], Any]) -> Any:
         # Seeds are taken under no_grad too, as in reentrant checkpointing's first pass.
-        seeds = next_seeds() if isinstance(self.codec, Quantized) else Random(0)
+        with own_ops():
+            seeds = self.seeds.for_call(layer) if isinstance(self.codec, Quantized) else Random(0)
         if not torch.is_grad_enabled():
             return forward()
         around = outer_hooks()
@@ -62,9 +64,9 @@ class Compressor:
         self._called.add(layer)
         scope = _Scope(self, layer, seeds, self._packed)
         try:
-            with saved_tensors_hooks(uncompiled(scope.pack), scope.unpack):
+            with own_hooks(scope.pack, scope.unpack):
                 output = forward()
-            with torch.no_grad():
+            with torch.no_grad(), own_ops():
                 scope.finish([leaf for leaf in tree_leaves(output) if torch.is_tensor(leaf)])
                 for saved in list(scope.saved.values()) if around else ():
                     saved.hand_to(*around)
@@ -87,20 +89,21 @@ class _Scope:
         self._seen: set[int] = set()
         self._savers: set[int] = set()  # the nodes that are safe to unpack from
         self._unfinished: list[Node] = []
-        # What may belong to a loss written by hand. It does not, once a layer follows it.
-        self._waiting: list[tuple[Node, Form]] = []
+        self._waiting = Waiting(self._first)
         self._reading = False
 
     def pack(self, tensor: Tensor) -> Saved:
-        if not graph.SHOWS_PACKED:
-            self._savers.add(graph.saver_of(tensor))
-        self.saved[next(self._numbers)] = saved = Saved(self._layer, tensor)
-        self._read([tensor.grad_fn])
+        with own_ops():
+            if not graph.SHOWS_PACKED:
+                self._savers.add(graph.saver_of(tensor))
+            self.saved[next(self._numbers)] = saved = Saved(self._layer, tensor)
+            self._read([tensor.grad_fn])
         return saved
 
     def unpack(self, saved: Saved) -> Tensor:
         if self._reading:
             raise Found(saved)
+        self._owner.seeds.move_on()
         return self._owner.witness.unpack(saved) if self._owner.witness else saved.unpack()
 
     def finish(self, outputs: list[Tensor]) -> None:
@@ -108,8 +111,11 @@ class _Scope:
         if not any(output.dim() == 0 and output.requires_grad for output in outputs):
             # The loss reads the outputs, and may divide by what a last softmax saved.
             returned = {place.storage for place in map(Place.of, outputs) if place}
-            for node, form in self._waiting:
-                if form.saved and form.saved.place and form.saved.place.storage not in returned:
+            for node, form in self._waiting.rest():
+                place = form.saved.place if form.saved else None
+                if place and place.storage in returned:
+                    continue
+                if not form.fragile or (place and self._has_logits(place)):
                     self._store(node, form)
 
         saved = [(each, each.place[:3]) for each in self.saved.values() if each.place]
@@ -120,7 +126,11 @@ class _Scope:
 
     def close(self) -> None:
         """The graph holds the hooks, and so this scope, which must not hold the graph."""
-        self._unfinished, self._waiting, self._seen, self._savers = [], [], set(), set()
+        self._unfinished, self._seen, self._savers = [], set(), set()
+        self._waiting = Waiting(self._first)
+
+    def _has_logits(self, place: Place) -> bool:
+        return isinstance(getattr(self._packed.get(place), "codec", None), Logits)
 
     def _read(self, ends: list[Node]) -> None:
         nodes = [*self._unfinished, *map(unwrapped, new_nodes(ends, self._first, self._seen))]
@@ -135,13 +145,15 @@ class _Scope:
 
     def _follow_plan(self, node: Node) -> None:
         name = node.name()
-        if name == "CompiledFunctionBackward":
-            warnings.warn(
-                f"CompressSaved does not reach compiled code in layer {label(self._layer)!r}. "
-                "Compile the whole model, or none of it",
-                RuntimeWarning,
-                stacklevel=2,
+        # Compiled code without parameters is one more op that has no plan.
+        if name == "CompiledFunctionBackward" and any(
+            makes_weight(n) for n, _ in node.next_functions
+        ):
+            raise Unsupported(
+                f"CompressSaved cannot reach the layers that are compiled inside layer "
+                f"{label(self._layer)!r}. Compile the whole model, or leave them out of layers="
             )
+        self._waiting.guard(node)
         if name not in PLANS or not (graph.SHOWS_PACKED or node._sequence_nr() in self._savers):
             return
         plan, last = PLANS[name]
@@ -150,33 +162,42 @@ class _Scope:
                 self._unfinished.append(node)  # this very save may be its output
             return
         for form in list(plan(node)):
+            # Oldest first: an op that made a tensor knows best how to store it.
+            for entry in self._waiting.behind_layer(node) if form.of_layer else ():
+                self._store(*entry)
             if form.of_layer or form.lossless:
                 self._store(node, form)
             elif self._owner.codec:
-                self._waiting.append((node, form))
-            while form.of_layer and self._waiting:
-                self._store(*self._waiting.pop())
+                self._waiting.add(node, form)
 
     def _store(self, node: Node, form: Form) -> None:
         saved, codec = form.saved, form.lossless or self._owner.codec
-        if codec is None or saved is None or not saved.can_shrink:
+        if codec is None or saved is None:
+            return
+        if saved.unreadable and not saved.parameter:
+            raise Unsupported(
+                f"CompressSaved cannot read the values of a {type(saved.whole).__name__} in layer "
+                f"{label(self._layer)!r}. Choose layers= that work on plain tensors"
+            )
+        if not saved.can_shrink:
             return
         tensor, place = saved.whole, saved.place
         assert tensor is not None and place
         if tensor.is_complex() or not (form.lossless or tensor.is_floating_point()):
             return
+        codec = form.around(codec) if form.around else codec
         packed = None if form.lossless else self._packed.get(place)
+        if packed and isinstance(codec, Logits) and packed.codec != codec:
+            packed = None
         # Another op may have packed it in another shape, or by another batch norm's statistics.
         fits = packed is None or (
             not form.around and (packed.shape, packed.order) == (tensor.shape, memory_order(tensor))
         )
         if packed is None:
             kernels = self._owner.kernels[self._layer](tensor)
-            packed = Packed.of(
-                tensor, form.around(codec) if form.around else codec, kernels, self._seeds
-            )
+            packed = Packed.of(tensor, codec, kernels, self._seeds)
             if not form.lossless:
                 self._packed[place] = packed
-        saved.store(packed, form.in_slices and fits)
+        saved.store(packed, form.in_slices and fits, form.mend)
         if self._owner.witness:
             self._owner.witness.packed(node, saved, tensor, bool(form.lossless))

@@ -1,46 +1,42 @@
-"""Seeds that follow `torch.manual_seed` and take no random number from the model."""
+"""Seeds that follow `torch.manual_seed`, and leave dropout the numbers of a dense run.
+
+They are hashes of the global generator's state, which checkpointing restores before it repeats a
+forward pass. A count of our own would outlive `manual_seed`, and writing one into that state would
+undo what another thread draws meanwhile.
+"""
 
 import hashlib
-from functools import cache
 from random import Random
 
 import torch
 
-from regrad.errors import Unsupported
-
-# In the CPU generator's state, the Mersenne Twister's first word follows a header of 24 bytes.
-# Whenever Python can see that word, it has been drawn, and only its top bit will be read again.
-_FIRST_WORD, _UNREAD_BITS = 3, 2**31 - 1
+from regrad.checkpointing import position
 
 
-def next_seeds() -> Random:
-    """A new stream of seeds at each call, and the same streams again from the same state.
+class Seeds:
+    def __init__(self) -> None:
+        self._start: bytes | None = None  # the state in which the latest pass began
+        self._called: set[str] = set()
+        self._may_draw = True
 
-    Drawing a seed would shift dropout's numbers. A count of our own would outlive `manual_seed`,
-    and differ when checkpointing repeats a forward pass. So the count of calls is kept in bits of
-    the generator's state that no random number depends on.
-    """
-    if not _counting_is_harmless():
-        raise Unsupported(
-            f"torch {torch.__version__} has a random generator that CompressSaved(bits=...) does "
-            "not know. Use keep=, or another version of torch"
-        )
-    return Random(hashlib.sha256(_count(torch.default_generator)).digest())
+    def for_call(self, layer: str) -> Random:
+        state = _state()
+        if torch._C._current_graph_task_id() == -1:  # no recomputation
+            if self._start is None or layer in self._called:
+                self._start, self._called = state, set()
+            self._called.add(layer)
+        return Random(hashlib.sha256(state + layer.encode()).digest())
+
+    def move_on(self) -> None:
+        """In backward: draw a number if nothing else has, so that the next pass rounds anew."""
+        if self._start is None:
+            return
+        start, self._start = self._start, None
+        # A backward pass inside a checkpoint runs twice, and dropout after it must not tell.
+        self._may_draw &= not position().regions
+        if self._may_draw and _state() == start:
+            torch.rand((), device="cpu")
 
 
-def _count(generator: torch.Generator) -> bytes:
-    words = generator.get_state().view(torch.int64)
-    first = int(words[_FIRST_WORD])
-    words[_FIRST_WORD] = first & ~_UNREAD_BITS | first + 1 & _UNREAD_BITS
-    generator.set_state(words.view(torch.uint8))
-    return repr(words.tolist()).encode()
-
-
-@cache
-def _counting_is_harmless() -> bool:
-    counted, plain = torch.Generator(), torch.Generator()
-    return all(
-        _count(counted) != _count(counted)
-        and torch.equal(*(torch.rand(700, generator=g, device="cpu") for g in (counted, plain)))
-        for _ in range(2)
-    )
+def _state() -> bytes:
+    return bytes(torch.get_rng_state().tolist())

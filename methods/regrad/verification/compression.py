@@ -74,8 +74,7 @@ class _Witness:
         packed = saved.packed
         assert packed
         if not lossless and packed not in (s for s in self._sources.values() if type(s) is Packed):
-            with same_randomness():
-                self._note(saved.layer, node.name(), storage_problem(packed, original))
+            self._note(saved.layer, node.name(), storage_problem(packed, original))
         self.errors.setdefault(saved.layer, 0.0)
         self._sources[saved] = original if lossless else packed
         if node not in self._watched:

@@ -1,14 +1,14 @@
 """Whether a tensor's stored values are ones that CompressSaved allows, and without bias."""
 
 import math
+from random import Random
 
 import torch
 from torch import Tensor
 
-from regrad.compression.codecs import Pruned, Quantized, Standardized
+from regrad.compression.codecs import Logits, Pruned, Quantized, Standardized
 from regrad.compression.layout import flat
 from regrad.compression.packed import Packed
-from regrad.compression.seeds import next_seeds
 from regrad.kernels.packing import GROUP, Kernels
 from regrad.verification.bias import LIMIT
 
@@ -24,6 +24,8 @@ def storage_problem(packed: Packed, original: Tensor) -> str:
         codec.decode(parts, packed.kernels, decoded := torch.empty_like(values))
         if not values.isfinite().all():
             return "an activation is NaN or inf"
+        if isinstance(codec, Logits) and not _are_within_a_step(codec, values, decoded):
+            return "a probability was rounded by more than a step of its logit"
         if isinstance(codec, Pruned) and not _are_largest(values, decoded, codec.count(values)):
             return "the values kept are not the largest"
         if isinstance(codec, Quantized):
@@ -38,6 +40,14 @@ def storage_problem(packed: Packed, original: Tensor) -> str:
 def _are_largest(values: Tensor, decoded: Tensor, k: int) -> bool:
     sizes = values.abs()
     return torch.equal(decoded, values.where(sizes >= sizes.topk(k).values[-1], 0))
+
+
+def _are_within_a_step(codec: Logits, values: Tensor, decoded: Tensor) -> bool:
+    logits, found = _groups(codec.logits(values)), _groups(decoded)
+    steps, finfo = _steps(codec.finite(logits), codec.inner.bits), torch.finfo(values.dtype)
+    slack = 4 * finfo.eps * found.abs() + finfo.tiny
+    low, high = codec.values(logits - steps), codec.values(logits + steps)
+    return bool(((low - slack <= found) & (found <= high + slack)).all())
 
 
 def _groups(values: Tensor) -> Tensor:
@@ -58,9 +68,9 @@ def _bias_score(groups: Tensor, bits: int, kernels: Kernels) -> float:
     sum shows a bias in any direction, such as to the nearest level, and noise that repeats.
     """
     sample = groups[torch.arange(_SAMPLE, device=groups.device) % len(groups)]
-    errors = []
+    errors, seeds = [], Random(0)
     for _ in range(2):
-        parts = kernels.quantize(sample.flatten(), bits, next_seeds().getrandbits(31))
+        parts = kernels.quantize(sample.flatten(), bits, seeds.getrandbits(31))
         kernels.dequantize(*parts, bits, decoded := torch.empty_like(sample).flatten())
         errors.append((decoded.view_as(sample) - sample) / _steps(sample, bits))
     scores = 2 * errors[0].sum(), 4 * (errors[0] * errors[1]).sum()

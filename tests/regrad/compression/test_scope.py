@@ -2,6 +2,7 @@
 
 import gc
 import weakref
+from functools import partial
 
 import pytest
 import torch
@@ -10,7 +11,12 @@ from torch import nn
 from torch.autograd.graph import save_on_cpu
 from torch.multiprocessing.reductions import StorageWeakRef
 from torch.nn.utils.parametrizations import weight_norm
-from torch.utils.checkpoint import checkpoint
+from torch.utils.checkpoint import (
+    CheckpointPolicy,
+    checkpoint,
+    create_selective_checkpoint_contexts,
+)
+from torchvision import tv_tensors
 
 import regrad
 from regrad import CompressSaved
@@ -163,7 +169,7 @@ def test_a_gradient_penalty_is_near_the_dense_one_also_inside_the_model():
             assert cosine(step(model, x), dense) > 0.999
 
 
-def test_compiled_code_inside_warns_and_a_compiled_model_is_reached():
+def test_compiled_code_inside_is_refused_and_a_compiled_model_is_reached():
     torch.compiler.reset()
     compiled, x = (
         torch.compile(nn.Sequential(nn.Linear(8, 8)), backend="aot_eager"),
@@ -173,8 +179,66 @@ def test_compiled_code_inside_warns_and_a_compiled_model_is_reached():
     assert not torch.equal(found[2], dense[2])
     torch.compiler.reset()
     outer = nn.Sequential(compiled)
-    with regrad.apply(outer, COARSE), pytest.warns(RuntimeWarning, match="compiled code"):
+    with regrad.apply(outer, COARSE), pytest.raises(regrad.Unsupported, match="compiled inside"):
         outer(x)
+
+
+POLICIES = {
+    "convolutions": [torch.ops.aten.convolution.default],
+    "all but convolutions": lambda _, op, *args, **kwargs: (
+        CheckpointPolicy.PREFER_RECOMPUTE
+        if op is torch.ops.aten.convolution.default
+        else CheckpointPolicy.PREFER_SAVE
+    ),
+}
+
+
+@pytest.mark.parametrize("policy", POLICIES.values(), ids=POLICIES)
+@pytest.mark.parametrize("rule", [COARSE, CompressSaved(), CompressSaved(keep=0.5)], ids=str)
+@pytest.mark.parametrize("method", ["saved_tensors", "fused_cpu"])
+@pytest.mark.filterwarnings("error")
+def test_selective_checkpointing_gives_the_same_gradient(policy, rule, method):
+    layers = nn.Conv2d(3, 4, 3), nn.GroupNorm(2, 4), nn.ReLU6(), nn.MaxPool2d(2), nn.Tanh()
+    model, x = nn.Sequential(*layers, nn.Conv2d(4, 2, 1)), torch.randn(4, 3, 10, 10)
+    contexts = partial(create_selective_checkpoint_contexts, policy)
+    run = partial(checkpoint, model, use_reentrant=False, context_fn=contexts)
+    with regrad.apply(model, rule, method=method):
+        assert_same(step(model, x, run=run), step(model, x))
+
+
+@pytest.mark.parametrize("policy", POLICIES.values(), ids=POLICIES)
+@pytest.mark.filterwarnings("error")
+def test_selective_checkpointing_inside_the_model_recomputes_exactly(policy):
+    def forward(x, inside, after):
+        contexts = partial(create_selective_checkpoint_contexts, policy)
+        return after(checkpoint(inside, x, use_reentrant=False, context_fn=contexts))
+
+    inside = nn.Sequential(nn.Conv2d(3, 4, 3, bias=False), nn.GELU())
+    model = Code(forward, inside, nn.Conv2d(4, 2, 1, bias=False))
+    dense, found = dense_and_compressed(model, torch.randn(2, 3, 8, 8))
+    assert list(map(torch.equal, found, dense)) == [True, True, True, False]
+
+
+class Tagged(torch.Tensor):
+    """Every op gives another of its kind."""
+
+
+@pytest.mark.parametrize("kind", [Tagged, tv_tensors.Image])
+@pytest.mark.parametrize("rule", [COARSE, CompressSaved(), CompressSaved(keep=0.5)], ids=str)
+def test_a_subclass_is_compressed_as_a_plain_tensor_is(kind, rule):
+    cnn, x = small_cnn()[:9], torch.randn(4, 3, 12, 12)
+    cnn[2].inplace = False  # a subclass's tensors are views, which torch 2.9 hides in-place ops on
+    model = Code(lambda x, cnn: cnn(x.as_subclass(kind)).as_subclass(torch.Tensor), cnn)
+    with regrad.apply(cnn, rule):
+        assert_same(step(model, x), step(cnn, x))
+        assert saved_bytes(model, x) == saved_bytes(cnn, x)
+
+
+def test_a_subclass_with_a_format_of_its_own_is_refused():
+    model = nn.Sequential(nn.Linear(4, 4), nn.GELU())
+    x = torch.nested.nested_tensor([torch.randn(2, 4), torch.randn(3, 4)], layout=torch.jagged)
+    with regrad.apply(model, COARSE), pytest.raises(regrad.Unsupported, match="a NestedTensor"):
+        model(x)
 
 
 @pytest.fixture

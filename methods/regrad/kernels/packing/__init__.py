@@ -15,8 +15,9 @@ from torch import Tensor
 
 GROUP = 256
 
-# Value i is rounded up or down by a hash of (i, seed), which no split into threads can change:
-# h = i * GOLDEN + seed, then h = (h ^ h >> shift) * factor for each round, and its top 16 bits.
+# Value i is rounded up or down by a hash of (i, seed, its bits as float32), which no split into
+# threads can change. With the bits in it, tensors that share a seed still round independently.
+# h = i * GOLDEN + seed + bits, then h = (h ^ h >> shift) * factor in each round; its top 16 bits.
 GOLDEN = 0x9E3779B1
 ROUNDS = ((16, 0x7FEB352D), (15, 0x846CA68B))
 

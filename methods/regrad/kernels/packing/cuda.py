@@ -44,7 +44,7 @@ def quantize_kernel(values, codes, ranges, count, seed, BITS: tl.constexpr):
         (tl.abs(tl.max(x) - low) / ((1 << BITS) - 1)).to(tl.int32, bitcast=True) + 0xFFFF
     ) >> 16
     step = (lower << 16).to(tl.float32, bitcast=True)
-    hashed = places.to(tl.uint32) * GOLDEN + seed.to(tl.uint32)
+    hashed = places.to(tl.uint32) * GOLDEN + seed.to(tl.uint32) + x.to(tl.uint32, bitcast=True)
     hashed = (hashed ^ (hashed >> SHIFT_1)) * FACTOR_1
     hashed = (hashed ^ (hashed >> SHIFT_2)) * FACTOR_2
     level = (x - low) * tl.minimum(1.0 / step, LARGEST) + (hashed >> 16).to(tl.float32) / 65536

@@ -65,7 +65,7 @@ def _to_bfloat16(values: Tensor, away_from_zero: Tensor | bool) -> Tensor:
 def _noise(like: Tensor, seed: int) -> Tensor:
     """Uniform in [0, 1). int32 wraps as uint32 does; the masks undo the sign's extension."""
     hashed = torch.arange(like.numel(), dtype=torch.int32, device=like.device)
-    hashed.mul_(_signed(GOLDEN)).add_(seed)
+    hashed.mul_(_signed(GOLDEN)).add_(seed).add_(like.view(torch.int32).flatten())
     for shift, factor in ROUNDS:
         hashed.bitwise_xor_(hashed >> shift & 2 ** (32 - shift) - 1).mul_(_signed(factor))
     return (hashed >> 16 & 0xFFFF).to(like.dtype).mul_(2**-16).view_as(like)

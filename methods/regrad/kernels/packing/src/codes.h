@@ -68,7 +68,8 @@ void quantize(const Runtime& runtime, const float* values, int64_t count, uint32
       Words packed = {};
       UNROLL for (int field = 0; field < 32 / kBits; ++field) {
         const uint32_t i = field * kWords + word;
-        const Floats level = (load(group + i) - low) * per_step + noise(first + i * kGolden);
+        const Floats value = load(group + i);
+        const Floats level = (value - low) * per_step + noise(first + i * kGolden + (Words)value);
         const Ints code = __builtin_convertvector(level, Ints);
         packed |= (Words)(code < kTop ? code : kTop) << field * kBits;
       }
