@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 from torch.autograd.graph import saved_tensors_hooks
 
-from regrad.dispatch_modes import outside_dispatch_modes
+from regrad.selective_checkpoint import uncached
 
 
 def outer_hooks() -> Any:
@@ -38,7 +38,7 @@ def own_hooks(pack: Callable[[Tensor], Any], unpack: Callable[[Any], Tensor]) ->
 @contextmanager
 def own_ops() -> Iterator[None]:
     """A block whose ops neither a tensor's subclass nor a selective checkpoint sees."""
-    with outside_dispatch_modes(), torch._C.DisableTorchFunctionSubclass():
+    with uncached(), torch._C.DisableTorchFunctionSubclass():
         yield
 
 
