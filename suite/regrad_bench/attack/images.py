@@ -2,12 +2,12 @@
 
 import csv
 import io
-import json
 import re
 from dataclasses import dataclass
 from pathlib import Path
 from typing import NamedTuple
 
+import charset_normalizer
 import numpy as np
 import torch
 from torch import Tensor
@@ -19,6 +19,7 @@ from regrad_bench.paths import typed_path
 DEFAULT_SIZE = 224
 MAX_BYTES = 8 * 2**30  # an attack's images are not streamed
 TABLE, COLUMNS = "images.csv", ("ImageId", "TrueLabel", "TargetClass")
+SEPARATORS, MAX_HEADER = ",;\t|", 1000  # the characters in which the separator is sought
 HOW_TO_GET = (
     f"The NIPS 2017 images are the folder `dataset` of github.com/ZhengyuZhao/Targeted-Transfer, "
     f"with {TABLE} and images/ in it. Pass that folder as --data."
@@ -76,19 +77,39 @@ def _read_table(path: Path) -> list[_Row]:
     if not path.is_file():
         raise UserError(f"There is no {path}. {HOW_TO_GET}")
     try:
-        raw = path.read_bytes()
-        # The columns that are read are ASCII, so the code page of the authors' names is no matter.
-        text = io.StringIO(raw.decode(json.detect_encoding(raw), "replace"), newline=None)
-        separator = max(",;\t", key=text.getvalue().partition("\n")[0].count)
-        lines = csv.reader(text, delimiter=separator, skipinitialspace=True)
-        places = _places(next(lines, []), path)
-        return [
-            _Row(f"{path}, line {lines.line_num}", *cells)
-            for line in lines
-            if any(cells := [line[at].strip() if at < len(line) else "" for at in places])
-        ]
+        decoded = charset_normalizer.from_path(path).best()
+        if decoded is None:
+            raise UserError(f"{path} is not text. Save it as CSV in UTF-8.")
+        text = io.StringIO(str(decoded), newline=None)
+        separator = _separator(text.getvalue(), path)
+        # Strict, or a quote that is never closed would swallow the rows after it.
+        lines = csv.reader(text, delimiter=separator, skipinitialspace=True, strict=True)
+        header = next(lines)
+        places = _places(header, path)
+        rows = []
+        for line in lines:
+            where, cells = f"{path}, line {lines.line_num}", [cell.strip() for cell in line]
+            if any(cells[len(header) :]):
+                raise UserError(
+                    f"{where} has {len(cells)} cells for {len(header)} columns. "
+                    f"Put quotes around a cell that holds {separator!r}."
+                )
+            if any(wanted := [cells[at] if at < len(cells) else "" for at in places]):
+                rows.append(_Row(where, *wanted))
+        return rows
     except (OSError, csv.Error) as error:
         raise UserError(f"{path} cannot be read as a table: {error}") from error
+
+
+def _separator(text: str, path: Path) -> str:
+    header = text.partition("\n")[0]
+    try:
+        return csv.Sniffer().sniff(header[:MAX_HEADER], SEPARATORS).delimiter
+    except csv.Error:
+        raise UserError(
+            f"The first line of {path} must name the columns {', '.join(COLUMNS)}, "
+            f"and reads {header!r:.80}."
+        ) from None
 
 
 def _places(header: list[str], path: Path) -> list[int]:

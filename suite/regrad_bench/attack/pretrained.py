@@ -5,8 +5,8 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
-from torchvision.transforms.v2.functional import normalize, resize
 
+from regrad_bench.attack.preprocessing import Preprocessing, check_on_tensors, probe_image
 from regrad_bench.errors import UserError
 from regrad_bench.paths import typed_path
 
@@ -20,16 +20,14 @@ _HOW_TO_GET = (
 class Pretrained(nn.Module):
     """Maps images on the scale 0 to 1 to logits."""
 
-    def __init__(self, network: Any, mean: list[float], std: list[float]) -> None:
+    def __init__(self, network: Any, preprocessing: Preprocessing) -> None:
         super().__init__()
-        self.network, self.mean, self.std = network, mean, std
-        self.num_classes: int = network.config.num_labels
-        self.fixed_size: int | None = getattr(network.config, "image_size", None)  # as a ViT has
+        self.network, self.preprocessing = network, preprocessing
+        self.first_class = int(_starts_with_background(network.config))
+        self.num_classes: int = network.config.num_labels - self.first_class
 
     def forward(self, images: Tensor) -> Tensor:
-        if self.fixed_size:
-            images = resize(images, [self.fixed_size] * 2)
-        return self.network(pixel_values=normalize(images, self.mean, self.std)).logits
+        return self.network(pixel_values=self.preprocessing(images)).logits[:, self.first_class :]
 
 
 def pretrained_label(source: str) -> str:
@@ -67,8 +65,36 @@ def load_pretrained(source: str, device: str, dtype: str) -> Pretrained:
         ) from error
     if missing := sorted(loading["missing_keys"]):
         raise UserError(f"{source} has no weights for {missing[0]}, which would stay random.")
-    timm = getattr(processor, "data_config", None)
-    mean, std = (timm["mean"], timm["std"]) if timm else (processor.image_mean, processor.image_std)
-    model = Pretrained(network, list(mean), list(std)).eval().requires_grad_(False)
+    network.eval().requires_grad_(False)
+    try:
+        model = Pretrained(network, _preprocessing(network, processor)).eval()
+    except Exception as error:
+        cause = str(error).strip().partition("\n")[0]
+        raise UserError(
+            f"An attack cannot use {source} with its {type(processor).__name__}: {cause}"
+        ) from error
     placement: Any = {"dtype": getattr(torch, dtype), "memory_format": torch.channels_last}
     return model.to(device, **placement)
+
+
+def _preprocessing(network: Any, processor: Any) -> Preprocessing:
+    """Where timm says that a network takes any size, it takes the attack's, as in the papers."""
+    check_on_tensors(processor)
+    side = getattr(network.config, "image_size", None)
+    timm = getattr(network.config, "pretrained_cfg", None)
+    own = Preprocessing(processor, resizes=not timm or bool(timm.get("fixed_input_size")))
+    try:
+        network(pixel_values=own(probe_image()))
+    except ValueError:
+        if not isinstance(side, int):
+            raise
+        return Preprocessing(processor, resizes=False, side=side)  # it was saved with another size
+    return own
+
+
+def _starts_with_background(config: Any) -> bool:
+    """TensorFlow's ImageNet models have a class before the 1,000, whose first is the tench."""
+    if config.num_labels != 1001:
+        return False
+    first, second = (config.id2label[number].lower() for number in (0, 1))
+    return first in ("background", "label_0") or second.startswith(("tench", "n01440764"))

@@ -38,6 +38,11 @@ def attack_inputs(job: Job) -> tuple[TargetedImages, dict[str, Pretrained]]:
             raise UserError(
                 f"{label} has {model.num_classes} classes; {cell.data} names {highest}."
             )
+        if model.num_classes != (classes := models[cell.model].num_classes):
+            raise UserError(
+                f"{label} has {model.num_classes} classes and {cell.model} has {classes}, "
+                "so a target's number does not mean the same to both."
+            )
     return images, models
 
 

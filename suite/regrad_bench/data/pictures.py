@@ -54,7 +54,7 @@ def _on_a_ground(image: Image.Image) -> Image.Image:
     alpha = np.asarray(image.getchannel("A"))
     if alpha.min() == alpha.max():  # it draws no shape
         return image
-    shares = np.bincount(np.ravel(image.convert("L")), alpha.ravel(), 256) / alpha.sum()
+    shares = np.bincount(np.asarray(image.convert("L")).ravel(), alpha.ravel(), 256) / alpha.sum()
 
     def lost(ground: int) -> float:
         return max(MAY_VANISH, shares[abs(np.arange(256) - ground) < LEAST_CONTRAST].sum())

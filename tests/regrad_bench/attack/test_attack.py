@@ -61,6 +61,8 @@ def test_pickled_weights_are_never_read(pretrained, tmp_path, monkeypatch):
         ("utf-8-sig", "\r", ","),
         ("utf-16", "\r\n", "\t"),
         ("cp1252", "\r\n", ";"),
+        ("mac_roman", "\r", ";"),
+        ("utf-16-le", "\n", ","),
     ],
 )
 def test_the_table_reads_the_same_however_it_was_saved(
@@ -85,6 +87,8 @@ def test_the_table_reads_the_same_however_it_was_saved(
         (",1,2,", ",1,,", "TargetClass counts"),
         ("ab,", "gone,", r"gone\.png.*Targeted-Transfer"),
         ("TargetClass", "Target", "TargetClass"),
+        ("ab,,", "ab,x?size=1,2,", "line 4 has 6 cells for 5 columns"),
+        (',2,3,"Café, Inc."', ',2,3,"Café', "cannot be read as a table"),
         ('cd,,4,5,"Café, Inc."', "", "lists 3 images"),
     ],
 )
