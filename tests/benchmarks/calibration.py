@@ -1,8 +1,8 @@
 """Is the stopwatch right? Run it on a quiet machine; it takes about 20 minutes.
 
 1. Dense against dense: how many intervals cover 1?
-2. Runs with and without a planted slowdown: what does `regrad compare` say of each two, and of
-   each two sets of repeats?
+2. Runs with and without a planted slowdown: what does `regrad compare` say of each two sets
+   of repeats?
 """
 
 import sys
@@ -105,11 +105,8 @@ def planted_slowdown(root: Path, model: str, batch: int, runs: int) -> bool:
     for name, folders in (("as it is", clean), ("slowed", slow)):
         speedups = (read_records(folder)[0].speed.step.median for folder in folders)
         print(f"Step speed-ups of {METHODS[0]}, {name}: {', '.join(f'{s:.3f}' for s in speedups)}")
-    met = [tells_apart("One run a side", clean, slow)]
-    if runs >= 2 * REPEATS:
-        sets = ([run.parent for run in kind[REPEATS - 1 :: REPEATS]] for kind in (clean, slow))
-        met.append(tells_apart(f"{REPEATS} runs a side", *sets))
-    return all(met)
+    sets = ([run.parent for run in kind[REPEATS - 1 :: REPEATS]] for kind in (clean, slow))
+    return tells_apart(f"{REPEATS} runs a side", *sets)
 
 
 def tells_apart(title: str, clean: list[Path], slow: list[Path]) -> bool:
@@ -126,7 +123,7 @@ def tells_apart(title: str, clean: list[Path], slow: list[Path]) -> bool:
 @click.option("--model", default="small_cnn", show_default=True)
 @click.option("--batch", default=16, show_default=True)
 @click.option("--repeats", default=20, type=click.IntRange(1), help="Of dense against dense.")
-@click.option("--runs", default=15, type=click.IntRange(2), help="With the slowdown, and without.")
+@click.option("--runs", default=15, type=click.IntRange(2 * REPEATS), help="Slowed, and not.")
 def calibrate(model: str, batch: int, repeats: int, runs: int) -> None:
     machine = describe_environment("calibration", None)
     print(f"{machine.cpu}, {machine.threads} threads, torch {torch.__version__}")

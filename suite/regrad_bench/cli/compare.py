@@ -25,12 +25,13 @@ from regrad_bench.report.labels import printable
     show_default=True,
     help="Smaller changes of a step's time, of memory and of size do not count.",
 )
-@click.option("--strict", is_flag=True, help="Also fail on what is unclear, or only in A.")
-def compare(a: Path, b: Path, tolerance: float, strict: bool) -> None:
+@click.option("--strict", is_flag=True, help="Also fail on what is unclear.")
+@click.option("--allow-missing", is_flag=True, help="Pass although B lacks cells or measures of A.")
+def compare(a: Path, b: Path, tolerance: float, strict: bool, allow_missing: bool) -> None:
     """Show what changed from run A to run B, beyond the noise.
 
-    Each may be a folder of repeated runs, which a shared machine needs for speed.
-    Exits with 1 if anything is worse in B.
+    Each may be a folder of repeated runs, which a verdict on speed needs.
+    Exits with 1 if anything is worse in B, or missing from it.
     """
     if not 0 <= tolerance < math.inf:
         raise UserError(f"--tolerance takes a percentage of 0 or more, not {tolerance:g}.")
@@ -43,7 +44,8 @@ def compare(a: Path, b: Path, tolerance: float, strict: bool) -> None:
     for warning in comparison.warnings:
         click.echo(f"Warning: {printable(warning)}", err=True)
     click.echo(render_comparison(comparison, [*before, *after]))
-    if comparison.count(Verdict.WORSE, *((Verdict.MISSING, Verdict.UNCLEAR) if strict else ())):
+    fails = {Verdict.WORSE: True, Verdict.MISSING: not allow_missing, Verdict.UNCLEAR: strict}
+    if any(fails.get(change.verdict) for change in comparison.changes):
         sys.exit(FAILED)
 
 

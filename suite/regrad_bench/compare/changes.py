@@ -4,12 +4,10 @@ from collections import defaultdict
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from enum import StrEnum
-
-from scipy.stats import false_discovery_control
+from itertools import chain
 
 from regrad_bench.records import Record
-
-LEVEL = 0.05
+from regrad_bench.significance import discoveries
 
 
 class Verdict(StrEnum):
@@ -28,6 +26,7 @@ class Change:
     a: str
     b: str
     remark: str = ""
+    needs_repeats: bool = False
 
 
 @dataclass(frozen=True)
@@ -42,22 +41,17 @@ class Difference:
 
 
 def judge(differences: Sequence[Difference]) -> list[Change]:
-    """The changes among `differences`, and those that could hide one.
-
-    Benjamini and Hochberg's correction holds the chance of any false alarm in a family to `LEVEL`
-    however many cells there are, and loses little when many of them change at once.
-    """
+    """The changes among `differences`, and those that could hide one."""
     families: dict[str, dict[int, float]] = defaultdict(dict)
     for index, each in enumerate(differences):
         if each.p is not None:
             families[each.family][index] = each.p
-    corrected: dict[int, float] = {}
-    for family in families.values():
-        corrected.update(zip(family, false_discovery_control(list(family.values())), strict=True))
+    found = discoveries([list(family.values()) for family in families.values()])
+    is_real = dict(zip(chain(*families.values()), chain(*found), strict=True))
 
     changes = []
     for index, each in enumerate(differences):
-        if each.large and corrected.get(index, 0) < LEVEL:
+        if each.large and is_real.get(index, True):
             changes.append(each.change)
         elif each.doubt:
             changes.append(replace(each.change, verdict=Verdict.UNCLEAR, remark=each.doubt))

@@ -5,19 +5,16 @@ from collections.abc import Iterator
 from dataclasses import dataclass, replace
 from statistics import fmean
 
-from regrad_bench.compare import noise
+from regrad_bench.attack.successes import successes_by_model
 from regrad_bench.compare.changes import Change, Difference, Verdict
-from regrad_bench.compare.repeats import runs_of
+from regrad_bench.compare.repeats import log_speedups, runs_of
 from regrad_bench.records import Memory, Record, Round, Scores, Size, Speed
+from regrad_bench.significance import gain_of, sign_test
 
 STATUS_RANK = {"ok": 0, "unsupported": 1, "error": 2, "wrong": 3}
-MEASURES = ("speed", "memory", "accuracy", "pruning", "transfer")
 ACCURACY_TOLERANCE = 0.005
 COLLAPSE = 0.15  # of accuracy; a few seeds cannot prove it, yet it is no noise
 OTHER_METHODS = 0.25  # the share of memory that a near-tie of `auto` or of layouts may move
-# An interval misses how the machine differs between runs. Until repeats show that, this share of
-# the tolerance is added to each run's standard error for it.
-DRIFT = 0.25
 
 
 def differences(a: Record, b: Record, tolerance: float) -> Iterator[Difference]:
@@ -26,11 +23,11 @@ def differences(a: Record, b: Record, tolerance: float) -> Iterator[Difference]:
         yield Difference(Change(verdict, b, "status", a.status, b.status, b.reason))
     if not a.status == b.status == "ok":
         return
-    for measure in MEASURES:
-        if getattr(a, measure) and not getattr(b, measure):
-            yield Difference(Change(Verdict.MISSING, b, measure, "measured", ""))
-        if getattr(b, measure) and not getattr(a, measure):
-            yield Difference(Change(Verdict.NEW, b, measure, "", "measured"))
+    old_measures, new_measures = _measures(a), _measures(b)
+    for measure in _only_in(old_measures, new_measures):
+        yield Difference(Change(Verdict.MISSING, b, measure, "measured", ""))
+    for measure in _only_in(new_measures, old_measures):
+        yield Difference(Change(Verdict.NEW, b, measure, "", "measured"))
 
     cell = _Cell(a, b, tolerance)
     if a.accuracy and b.accuracy and b.cell.rule.name != "dense":
@@ -72,16 +69,22 @@ class _Cell:
         for part, tolerance in (("step", self.tolerance), ("backward", 2 * self.tolerance)):
             before, after = getattr(old, part), getattr(new, part)
             gain = math.log(after.median / before.median)
-            error = noise.speed_error(runs_of(old), runs_of(new), part, DRIFT * tolerance)
             texts = (f"{s.median:.2f}× ({s.low:.2f}–{s.high:.2f})" for s in (before, after))
             remark = f"time {math.expm1(-gain):+.1%}{self._other_choices}"
-            large, doubt = abs(gain) > math.log1p(tolerance), ""
-            if part == "step" and large:
-                doubt = f"{remark}, but within the noise"
-            elif part == "step" and (hidden := math.expm1(error.detectable)) > 2 * tolerance:
-                doubt = f"the noise could hide {hidden:.0%}"
             change = self._change(gain, f"{part} speed-up", *texts, remark=remark)
-            yield Difference(change, large, error.p(gain), part, doubt)
+            large = abs(gain) > math.log1p(tolerance)
+            if min(len(runs_of(old)), len(runs_of(new))) < 2:
+                # No interval within a run shows how the machine differs between runs.
+                unclear = replace(change, verdict=Verdict.UNCLEAR, needs_repeats=True)
+                unclear = replace(unclear, remark=f"{remark}, but timed once")
+                yield Difference(unclear, large or (part == "step" and old != new))
+                continue
+            estimate, doubt = gain_of(log_speedups(old, part), log_speedups(new, part)), ""
+            if large:
+                doubt = f"{remark}, but within the noise"
+            elif part == "step" and (hidden := math.expm1(-estimate.low)) > 2 * tolerance:
+                doubt = f"the noise could hide {hidden:.0%} more time"
+            yield Difference(change, large, estimate.p, "speed", doubt)
 
     def memory(self, old: Memory, new: Memory) -> Iterator[Difference]:
         for name, field in (("peak memory", "peak_bytes"), ("saved memory", "saved_bytes")):
@@ -116,20 +119,22 @@ class _Cell:
         if abs(gain) > max(COLLAPSE, 3 * (old.std or 0), 3 * (new.std or 0)):
             return Difference(change)
         large = abs(gain) > ACCURACY_TOLERANCE
-        if (p := noise.accuracy_p(old, new)) is None:
+        before, after = ([each.test_accuracy for each in side.trainings] for side in (old, new))
+        if len(before) + len(after) < 3:
             remark += ", but one seed has no spread"
             return Difference(replace(change, verdict=Verdict.UNCLEAR, remark=remark), large)
         doubt = f"{remark}, but within the seeds' spread" if large else ""
-        return Difference(change, large, p, "accuracy", doubt)
+        # Not paired by seed: any change in rounding sends a training down another path.
+        return Difference(change, large, gain_of(before, after).p, "accuracy", doubt)
 
     def transfer(self) -> Iterator[Difference]:
-        old, new = _successes(self.a), _successes(self.b)
+        old, new = successes_by_model(self.a), successes_by_model(self.b)
         for model in (model for model in old if model in new):
             before, after = fmean(old[model]), fmean(new[model])
             remark = f"{100 * (after - before):+.1f} points"
             texts = f"{before:.1%}", f"{after:.1%}"
             change = self._change(after - before, f"success on {model}", *texts, remark=remark)
-            p = noise.successes_p(old[model], new[model])
+            _, p = sign_test(old[model], new[model])  # both attack the images in the same order
             yield Difference(change, abs(after - before) > ACCURACY_TOLERANCE, p, "transfer")
 
     @property
@@ -156,14 +161,14 @@ def _percent(scores: Scores) -> str:
     return f"{100 * scores.mean:.1f}{'' if scores.std is None else f' ± {100 * scores.std:.1f}'}%"
 
 
-def _successes(record: Record) -> dict[str, list[float]]:
-    """By model, each image's share of successes over the seeds, after the last iteration."""
-    last = max(each.iteration for each in record.transfer)
-    by_model: dict[str, list[list[bool]]] = {}
-    for each in record.transfer:
-        if each.iteration == last:
-            by_model.setdefault(each.model, []).append(each.successes)
-    return {
-        model: [fmean(image) for image in zip(*seeds, strict=True)]
-        for model, seeds in by_model.items()
-    }
+def _measures(record: Record) -> dict[str, str | None]:
+    """What was measured, each with the measure that it is a part of."""
+    names = ("speed", "memory", "accuracy", "pruning", "transfer")
+    found: dict[str, str | None] = {name: None for name in names if getattr(record, name)}
+    found |= {f"success on {each.model}": "transfer" for each in record.transfer}
+    rounds = len(record.pruning.rounds) if record.pruning else 0
+    return found | {f"round {number + 1}": "pruning" for number in range(rounds)}
+
+
+def _only_in(ours: dict[str, str | None], theirs: dict[str, str | None]) -> list[str]:
+    return [name for name, whole in ours.items() if name not in theirs and whole in (None, *theirs)]

@@ -1,13 +1,14 @@
 """Several runs of one grid as one. Only their spread shows how far a machine drifts."""
 
+import math
 from collections import Counter, defaultdict
 from collections.abc import Hashable, Iterator, Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
 
-from regrad_bench.compare import noise
 from regrad_bench.compare.matching import cell_key
-from regrad_bench.records import RECORDS_FILE, Record, Speed
+from regrad_bench.records import RECORDS_FILE, Record, Speed, Speedup
+from regrad_bench.significance import mean_of
 
 Runs = Sequence[Sequence[Record]]
 
@@ -44,6 +45,11 @@ def runs_of(speed: Speed) -> tuple[Speed, ...]:
     return speed.runs if isinstance(speed, RepeatedSpeed) else (speed,)
 
 
+def log_speedups(speed: Speed, part: str) -> list[float]:
+    """Each run's, of the "step" or of "backward"."""
+    return [math.log(getattr(run, part).median) for run in runs_of(speed)]
+
+
 def _by_cell(runs: Runs) -> list[list[Record]]:
     cells: dict[Hashable, list[Record]] = defaultdict(list)
     for run in runs:
@@ -74,6 +80,11 @@ def _pool_speed(speeds: Sequence[Speed | None]) -> Speed | None:
     runs = tuple(filter(None, speeds))
     if len(runs) < 2:
         return next(iter(runs), None)
-    step = noise.mean_over_runs([run.step for run in runs])
-    backward = noise.mean_over_runs([run.backward for run in runs])
-    return replace(RepeatedSpeed(**vars(runs[0]), runs=runs), step=step, backward=backward)
+    pooled = RepeatedSpeed(**vars(runs[0]), runs=runs)
+    return replace(pooled, step=_mean(pooled, "step"), backward=_mean(pooled, "backward"))
+
+
+def _mean(speed: Speed, part: str) -> Speedup:
+    """The geometric mean over the runs."""
+    logs = mean_of(log_speedups(speed, part))
+    return Speedup(math.exp(logs.mean), math.exp(logs.low), math.exp(logs.high))

@@ -4,10 +4,10 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from statistics import fmean, stdev
 
-from scipy import stats
-
+from regrad_bench.attack.successes import successes_by_model
 from regrad_bench.papers.paper import Criterion, Finding, Verdict
 from regrad_bench.records import Record, RuleSpec, Scores, Speedup
+from regrad_bench.significance import LEVEL, mean_of, share_interval, sign_test
 
 FEWEST_SEEDS = 3
 SHARE_OF_SPEEDUP = 0.8  # of the paper's: the hardware is not theirs
@@ -53,10 +53,10 @@ def matches(ours: Setting, other: Setting, margin: float) -> Criterion:
 
 def beats(ours: Setting, other: Setting) -> Criterion:
     def verdict(gains: Sequence[float]) -> Verdict:
-        mean = fmean(gains)
-        if mean - stats.t.ppf(0.975, len(gains) - 1) * stats.sem(gains) > _ROUNDING:
+        gain = mean_of(gains)
+        if gain.low > _ROUNDING:
             return Verdict.HOLDS
-        return Verdict.IN_PART if mean > _ROUNDING else Verdict.FAILS
+        return Verdict.IN_PART if gain.mean > _ROUNDING else Verdict.FAILS
 
     words = (
         "holds if the 95% t-interval of the gain, seed by seed, is above 0; "
@@ -119,15 +119,18 @@ def transfers_better(ours: Setting, other: Setting, victim: int, published: floa
         first, second = (setting.find(records, "transfer") for setting in (ours, other))
         if not (first and second and (attack := first.cell.attack)):
             return _missing(records, ours, other)
-        ruled, plain = _success_by_image(first, victim), _success_by_image(second, victim)
-        won = sum(a > b for a, b in zip(ruled, plain, strict=True))
-        lost = sum(a < b for a, b in zip(ruled, plain, strict=True))
+        ruled, plain = (
+            successes_by_model(record)[record.cell.attack.victims[victim]]
+            for record in (first, second)
+            if record.cell.attack
+        )
         text = f"{_rate(ruled)} against {_rate(plain)}"
         too_small = attack.images < FEWEST_IMAGES or attack.iterations < FEWEST_ITERATIONS
         if too_small or max(sum(ruled), sum(plain)) < FEWEST_SUCCESSES:
             return Finding(text, Verdict.UNTESTED)
         gain = 100 * (fmean(ruled) - fmean(plain))
-        if won > lost and stats.binomtest(won, won + lost).pvalue < 0.05:
+        lead, p = sign_test(plain, ruled)
+        if lead > 0 and p < LEVEL:
             return Finding(text, Verdict.HOLDS if gain >= published / 2 else Verdict.IN_PART)
         return Finding(text, Verdict.IN_PART if gain >= published / 2 else Verdict.FAILS)
 
@@ -160,15 +163,6 @@ def _compare(
     return Finding(text, verdict(gains) if len(gains) >= FEWEST_SEEDS else Verdict.UNTESTED)
 
 
-def _success_by_image(record: Record, victim: int) -> list[float]:
-    """At the last iteration, as a mean over the seeds."""
-    attack = record.cell.attack
-    assert attack
-    wanted = attack.victims[victim], attack.iterations
-    by_seed = [each.successes for each in record.transfer if (each.model, each.iteration) == wanted]
-    return [fmean(seeds) for seeds in zip(*by_seed, strict=True)]
-
-
 def _percents(scores: Scores) -> list[float]:
     return [100 * training.test_accuracy for training in scores.trainings]
 
@@ -178,9 +172,7 @@ def _spread(values: Sequence[float]) -> str:
 
 
 def _rate(successes: Sequence[float]) -> str:
-    low, high = stats.binomtest(round(sum(successes)), len(successes)).proportion_ci(
-        method="wilson"
-    )
+    low, high = share_interval(round(sum(successes)), len(successes))
     return f"{100 * fmean(successes):.1f}% ({100 * low:.1f}–{100 * high:.1f})"
 
 

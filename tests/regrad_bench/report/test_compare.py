@@ -1,17 +1,14 @@
 """`regrad compare`, on the report's made-up records."""
 
 import re
+import shlex
 from dataclasses import replace
-from itertools import combinations
 from statistics import fmean, stdev
 
-import numpy as np
 import pytest
-from scipy import stats
 
 from regrad_bench import records as r
-from regrad_bench.compare import Verdict, compare_runs, noise
-from regrad_bench.measure.speed import summarise
+from regrad_bench.compare import compare_runs
 
 
 def found(a, b):
@@ -36,61 +33,25 @@ def record(make_record):
     return timed(make_record(), 1.5)
 
 
-def test_simulated_runs_show_a_tenth_in_one_cell_of_twelve_and_little_else(make_record):
-    """Steps scatter by 2% with stalls, builds and cells by 1%, and machines by 20%."""
-    random, cells = np.random.default_rng(0), [make_record(batch=n, measures=[]) for n in range(12)]
-
-    def cell(record, slowdown):
-        shape = (12, 4, 2)  # builds, pairs and sides
-        times = random.lognormal(0, 0.02, shape) * random.choice([1] * 19 + [2], shape)
-        times *= random.lognormal(0, 0.01, (12, 1, 2))
-        times *= random.lognormal(0, 0.2) * np.array([1.5, slowdown * random.lognormal(0, 0.01)])
-        builds = [
-            [[r.StepTimes(0.3 * t, 0.6 * t, 0.1 * t) for t in pair] for pair in build]
-            for build in times
-        ]
-        return replace(record, speed=summarise(builds))
-
-    runs = [([cell(each, 1) for each in cells], cell(cells[0], 1.1)) for _ in range(7)]
-    hits = alarms = 0
-    for (before, _), (same, slowed) in combinations(runs, 2):  # 21 times
-        after = [slowed, *same[1:]]
-        changes = compare_runs(before, after, 0.05).changes
-        claims = {(c.verdict, c.record.cell.batch) for c in changes if c.verdict != Verdict.UNCLEAR}
-        hits += (Verdict.WORSE, 0) in claims
-        alarms += bool(claims - {(Verdict.WORSE, 0)})
-    assert hits >= 18
-    assert alarms <= 1
-
-
-@pytest.mark.parametrize("pairs", [10, 30, 200])
-def test_the_error_read_from_an_interval_is_that_of_the_median(pairs):
-    logs = np.sort(np.random.default_rng(0).normal(0, 0.05, (2000, pairs)))
-    low, high = map(int, stats.quantile_test(range(pairs)).confidence_interval(0.95))
-    errors = [noise.log_error(r.Speedup(1, *np.exp(row[[low, high]])), pairs) for row in logs]
-    assert 0.95 < fmean(errors) / np.median(logs, axis=1).std() < 1.25
+@pytest.mark.parametrize("speedup", [0.5, 1.5 / 1.1, 1.49, 1.5 * 1.1])
+def test_single_runs_give_no_verdict_on_speed(record, speedup):
+    assert found(record, timed(record, speedup, width=0)) == [("unclear", "step speed-up")]
 
 
 @pytest.mark.parametrize(
-    ("speedup", "width", "verdicts"),
+    ("recorded", "shown"),
     [
-        (1.5 / 1.1, 0.01, ["worse"]),
-        (1.5 * 1.1, 0.01, ["better"]),
-        (1.5 / 1.04, 0, []),  # certain, but within the tolerance
-        (1.5 / 1.1, 0.2, ["unclear"]),
-        (1.5, 0.2, ["unclear"]),  # no difference, yet no proof of that
+        ("regrad bench 'my grid.toml'", ["regrad", "bench", "my grid.toml"]),
+        ("regrad bench a; touch $(b)", ["regrad", "bench", "a;", "touch", "$(b)"]),
+        ("touch b", ["regrad", "bench", "GRID"]),
+        ("regrad bench '", ["regrad", "bench", "GRID"]),
     ],
 )
-def test_speed(record, speedup, width, verdicts):
-    changes = found(timed(record, 1.5, width), timed(record, speedup, width))
-    assert changes == [(verdict, "step speed-up") for verdict in verdicts]
-
-
-def test_what_would_count_alone_does_not_as_one_cell_in_fifty(make_record):
-    before = [timed(make_record(batch=n), 1.5, 0.03) for n in range(50)]
-    after = [timed(before[0], 1.5 / 1.07, 0.03), *before[1:]]
-    assert found(before[:1], after[:1]) == [("worse", "step speed-up")]
-    assert found(before, after) == [("unclear", "step speed-up")]
+def test_the_command_that_makes_repeats_is_given(regrad_command, make_run, record, recorded, shown):
+    record = replace(record, environment=replace(record.environment, command=recorded))
+    result = regrad_command("compare", make_run(record), make_run(timed(record, 1)))
+    assert f"do {shlex.join(shown)} --out runs/before/$n; done" in result.output
+    assert result.exit_code == 0
 
 
 @pytest.mark.parametrize(
@@ -138,6 +99,15 @@ def test_pruning_is_compared_round_by_round(make_pruned):
     assert found(before, after) == [("worse", "round 1 parameters")]
 
 
+def test_a_lost_round_or_victim_is_missing(make_pruned, make_attacked):
+    pruned, attacked = make_pruned(), make_attacked("dense", 12)
+    cut = replace(pruned, pruning=replace(pruned.pruning, rounds=pruned.pruning.rounds[:1]))
+    assert found(pruned, cut) == [("only in A", "round 2")]
+    cut = replace(attacked, transfer=attacked.transfer[:2])
+    assert found(attacked, cut) == [("only in A", "success on victim")]
+    assert found(attacked, replace(attacked, transfer=())) == [("only in A", "transfer")]
+
+
 @pytest.mark.parametrize("status", ["unsupported", "error", "wrong"])
 def test_status(record, make_record, status):
     failed = make_record(status=status)
@@ -163,13 +133,16 @@ def test_cells_match_whatever_their_order_and_seeds(make_record):
 def test_exit_codes(regrad_command, make_run, record, make_record):
     base, slow = make_run(record), make_run(timed(record, 1.5 / 1.1))
     more, other = make_run(record, make_record(batch=8)), make_run(make_record(batch=8))
+    poor = make_run(trained(record, 0.42, 0.43))
     for arguments, code, words in [
         ((base, base), 0, "1 cell in both runs: no change beyond the noise."),
-        ((base, slow), 1, "time +10.0%"),
-        ((slow, base), 0, "1 better"),
-        ((base, slow, "--tolerance", 15), 0, "no change"),
-        ((more, base), 0, "batch 8"),
-        ((more, base, "--strict"), 1, "1 only in A"),
+        ((base, slow), 0, "time +10.0%, but timed once"),
+        ((base, slow, "--strict"), 1, "1 unclear"),
+        ((base, poor), 1, "-40.0 points"),
+        ((poor, base), 0, "1 better"),
+        ((more, base), 1, "batch 8"),
+        ((base, make_run(replace(record, memory=None))), 1, "1 only in A"),
+        ((more, base, "--allow-missing"), 0, "1 only in A"),
         ((base, more, "--strict"), 0, "1 only in B"),
         ((base, other), 2, "no cell in common"),
         ((base, make_run()), 2, "B has 0"),

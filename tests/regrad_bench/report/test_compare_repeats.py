@@ -6,7 +6,8 @@ import numpy as np
 import pytest
 from scipy import stats
 
-from regrad_bench.compare import Verdict, compare_runs, noise
+from benchmarks import compare_rates
+from regrad_bench.compare import Verdict, compare_runs
 from regrad_bench.compare.repeats import doubts, pool
 from regrad_bench.records import Speedup, append_record
 
@@ -17,7 +18,7 @@ def at(speed, speedup):
 
 @pytest.fixture
 def runs(make_record):
-    record = make_record()
+    record = make_record(measures=["speed", "memory"])
     return lambda *speedups: [[replace(record, speed=at(record.speed, s))] for s in speedups]
 
 
@@ -25,13 +26,52 @@ def verdicts(a, b):
     return [(c.verdict, c.measure) for c in compare_runs(pool(a), pool(b), 0.05).changes]
 
 
-@pytest.mark.parametrize("a", [[1.3], [1.3, 1.2, 1.35, 1.28]])
-def test_runs_are_the_samples_of_students_test(runs, a):
-    b = [1.1, 1.22, 1.15, 1.2, 1.18, 1.12, 1.25]
-    sides = ([record.speed for (record,) in runs(*side)] for side in (a, b))
-    error = noise.speed_error(*sides, "step", drift=1)
-    gain = np.log(b).mean() - np.log(a).mean()
-    assert error.p(gain) == pytest.approx(stats.ttest_ind(np.log(a), np.log(b)).pvalue)
+@pytest.mark.parametrize(("t", "verdict"), [(2.75, Verdict.UNCLEAR), (2.76, Verdict.WORSE)])
+def test_five_runs_a_side_are_judged_at_students_critical_value(runs, t, verdict):
+    """2.752, for eight degrees of freedom and two tests. The standard error here is 0.03."""
+    logs = 0.03 * np.arange(5)
+    before, after = runs(*np.exp(logs)), runs(*np.exp(logs - 0.03 * t))
+    assert verdicts(before, after) == [(verdict, "step speed-up")]
+
+
+@pytest.mark.parametrize(
+    ("factor", "spread", "wanted"),
+    [
+        (1 / 1.1, 0.01, ["worse"]),
+        (1.1, 0.01, ["better"]),
+        (1 / 1.04, 0, []),  # certain, but within the tolerance
+        (1 / 1.1, 0.2, ["unclear"]),
+        (1, 0.2, ["unclear"]),  # no difference, yet no proof of that
+    ],
+)
+def test_a_change_is_past_both_the_tolerance_and_the_noise(runs, factor, spread, wanted):
+    speedups = 1.5 + spread * np.array([-1, 0, 1])
+    found = verdicts(runs(*speedups), runs(*factor * speedups))
+    assert found == [(verdict, "step speed-up") for verdict in wanted]
+
+
+def test_what_would_count_alone_does_not_as_one_cell_in_fifty(make_record):
+    def side(first, cells):
+        records = [make_record(batch=n, measures=["speed"]) for n in range(cells)]
+        means = [first] + [1.5] * (cells - 1)
+        return [
+            [replace(r, speed=at(r.speed, m + off)) for r, m in zip(records, means, strict=True)]
+            for off in (-0.03, 0, 0.03)
+        ]
+
+    assert verdicts(side(1.5, 1), side(1.4, 1)) == [(Verdict.WORSE, "step speed-up")]
+    assert verdicts(side(1.5, 50), side(1.4, 50)) == [(Verdict.UNCLEAR, "step speed-up")]
+
+
+@pytest.mark.parametrize("repeats", [1, 3, 5])
+def test_the_calibrations_runs_of_the_same_code_seldom_fail(repeats):
+    for clean, slow in compare_rates.calibration_runs():
+        assert compare_rates.replayed(clean, slow, repeats, trials=100)[0] <= 0.05
+
+
+def test_a_simulated_grid_of_the_same_code_seldom_fails_and_a_slowed_one_does():
+    assert compare_rates.simulated(cells=6, repeats=5, slowed=0, trials=60) <= 0.05
+    assert compare_rates.simulated(cells=6, repeats=5, slowed=6, trials=10) >= 0.9
 
 
 def test_the_speed_up_shown_is_the_geometric_mean_with_its_interval(runs):
@@ -42,15 +82,17 @@ def test_the_speed_up_shown_is_the_geometric_mean_with_its_interval(runs):
 
 def test_repeats_show_that_a_lone_run_only_drifted(runs):
     before, after = runs(1.34, 1.23, 1.27, 1.28, 1.25), runs(1.22, 1.3, 1.26, 1.29, 1.24)
-    assert verdicts(before[:1], after[:1]) == [(Verdict.WORSE, "step speed-up")]
+    assert verdicts(before[:1], after[:1]) == [(Verdict.UNCLEAR, "step speed-up")]
     assert verdicts(before, after) == []
     assert verdicts(before, runs(1.14, 1.2, 1.12, 1.2, 1.16)) == [(Verdict.WORSE, "step speed-up")]
 
 
-@pytest.mark.parametrize("repeats", [(1, 2), (2, 2), (3, 3)])
-def test_a_few_repeats_find_what_one_run_finds(runs, repeats):
-    before, after = runs(1.3, 1.32, 1.28)[: repeats[0]], runs(1.18, 1.2, 1.16)[: repeats[1]]
-    assert verdicts(before, after) == [(Verdict.WORSE, "step speed-up")]
+@pytest.mark.parametrize(
+    ("a", "b", "verdict"), [(1, 3, "unclear"), (3, 1, "unclear"), (2, 2, "worse"), (3, 3, "worse")]
+)
+def test_both_sides_need_repeats(runs, a, b, verdict):
+    before, after = runs(1.3, 1.32, 1.28)[:a], runs(1.18, 1.2, 1.16)[:b]
+    assert verdicts(before, after) == [(verdict, "step speed-up")]
 
 
 def test_a_few_repeats_that_scatter_prove_nothing(runs):
@@ -103,11 +145,13 @@ def test_the_command_takes_folders_of_runs_or_one_run(regrad_command, runs, tmp_
         for number, (record,) in enumerate(runs(*speedups)):
             (folder := tmp_path / side / str(number)).mkdir(parents=True)
             append_record(folder, record)
-    for b in tmp_path / "b", tmp_path / "b" / "0":
+    for b, code in (tmp_path / "b", 1), (tmp_path / "b" / "0", 0):
         result = regrad_command("compare", tmp_path / "a", b)
-        assert result.exit_code == 1
+        assert result.exit_code == code
         assert "1.50× (1.45–1.55)" in result.output
         assert "A is 3 runs" in result.output
         assert "time +11.1%" in result.output
+    tolerant = regrad_command("compare", tmp_path / "a", tmp_path / "b", "--tolerance", 15)
+    assert (tolerant.exit_code, "no change" in tolerant.output) == (0, True)
     overlapping = regrad_command("compare", tmp_path / "a", tmp_path / "a" / "1")
     assert (overlapping.exit_code, "part of both" in overlapping.output) == (2, True)
