@@ -10,7 +10,7 @@ from regrad_bench.jobs import Job
 from regrad_bench.plugins import describe_error
 from regrad_bench.records import Digests, Record
 
-_UNKNOWN = "they were stored without digests, so their code, data or weights may have changed"
+_UNKNOWN = "an older regrad stored no digests, and the code, data or weights may have changed"
 
 
 class Present:

@@ -2,10 +2,13 @@
 
 import ast
 import os
+import py_compile
 import sys
 import sysconfig
 import warnings
+from collections import defaultdict
 from collections.abc import Iterator, Sequence
+from contextlib import suppress
 from importlib.machinery import ModuleSpec, PathFinder
 from importlib.util import find_spec
 from pathlib import Path
@@ -18,6 +21,7 @@ _PLATFORM = {"regrad", "regrad_bench", "torch", "torchvision", "numpy", "__main_
 _IMPORTERS = {"import_module", "__import__"}
 _RUNNERS = {"spec_from_file_location", "SourceFileLoader", "run_path", "run_module", "exec"}
 _INSTALLED = {"site-packages", "dist-packages"}
+_MOST_FILES = 50
 _STANDARD = Path(sysconfig.get_path("stdlib"))
 
 
@@ -25,15 +29,28 @@ def code_of_file(path: Path) -> dict[str, str]:
     """Digests by file, and one for each installed package. The plug-in must have been loaded."""
     file = path.resolve()
     walk = _Walk(file.parent)
+    _tie_bytecode(file)
     walk.add_file(file, path.name)
-    return walk.digests
+    return _folded(walk.digests)
 
 
 def code_of_module(name: str) -> dict[str, str]:
     """The same for an entry point's module."""
     walk = _Walk(Path.cwd())
     walk.add_module(name)
-    return walk.digests
+    return _folded(walk.digests)
+
+
+def _folded(digests: dict[str, str]) -> dict[str, str]:
+    """Of a large project, one digest for each top folder, or every record would list its files."""
+    if len(digests) <= _MOST_FILES:
+        return digests
+    groups: dict[str, list[tuple[str, str]]] = defaultdict(list)
+    for name, digest in sorted(digests.items()):
+        groups["".join(name.partition("/")[:2])].append((name, digest))
+    return {
+        name: of_values(group) if "/" in name else group[0][1] for name, group in groups.items()
+    }
 
 
 class _Walk:
@@ -90,6 +107,7 @@ class _Walk:
             return
         folders = spec.submodule_search_locations
         if spec.has_location and spec.origin and (file := Path(spec.origin)).is_file():
+            _tie_bytecode(file)
             self.add_file(file, "/".join([*names[: None if folders else -1], file.name]))
         if folders and rest:
             self._add_below(list(folders), rest, names)
@@ -123,6 +141,14 @@ class _Walk:
         seen = key in self._seen
         self._seen.add(key)
         return seen
+
+
+def _tie_bytecode(path: Path) -> None:
+    """To the file's content. Python would miss an edit that keeps the size and the second."""
+    if path.suffix == ".py" and not sys.dont_write_bytecode:
+        with suppress(OSError), warnings.catch_warnings(action="ignore"):
+            by_content = py_compile.PycInvalidationMode.CHECKED_HASH
+            py_compile.compile(str(path), invalidation_mode=by_content, quiet=2)
 
 
 def _nodes(path: Path) -> Iterator[ast.AST]:

@@ -36,7 +36,9 @@ def contents_of(build: Callable[[], object], builder: object) -> str:
             return dict(_leaves([build(), loaded], "", set()))
 
     first, second = leaves(0), leaves(1)
-    return of_values((path, leaf) for path, leaf in first.items() if second.get(path) == leaf)
+    return of_values(
+        (path, first[path]) for path in sorted(first) if second.get(path) == first[path]
+    )
 
 
 def _is_array(value: object) -> bool:

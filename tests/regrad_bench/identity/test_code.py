@@ -55,3 +55,13 @@ def test_an_installed_package_is_known_by_all_its_source(tmp_path, monkeypatch):
     assert list(before) == ["package their_nets"]
     assert code_of_module("their_nets.models") != before
     assert "their_nets" not in sys.modules
+
+
+def test_a_large_project_has_a_digest_for_each_top_folder(project):
+    for number in range(60):
+        (project / "pack" / f"block{number}.py").touch()
+    (plugin := project / "mine.py").write_text("from pack import *")
+    before = code_of_file(plugin)
+    (project / "pack" / "block59.py").write_text("edited = True")
+    assert list(before) == ["mine.py", "pack/"]
+    assert code_of_file(plugin)["pack/"] != before["pack/"]

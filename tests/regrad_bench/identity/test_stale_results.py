@@ -116,6 +116,17 @@ def test_a_change_is_named_and_run_anew_and_undoing_it_brings_the_record_back(re
     assert (read_records(RUN), read_records(RUN / "outdated")) == ([before], [after])
 
 
+def test_an_edit_that_keeps_a_files_size_and_time_is_what_runs(regrad):
+    line = f"bench {CELL} --measure memory --out run"
+    regrad(line)
+    stat = (file := Path("widths.py")).stat()
+    file.write_text("HIDDEN = 4")
+    os.utime(file, ns=(stat.st_atime_ns, stat.st_mtime_ns))
+    regrad(line)
+    (narrow,), (wide,) = read_records(RUN), read_records(RUN / "outdated")
+    assert narrow.memory.dense.peak_bytes < wide.memory.dense.peak_bytes
+
+
 def test_a_moved_project_resumes_but_another_hidden_setting_does_not(regrad, tmp_path, monkeypatch):
     line = f"check {CELL} --out run".replace("net.py:build", "net.py:build:token=first1")
     regrad(line)
@@ -177,7 +188,7 @@ def test_an_untouched_folder_is_not_read_again_and_a_hidden_edit_shows(monkeypat
     [
         ("fashion-mini", None, ""),
         ("fashion-mini", "0.0.1", "regrad was 0.0.1"),
-        ("photos", None, "stored without digests"),
+        ("photos", None, "stored no digests"),
     ],
 )
 def test_a_record_without_digests_stands_only_if_all_of_it_is_built_in(
