@@ -64,7 +64,7 @@ def _ended(
         record,
         status=status,
         reason=shareable_reason(_as_labelled(reason, job), secrets),
-        traceback=cause and masked("".join(traceback.format_exception(cause)), secrets),
+        traceback=masked("".join(traceback.format_exception(cause)), secrets) if cause else None,
     )
 
 
