@@ -2,7 +2,8 @@
 
 import re
 import traceback
-from collections.abc import Callable, Collection, Mapping
+from collections.abc import Callable, Collection, Iterator, Mapping
+from contextlib import contextmanager
 from importlib.metadata import EntryPoint, entry_points
 from importlib.util import decode_source
 from pathlib import Path
@@ -90,7 +91,7 @@ def load_plugin(plugin: str) -> Callable[..., Any]:
     except OSError as error:
         raise UserError(f"Cannot read {file}: {error.strerror}.") from error
     try:
-        with importing_from((path := path.resolve()).parent):
+        with _threads_and_seed_kept(), importing_from((path := path.resolve()).parent):
             defined = vars(plugin_modules.import_file(path))
     except (Exception, SystemExit) as error:
         raise UserError(f"{file} fails when it is run: {describe_error(error)}") from error
@@ -114,9 +115,24 @@ def load_installed(entry: EntryPoint) -> Callable[..., Any]:
         raise UserError(f"{what} shares its name with {min(rivals)}. Uninstall one of them.")
     _packages.add(entry.module.partition(".")[0])
     try:
-        loaded = entry.load()
+        with _threads_and_seed_kept():
+            loaded = entry.load()
     except (Exception, SystemExit) as error:
         raise UserError(f"{what} fails to load: {describe_error(error)}") from error
     if not callable(loaded):
         raise UserError(f"{what} must be a class or function, not {type(loaded).__name__}.")
     return loaded
+
+
+@contextmanager
+def _threads_and_seed_kept() -> Iterator[None]:
+    """Scripts often set both as they are imported, but a record states its own."""
+    import torch  # reports use this module too, and load no torch
+
+    threads = torch.get_num_threads()
+    try:
+        with torch.random.fork_rng(devices=[]):
+            yield
+    finally:
+        if torch.get_num_threads() != threads:
+            torch.set_num_threads(threads)

@@ -9,6 +9,7 @@ from unittest.mock import Mock
 
 import msgspec
 import pytest
+import torch
 
 import regrad
 from regrad_bench import cell
@@ -182,6 +183,17 @@ def test_files_of_one_name_and_their_neighbours_are_kept_apart(make_jobs):
     for job, width in zip(jobs * 2, (5, 7) * 2, strict=True):
         model = build_model(job.model, num_classes=4, channels=1, size=8)
         assert model[2].weight.shape == (width, width)
+
+
+def test_an_import_changes_neither_the_threads_nor_the_seed_of_its_cell(mine):
+    threads, shape = torch.get_num_threads(), {"num_classes": 4, "channels": 1, "size": 8}
+    mine.write_text(
+        f"{MINE}import torch; torch.manual_seed(42); torch.set_num_threads({threads + 1})"
+    )
+    importing = build_model("mine.py:build", **shape)
+    torch.manual_seed(0)
+    assert torch.equal(importing[1].weight, build_model("mine.py:build", **shape)[1].weight)
+    assert torch.get_num_threads() == threads
 
 
 def test_an_error_beside_the_plugin_names_that_file(mine):

@@ -96,6 +96,22 @@ def test_a_call_that_hangs_is_ended_and_the_next_one_runs(worker):
     assert worker.call(abs, -1) == 1
 
 
+@pytest.mark.skipif(sys.platform != "linux", reason="reads /proc")
+def test_ctrl_z_stops_a_call_and_the_pause_is_not_counted(tmp_path):
+    call = f"import os; print(os.getpid(), flush=True); open({str(tmp_path / 'go')!r}).read()"
+    code = f"from regrad_bench.worker import *; Worker(Limit(3, 'slow')).call(exec, {call!r}, {{}})"
+    os.mkfifo(tmp_path / "go")
+    line = [sys.executable, "-c", code]
+    with subprocess.Popen(line, stdout=subprocess.PIPE, process_group=0) as command:
+        status = Path(f"/proc/{int(command.stdout.readline())}/status")
+        os.killpg(command.pid, signal.SIGTSTP)
+        time.sleep(3.5)
+        stopped = "(stopped)" in status.read_text()
+        os.killpg(command.pid, signal.SIGCONT)
+        os.close(os.open(tmp_path / "go", os.O_WRONLY))
+    assert (stopped, command.returncode) == (True, 0)
+
+
 def test_progress_renews_only_the_limit_that_allows_it(worker):
     code = """
 import time, regrad_bench.fork_server as worker
