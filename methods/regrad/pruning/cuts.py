@@ -1,7 +1,7 @@
 """What one layer loses, and how its tensors and sizes follow from that."""
 
 from collections import Counter
-from collections.abc import Collection, Iterator
+from collections.abc import Callable, Collection, Iterator
 from dataclasses import dataclass
 from typing import Any, Literal
 
@@ -113,22 +113,25 @@ def cut_tensors(layer: nn.Module, cut: Cut) -> Iterator[tuple[str, Tensor]]:
             yield name, tensor
 
 
-def sliced(layer: Any, cut: Cut, tensor: Tensor) -> Tensor:
-    """What is left of one of the layer's tensors, or of its gradient or optimizer state."""
-    if tensor.is_sparse:
-        return sliced(layer, cut, tensor.to_dense()).to_sparse(tensor.sparse_dim())
-    if tensor.dim() == 1 or not mixes_channels(layer):
-        return without(tensor, 0, cut.removed_outputs)
+def slicer(layer: nn.Module, cut: Cut) -> Callable[[Tensor], Tensor]:
+    """What is left of one of the layer's present tensors, or of its gradient or optimizer state."""
+    mixes, count = mixes_channels(layer), groups(layer)
     rows, columns = cut.removed_outputs, cut.removed_inputs
     if _row_side(layer) == "inputs":
         rows, columns = columns, rows
-    # Each group of rows has its own columns. Torch-Pruning's slicing gives all the first group's.
-    size = tensor.shape[1]
-    blocks = [
-        _drop(block, 1, [column % size for column in columns if column // size == group])
-        for group, block in enumerate(_drop(tensor, 0, rows).chunk(groups(layer)))
-    ]
-    return _laid_out_like(tensor, torch.cat(blocks) if len(blocks) > 1 else blocks[0])
+
+    def sliced(tensor: Tensor) -> Tensor:
+        if tensor.dim() == 1 or not mixes:
+            return without(tensor, 0, cut.removed_outputs)
+        # Each group of rows has its own columns. Torch-Pruning gives all the first group's.
+        size = tensor.shape[1]
+        blocks = [
+            _drop(block, 1, [column % size for column in columns if column // size == group])
+            for group, block in enumerate(_drop(tensor, 0, rows).chunk(count))
+        ]
+        return _laid_out_like(tensor, torch.cat(blocks) if len(blocks) > 1 else blocks[0])
+
+    return lambda x: sliced(x.to_dense()).to_sparse(x.sparse_dim()) if x.is_sparse else sliced(x)
 
 
 def without(tensor: Tensor, dim: int, removed: Collection[int]) -> Tensor:

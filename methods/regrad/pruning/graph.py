@@ -1,6 +1,6 @@
 """Which channels must go together, according to Torch-Pruning's dependency graph."""
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from typing import Any
 
 import torch
@@ -21,11 +21,11 @@ _LOST = "the dependency graph loses track of its channels, as it does in some re
 
 
 class Graph:
-    """The model's dependencies, in eval mode and in training mode together."""
+    """The model's dependencies, on all examples and in eval and training mode together."""
 
-    def __init__(self, model: nn.Module, inputs: Inputs) -> None:
-        trace = Trace(model, inputs)
-        self.modes, self.unseen, self._called = trace.modes, trace.unseen, trace.called
+    def __init__(self, model: nn.Module, examples: Sequence[Inputs]) -> None:
+        trace = Trace(model, examples)
+        self.runs, self.unreached, self._called = trace.runs, trace.unreached, trace.called
         self._graph = trace.graph
         self._layers = dict(model.named_modules())
         self._twins = dict(trace.twin.named_modules())

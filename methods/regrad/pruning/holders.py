@@ -1,22 +1,35 @@
-"""Optimizers and wrappers that would go on with replaced parameters, without a word."""
+"""Graphs, optimizers and wrappers that still hold a parameter which pruning has replaced."""
 
-import gc
-from collections.abc import Iterable, Iterator
-from contextlib import contextmanager
-from functools import partial
-from typing import Any
-from weakref import ref
+from collections.abc import Callable, Iterable
+from functools import cache, partial
+from typing import NamedTuple
+from weakref import finalize
 
+import torch
 from torch import Tensor, nn
+from torch.nn.modules.module import register_module_forward_pre_hook
 from torch.nn.parallel import DistributedDataParallel
 from torch.optim import Optimizer
+from torch.optim.optimizer import register_optimizer_step_pre_hook
+from torch.utils.hooks import RemovableHandle
 
 from regrad.errors import Unsupported
 
+HOOK_TABLES = ("_backward_hooks", "_post_accumulate_grad_hooks")
 _WRAP_AGAIN = (
     "Prune the wrapper's `.module` in the same way on every rank, then wrap it in a new "
     "DistributedDataParallel"
 )
+
+# A parameter does not know who holds it, so each step looks here for its own. Ids of live ones.
+_replaced: set[int] = set()
+_wrapper_checks: list[RemovableHandle] = []
+
+
+class Replacement(NamedTuple):
+    old: nn.Parameter
+    new: nn.Parameter
+    shrink: Callable[[Tensor], Tensor]
 
 
 def refuse_wrapper(model: nn.Module) -> None:
@@ -24,57 +37,74 @@ def refuse_wrapper(model: nn.Module) -> None:
         raise Unsupported(f"DistributedDataParallel cannot reduce resized layers. {_WRAP_AGAIN}")
 
 
-def refuse_own_draws(model: nn.Module) -> None:
+def refuse_own_draws() -> None:
     """Ranks that drew different filters would go on with different optimizer state."""
-    if any(isinstance(holder, DistributedDataParallel) for holder in _holders(model)):
+    if _distributed():
         raise Unsupported(
-            "with DistributedDataParallel, each rank would draw its own random filters. Give a "
+            "in a process group, each rank would draw its own random filters. Give a "
             "criterion function that draws from a generator with the same seed on every rank"
         )
 
 
-@contextmanager
-def stop_stale_holders(model: nn.Module) -> Iterator[None]:
-    """Whatever holds a parameter that the block replaces will raise when it is next used."""
-    before = dict(model.named_parameters())
-    holders = _holders(model)
-    yield
-    replaced = [before[name] for name, new in model.named_parameters() if new is not before[name]]
-    if not replaced:
+def retire(replacements: Iterable[Replacement]) -> None:
+    """A graph that holds an old parameter feeds the new one. Other holders raise when used."""
+    for old, new, shrink in replacements:
+        old.grad = None
+        for table in HOOK_TABLES:  # the user's hooks have moved on
+            if getattr(old, table) is not None:
+                setattr(old, table, None)
+        if old.requires_grad:
+            old.register_post_accumulate_grad_hook(partial(_hand_on, new, shrink))
+        _replaced.add(id(old))
+        finalize(old, _forget, id(old))
+        _check_optimizers()
+        if _distributed() and not _wrapper_checks:
+            _wrapper_checks.append(register_module_forward_pre_hook(_stop_wrapper))
+
+
+def _forget(parameter_id: int) -> None:
+    _replaced.discard(parameter_id)
+    if not _replaced and _wrapper_checks:  # it slows the call of every module
+        _wrapper_checks.pop().remove()
+
+
+@cache
+def _check_optimizers() -> None:
+    register_optimizer_step_pre_hook(_stop_optimizer)
+
+
+def _hand_on(new: Tensor, shrink: Callable[[Tensor], Tensor], old: Tensor) -> None:
+    """The same as if the backward pass had come just before pruning."""
+    grad, old.grad = old.grad, None
+    if grad is None or not new.requires_grad:
         return
-    for holder in holders:
-        if isinstance(holder, DistributedDataParallel):
-            holder.register_forward_pre_hook(_stop_wrapper)
-        elif hasattr(holder, "_optimizer_step_pre_hooks") and _holds(holder, replaced):
-            holder.register_step_pre_hook(partial(_stop_optimizer, list(map(ref, replaced))))
+    if _distributed() or grad.requires_grad:
+        raise Unsupported(
+            "filters were removed between this backward pass and its forward pass, which a process "
+            "group and create_graph=True do not allow. Prune after backward()"
+        )
+    torch.autograd.backward(new, shrink(grad))
 
 
-def _holders(model: nn.Module) -> list[Any]:
-    # Neither a model nor a parameter knows who holds it, and the collector does.
-    kinds = Optimizer, DistributedDataParallel
-    alive = (found for found in gc.get_objects() if issubclass(type(found), kinds))
-    return [holder for holder in alive if _holds(holder, model.parameters())]
+def _stop_wrapper(module: nn.Module, _: object) -> None:
+    if isinstance(module, DistributedDataParallel) and _any_replaced(module._module_parameters):
+        raise Unsupported(
+            "filters were removed after this DistributedDataParallel was built, so it would not "
+            "reduce their layers' gradients. Wrap its `.module` in a new one"
+        )
 
 
-def _holds(holder: Any, parameters: Iterable[Tensor | None]) -> bool:
-    # One whose constructor failed may have no attributes.
-    if isinstance(holder, Optimizer):
-        held = [p for group in vars(holder).get("param_groups", ()) for p in group["params"]]
-    else:
-        held = list(holder.parameters()) if "_modules" in vars(holder) else []
-    return not set(map(id, held)).isdisjoint(map(id, parameters))
-
-
-def _stop_wrapper(*_: object) -> None:
-    raise Unsupported(
-        "filters were removed after this DistributedDataParallel was built, so it would not "
-        "reduce their layers' gradients. Wrap its `.module` in a new one"
-    )
-
-
-def _stop_optimizer(replaced: list[ref[nn.Parameter]], optimizer: Optimizer, *_: object) -> None:
-    if _holds(optimizer, (parameter() for parameter in replaced)):
+def _stop_optimizer(optimizer: Optimizer, *_: object) -> None:
+    if _replaced and any(_any_replaced(group["params"]) for group in optimizer.param_groups):
         raise Unsupported(
             f"this {type(optimizer).__name__} holds parameters that pruning has replaced, so it "
             "would not train their layers. Pass it as optimizer= when pruning, or build a new one"
         )
+
+
+def _any_replaced(parameters: Iterable[Tensor]) -> bool:
+    return not _replaced.isdisjoint(map(id, parameters))
+
+
+def _distributed() -> bool:
+    return torch.distributed.is_available() and torch.distributed.is_initialized()

@@ -13,16 +13,13 @@ from regrad.drafts import draft_of
 from regrad.errors import near
 from regrad.layers import label
 from regrad.pruning.cuts import UNCUT, Cut
-from regrad.pruning.holders import refuse_wrapper, stop_stale_holders
+from regrad.pruning.history import History, Shapes, history, remember, shapes_of
+from regrad.pruning.holders import refuse_wrapper, retire
 from regrad.pruning.surgery import Optimizers, read_optimizers, resize
 from regrad.table import table
 
 FORMAT_VERSION = 1
 MAX_BYTES = 64 * 2**20
-# On the model, as text, so that copies inherit it and a pickled model loads without regrad.
-_HISTORY = "_regrad_pruning"
-
-Shapes = dict[str, tuple[int, ...]]
 
 
 @dataclass(frozen=True, repr=False)
@@ -36,7 +33,7 @@ class PruningPlan:
     shapes: Shapes
     rounds: tuple[dict[str, Cut], ...]
 
-    def apply(self, model: nn.Module, *, optimizer: Optimizers = None) -> None:
+    def apply(self, model: nn.Module, optimizer: Optimizers = None) -> None:
         """Remove the same filters from a fresh model, so that the pruned checkpoint loads.
 
         A model that has been through the plan's first rounds gets the rest. All or nothing.
@@ -69,7 +66,7 @@ class PruningPlan:
         return f"Plan of {count}\n{table(('layer', 'outputs removed', 'inputs removed'), rows)}"
 
     def _check_fits(self, model: nn.Module) -> None:
-        shapes, layers = _shapes(model), dict(model.named_modules())
+        shapes, layers = shapes_of(model), dict(model.named_modules())
         for name in self.shapes | shapes:
             if (wanted := self.shapes.get(name)) != (found := shapes.get(name)):
                 raise ValueError(
@@ -100,25 +97,12 @@ def check_model(model: nn.Module) -> None:
     refuse_wrapper(model)
 
 
-def history(model: nn.Module) -> PruningPlan:
-    """The model's rounds so far. They start anew if something else has changed its shapes."""
-    shapes = _shapes(model)
-    text, left_as = vars(model).get(_HISTORY, ("", None))
-    return _decode(text, "the model's history") if left_as == shapes else PruningPlan(shapes, ())
-
-
 def carry_out(
     plan: PruningPlan, model: nn.Module, done: int, optimizers: Sequence[Optimizer]
 ) -> None:
     """Take the model through the plan's rounds after the first `done`."""
-    text = _encode(plan)
-    with stop_stale_holders(model):
-        resize(model, plan.rounds[done:], optimizers)
-        vars(model)[_HISTORY] = text, _shapes(model)
-
-
-def _shapes(model: nn.Module) -> Shapes:
-    return {name: tuple(parameter.shape) for name, parameter in model.named_parameters()}
+    retire(resize(model, plan.rounds[done:], optimizers))
+    remember(model, History(plan.shapes, plan.rounds))
 
 
 def _encode(plan: PruningPlan) -> str:

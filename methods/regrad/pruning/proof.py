@@ -31,12 +31,12 @@ from regrad.pruning.surgery import resize
 from regrad.verification.tolerance import tolerance
 
 
-def prove(model: nn.Module, inputs: Inputs, modes: Sequence[bool], removal: Removal) -> None:
-    """Raise `Unsupported`, naming a layer to blame, unless the removal is right in every mode."""
+def prove(model: nn.Module, runs: Sequence[tuple[Inputs, bool]], removal: Removal) -> None:
+    """Raise `Unsupported`, naming a layer to blame, unless the removal is right in every run."""
 
     def fault_of(families: Sequence[Any]) -> str | None:
         cuts = cuts_for({family: removal[family] for family in families})
-        return next(filter(None, (_fault(model, inputs, mode, cuts) for mode in modes)), None)
+        return next(filter(None, (_fault(model, *each, cuts) for each in runs)), None)
 
     suspects = list(removal)
     if (fault := fault_of(suspects)) is None:
@@ -135,5 +135,6 @@ def _close(found: Tensor, wanted: Tensor) -> bool:
         return True
     if not wanted.is_floating_point() or not torch.equal(found.isfinite(), wanted.isfinite()):
         return False
-    distance, size = (t.double().nan_to_num(0, 0, 0).norm() for t in (found - wanted, wanted))
+    # On the CPU, since some devices have no float64.
+    distance, size = (t.cpu().double().nan_to_num(0, 0, 0).norm() for t in (found - wanted, wanted))
     return bool(distance <= tolerance(wanted.dtype, wanted.device) * size)

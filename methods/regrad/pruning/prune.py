@@ -1,21 +1,23 @@
 """`prune_filters`: trace, choose, prove on copies, and only then cut."""
 
-import warnings
 from collections.abc import Iterable, Mapping, Sequence
+from fnmatch import fnmatchcase
 from numbers import Integral, Real
 from typing import Any, Literal
 
 import torch
 from torch import nn
 
+from regrad.errors import Unsupported, near
 from regrad.layers import LINEAR_LAYERS, Layers, label, select_layers
 from regrad.pruning.choice import lowest, named, read_filters
 from regrad.pruning.criteria import Criterion, check_criterion, score
 from regrad.pruning.families import Family, cuts_for
+from regrad.pruning.history import history
 from regrad.pruning.holders import refuse_own_draws
-from regrad.pruning.plan import PruningPlan, carry_out, check_model, history
+from regrad.pruning.plan import PruningPlan, carry_out, check_model
 from regrad.pruning.proof import prove
-from regrad.pruning.stand_in import as_inputs, only_stand_ins_run
+from regrad.pruning.stand_in import only_stand_ins_run, read_examples
 from regrad.pruning.surgery import Optimizers, check_cuts, check_own_weight, read_optimizers
 from regrad.rules.base import check_choice
 
@@ -33,12 +35,14 @@ def prune_filters(
     optimizer: Optimizers = None,
     scope: Literal["layer", "global"] = "layer",
     round_to: int = 1,
+    unused: str | Sequence[str] = (),
 ) -> PruningPlan:
     """Remove the lowest-ranked share `ratio` of filters, or `filters`, with what depends on them.
 
-    `example` is a small input, a tuple of inputs or a dict of keyword inputs. `criterion` is "l1",
-    "l2", "bn_scale", "taylor", "random" or `fn(name, layer)`, which scores each filter. Filters
-    compete within a layer, or with `scope="global"` across `layers`. Widths become multiples of
+    `example` is a small input, a tuple of inputs or a dict of keyword inputs, or a list of such
+    examples. They must reach every layer but those that `unused` names. `criterion` is "l1", "l2",
+    "bn_scale", "taylor", "random" or `fn(name, layer)`, which scores each filter. Filters compete
+    within a layer, or with `scope="global"` across `layers`. Widths become multiples of
     `round_to`. The `optimizer`, or each of a list, goes on with its sliced state.
 
     Returns the plan of all the model's rounds so far. After an error, nothing has changed.
@@ -47,14 +51,15 @@ def prune_filters(
 
     check_model(model)
     _check_settings(ratio, filters, layers, criterion, scope, round_to)
-    optimizers, inputs = read_optimizers(optimizer), as_inputs(example)
+    optimizers, examples = read_optimizers(optimizer), read_examples(example)
+    excused = _names_under(model, unused)
     if criterion == "random":
-        refuse_own_draws(model)
+        refuse_own_draws()
     given = None if filters is None else read_filters(model, filters)
     names = _chosen(model, layers) if given is None else list(given)
 
     with only_stand_ins_run(model):
-        graph = Graph(model, inputs)
+        graph = Graph(model, examples)
     families = graph.families(names)
     if given is not None:
         removal = named(families, given)
@@ -70,9 +75,9 @@ def prune_filters(
     cuts = {name: found[name] for name, _ in model.named_modules() if name in found}
     check_cuts(model, cuts)
     if cuts:
+        _refuse_unreached([name for name in graph.unreached if name not in excused])
         with only_stand_ins_run(model):
-            prove(model, inputs, graph.modes, removal)
-        _warn_of_unseen(graph.unseen)
+            prove(model, graph.runs, removal)
     past = history(model)
     plan = PruningPlan(past.shapes, (*past.rounds, cuts))
     carry_out(plan, model, len(past.rounds), optimizers)
@@ -121,12 +126,26 @@ def _check_free(families: Sequence[Family]) -> None:
             check_own_weight(member.name, member.layer)
 
 
-def _warn_of_unseen(names: Sequence[str]) -> None:
+def _names_under(model: nn.Module, globs: str | Sequence[str]) -> set[str]:
+    """The modules and parameters that the globs match, with all that is in them."""
+    globs = globs if isinstance(globs, list | tuple) else [globs]  # type: ignore[list-item]
+    names = [name for name, _ in (*model.named_modules(), *model.named_parameters())]
+    found = set()
+    for glob in globs:
+        if not isinstance(glob, str):
+            raise TypeError(f"unused takes names or globs, not a {type(glob).__name__}")
+        matches = {x for x in names if fnmatchcase(x, glob) or fnmatchcase(x, f"{glob}.*")}
+        if not matches:
+            raise ValueError(f"nothing matches {glob!r} of unused=. {near(glob, names)}")
+        found |= matches
+    return found
+
+
+def _refuse_unreached(names: Sequence[str]) -> None:
     if names:
         more = f" and {len(names) - 3} more" if len(names) > 3 else ""
-        warnings.warn(
-            f"the example does not reach {', '.join(map(repr, names[:3]))}{more}, left as they "
-            "are. If they read pruned layers on another path, that path no longer fits",
-            RuntimeWarning,
-            stacklevel=5,  # past the two decorators
+        raise Unsupported(
+            f"no example reaches {', '.join(map(repr, names[:3]))}{more}, so pruning could break a "
+            "path that uses them. Give a list of examples, one for each path. If they share no "
+            "channels with the pruned layers, or never run, name them in unused="
         )

@@ -33,7 +33,13 @@ _DROPOUTS = (
 )
 
 
-def as_inputs(example: Any) -> Inputs:
+def read_examples(given: Any) -> list[Inputs]:
+    if isinstance(given, list) and not given:
+        raise ValueError("the list of examples is empty")
+    return list(map(_as_inputs, given if isinstance(given, list) else [given]))
+
+
+def _as_inputs(example: Any) -> Inputs:
     if isinstance(example, Mapping):
         return (), dict(example)
     return (example if isinstance(example, tuple) else (example,)), {}
@@ -79,7 +85,8 @@ class Steady(TorchFunctionMode):
         if func in (torch.rand_like, torch.randn_like) and args:
             return torch.full_like(args[0], 0.5, **kwargs or {})
         self.functions.append(getattr(func, "__name__", ""))
-        self.argument_ids.update(map(id, (*args, *(kwargs or {}).values())))
+        if self.functions[-1] != "__get__":  # a dtype or a device
+            self.argument_ids.update(map(id, tree_leaves((args, kwargs))))
         return func(*args, **kwargs or {})
 
 

@@ -3,7 +3,6 @@
 from collections import Counter
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from contextlib import ExitStack
-from functools import partial
 from operator import setitem
 from typing import Any
 
@@ -13,7 +12,8 @@ from torch.nn.utils import parametrize
 
 from regrad.errors import Unsupported
 from regrad.layers import label
-from regrad.pruning.cuts import Cut, check_cut, cut_tensors, new_sizes, sliced
+from regrad.pruning.cuts import Cut, check_cut, cut_tensors, new_sizes, slicer
+from regrad.pruning.holders import HOOK_TABLES, Replacement
 
 # Their state is one number for each weight. Shapes cannot tell: a preconditioner may be square too.
 _ELEMENTWISE = (
@@ -81,30 +81,36 @@ def resize(
     model: nn.Module,
     rounds: Iterable[Mapping[str, Cut]],
     optimizers: Sequence[optim.Optimizer] = (),
-) -> None:
+) -> list[Replacement]:
     """Make all the cuts, or after any exception none."""
+    replacements: list[Replacement] = []
     with ExitStack() as undo, torch.inference_mode(False):
         for cuts in rounds:
             check_cuts(model, cuts)
             for name, cut in cuts.items():
-                _resize_layer(name, model.get_submodule(name), cut, optimizers, undo)
+                replacements += _resize_layer(
+                    name, model.get_submodule(name), cut, optimizers, undo
+                )
         undo.pop_all()
+    return replacements
 
 
 def _resize_layer(
     name: str, layer: nn.Module, cut: Cut, optimizers: Sequence[optim.Optimizer], undo: ExitStack
-) -> None:
-    shrink = partial(sliced, layer, cut)
+) -> list[Replacement]:
+    shrink, replacements = slicer(layer, cut), []
     for attribute, old in cut_tensors(layer, cut):
         if not isinstance(old, nn.Parameter):
             _write(layer._buffers, attribute, shrink(old), undo)
             continue
         new = _successor(old, shrink)
         _write(layer._parameters, attribute, new, undo)
+        replacements.append(Replacement(old, new, shrink))
         for optimizer in optimizers:
             _hand_over(name, optimizer, old, new, shrink, undo)
     for attribute, size in new_sizes(layer, cut).items():
         _write(vars(layer), attribute, size, undo)
+    return replacements
 
 
 def _successor(old: nn.Parameter, shrink: Callable[[Tensor], Tensor]) -> nn.Parameter:
@@ -114,7 +120,7 @@ def _successor(old: nn.Parameter, shrink: Callable[[Tensor], Tensor]) -> nn.Para
     if old.grad is not None:
         new.grad = shrink(old.grad)
     # The very same tables, so that the handles which the user holds still remove the hooks.
-    for table in ("_backward_hooks", "_post_accumulate_grad_hooks"):
+    for table in HOOK_TABLES:
         if (hooks := getattr(old, table)) is not None:
             setattr(new, table, hooks)
     return new

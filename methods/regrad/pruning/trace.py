@@ -2,6 +2,7 @@
 
 import copy
 import warnings
+from collections.abc import Iterator, Sequence
 from contextlib import suppress
 from functools import partial
 from typing import Any
@@ -16,6 +17,8 @@ from regrad.errors import Unsupported
 from regrad.nested import map_tensors, tensors_in
 from regrad.pruning.cuts import RESIZABLE, Convolution, has_shared_slope, mixes_channels
 from regrad.pruning.stand_in import Inputs, Steady, run, stand_in
+
+_IN_A_LIST = "example {} of the list (an input that is itself a list goes in a tuple)"
 
 
 class Boundary(nn.Module):
@@ -58,37 +61,41 @@ def _flattened(node: Any) -> tuple[int, int] | None:
 
 
 class Trace:
-    """The graph of a stand-in, the layers that it called, and the modes in which it differs."""
+    """The graph of a stand-in, the layers that it called, and the runs that the graph is made of.
 
-    def __init__(self, model: nn.Module, inputs: Inputs) -> None:
-        self.twin, self._inputs = stand_in(model), inputs
+    Each example has a run in eval mode, and one in training mode if that differs.
+    """
+
+    def __init__(self, model: nn.Module, examples: Sequence[Inputs]) -> None:
+        self.twin = stand_in(model)
         self.called: set[str] = set()
         for name, layer in self.twin.named_modules():
             if isinstance(layer, RESIZABLE):
                 layer.register_forward_hook(partial(self._after, name))
-        runs = {training: self._try(training) for training in (False, True)}
-        (_, in_eval), (_, in_training) = runs.values()
-        self.modes = [False] if in_eval.functions == in_training.functions else [False, True]
-        used = in_eval.argument_ids | in_training.argument_ids
-        # Attention uses the weights of layers that it never calls.
-        self.unseen = [
-            name
-            for name, layer in self.twin.named_modules()
-            if isinstance(layer, RESIZABLE)
-            and name not in self.called
-            and used.isdisjoint(map(id, layer.parameters()))
-        ]
-        self._starts = [Boundary("input", tensor) for tensor in tensors_in(inputs)]
-        self._ends = {
-            mode: [Boundary("output", tensor) for tensor in runs[mode][0]] for mode in self.modes
-        }
-        ends = [end for ends in self._ends.values() for end in ends]
+            elif model.get_submodule(name)._forward_pre_hooks and not layer._modules:
+                # A hook, which the stand-in lacks, may make its weight of other parameters.
+                layer.register_forward_pre_hook(lambda *_, name=name: self.called.add(name))
+        self.runs: list[tuple[Inputs, bool]] = []
+        self._boundaries: list[tuple[list[Boundary], list[Boundary]]] = []
+        used: set[int] = set()
+        for number, inputs in enumerate(examples):
+            which = "the example" if len(examples) == 1 else _IN_A_LIST.format(number)
+            starts, functions = [Boundary("input", x) for x in tensors_in(inputs)], None
+            for training in (False, True):
+                outputs, steady = self._try(inputs, training, which)
+                used |= steady.argument_ids
+                if steady.functions != functions:
+                    self.runs.append((inputs, training))
+                    self._boundaries.append((starts, [Boundary("output", y) for y in outputs]))
+                functions = steady.functions
+        self.unreached = self._unreached(used)
+        boundaries = [each for starts, ends in self._boundaries for each in (*starts, *ends)]
         self.graph = _Graph()
         with warnings.catch_warnings():
             warnings.filterwarnings("ignore", "Maximum recursive depth")  # the proof will tell
             try:
                 self.graph.build_dependency(
-                    nn.ModuleList([self.twin, *self._starts, *ends]),
+                    nn.ModuleList([self.twin, *boundaries]),
                     (),
                     forward_fn=self._forward,
                     customized_pruners={Boundary: _BoundaryPruner()},
@@ -100,6 +107,20 @@ class Trace:
                     raise Unsupported(f"the model cannot be traced: {error!r}") from error
                 self._map_what_can_be()
         self._map_flattens()
+
+    def _unreached(self, used: set[int]) -> list[str]:
+        """The layers and bare parameters that took no part. Attention uses some without a call."""
+        names = []
+        for name, layer in self.twin.named_modules():
+            own = dict(layer.named_parameters(name, recurse=False))
+            idle = [key for key, x in own.items() if id(x) not in used and x.numel() > 1]
+            if name in self.called:
+                continue
+            if not isinstance(layer, RESIZABLE):
+                names += idle
+            elif used.isdisjoint(map(id, layer.parameters())) and not has_shared_slope(layer):
+                names.append(name)
+        return names
 
     def _map_what_can_be(self) -> None:
         """One op whose widths it cannot work out stops the graph. Layers far from it are fine."""
@@ -124,14 +145,14 @@ class Trace:
         return tree_map_only(Tensor, torch.clone, output)
 
     @torch.no_grad()
-    def _try(self, training: bool) -> tuple[list[Tensor], Steady]:
+    def _try(self, inputs: Inputs, training: bool, which: str) -> tuple[list[Tensor], Steady]:
         try:
-            outputs, steady = run(self.twin, self._inputs, training)
+            outputs, steady = run(self.twin, inputs, training)
         except Unsupported:
             raise
         except Exception as error:
             raise ValueError(
-                f"the model fails on the example in {'training' if training else 'eval'} mode, "
+                f"the model fails on {which} in {'training' if training else 'eval'} mode, "
                 f"run without its hooks: {type(error).__name__}: {error}"
             ) from error
         if not outputs:
@@ -139,20 +160,18 @@ class Trace:
         return outputs, steady
 
     def _forward(self, *_: object) -> list[Tensor]:
-        starts = iter(self._starts)
-
-        def mark(tensor: Tensor) -> Tensor:
-            return next(starts)(tensor.detach().clone().requires_grad_(tensor.is_floating_point()))
-
-        inputs = map_tensors(mark, self._inputs)
-        outputs = [
-            end(tensor)
-            for training, ends in self._ends.items()
-            for end, tensor in zip(ends, run(self.twin, inputs, training)[0], strict=True)
-            if tensor.requires_grad
-        ]
+        outputs = []
+        for (inputs, training), (starts, ends) in zip(self.runs, self._boundaries, strict=True):
+            found, _steady = run(
+                self.twin, map_tensors(partial(_mark, iter(starts)), inputs), training
+            )
+            outputs += [end(y) for end, y in zip(ends, found, strict=True) if y.requires_grad]
         # The graph takes any convolution with one filter to a group for a depthwise one.
         for layer in self.twin.modules():
             if isinstance(layer, Convolution) and mixes_channels(layer):
                 layer.groups = 1
         return outputs
+
+
+def _mark(starts: Iterator[Boundary], tensor: Tensor) -> Tensor:
+    return next(starts)(tensor.detach().clone().requires_grad_(tensor.is_floating_point()))

@@ -59,6 +59,45 @@ def test_the_history_starts_anew_once_something_else_has_resized_the_model():
     assert repr(start) == repr(model)
 
 
+def nested():
+    def pair():
+        return nn.Sequential(nn.Linear(4, 16), nn.BatchNorm1d(16, affine=False), nn.Linear(16, 4))
+
+    return nn.Sequential(nn.Sequential(pair(), pair()), pair())
+
+
+@pytest.mark.parametrize(
+    "order",
+    [
+        ["", "0", ""],
+        ["0.1", ""],
+        ["", "0.0"],
+        ["0", "", "0"],
+        ["0.0", "1", "0.0", "0", "0.1", ""],
+        ["", "0.0", "0.1", "", "1", "1", ""],
+    ],
+)
+def test_a_plan_has_the_rounds_of_the_models_parts_and_of_its_parent(order):
+    model = nested()
+    fresh = copy.deepcopy(model)
+    for name in order:
+        part = model.get_submodule(name)
+        plan = regrad.prune_filters(part, torch.randn(2, next(part.parameters()).shape[1]), 0.25)
+    plan.apply(part := fresh.get_submodule(order[-1]))
+    torch.testing.assert_close(part.state_dict(), model.get_submodule(order[-1]).state_dict())
+
+
+def test_a_copy_follows_plan_after_plan_and_a_part_may_be_a_slice():
+    model, x = nested()[1], torch.randn(2, 4)
+    follower = copy.deepcopy(model)
+    regrad.prune_filters(model, x, 0.25).apply(follower)
+    regrad.prune_filters(model[:], x, 0.25)
+    plan = regrad.prune_filters(model, x, 0.25)
+    plan.apply(follower)
+    assert len(plan.rounds) == 3
+    torch.testing.assert_close(follower.state_dict(), model.state_dict())
+
+
 def test_a_checkpoint_resumes_with_its_optimizer():
     model, x = residual(), images()
     adam = torch.optim.Adam(model.parameters())
@@ -66,7 +105,7 @@ def test_a_checkpoint_resumes_with_its_optimizer():
     plan = regrad.prune_filters(model, x, 0.5, optimizer=adam)
     fresh = residual()
     fresh_adam = torch.optim.Adam(fresh.parameters())
-    plan.apply(fresh, optimizer=fresh_adam)
+    plan.apply(fresh, fresh_adam)
     fresh.load_state_dict(model.state_dict())
     fresh_adam.load_state_dict(copy.deepcopy(adam.state_dict()))
     step(model, adam, x)

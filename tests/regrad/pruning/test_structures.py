@@ -204,7 +204,6 @@ def test_a_model_may_take_several_inputs(example):
     assert [layer.weight.shape for layer in model] == [(4, 3), (4, 3), (2, 4)]
 
 
-@pytest.mark.filterwarnings("error::RuntimeWarning")  # attention never calls its last layer
 def test_a_transformer_loses_hidden_units_of_its_feed_forward_layers():
     model, x = nn.TransformerEncoderLayer(8, 2, 16, batch_first=True).eval(), torch.randn(2, 5, 8)
     with torch.no_grad():
@@ -227,10 +226,3 @@ def test_a_model_may_draw_noise_by_width_and_return_a_dataclass():
     model = Net(forward, mean=conv(3, 8), spread=conv(3, 8), decode=conv(8, 3))
     regrad.prune_filters(model, images(), 0.5)
     assert [layer.out_channels for layer in model.children()] == [4, 4, 3]
-
-
-def test_a_layer_that_the_example_never_reaches_is_reported():
-    model = Net(lambda m, x: m.out(m.a(x)), a=conv(3, 8), out=conv(8, 2), decode=conv(8, 3))
-    with pytest.warns(RuntimeWarning, match="does not reach 'decode'") as caught:
-        regrad.prune_filters(model, images(), 0.5)
-    assert caught[0].filename == __file__

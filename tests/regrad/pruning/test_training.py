@@ -1,6 +1,7 @@
 """Training goes on after pruning: optimizers, schedulers, hooks, rules and the model's state."""
 
 import copy
+import gc
 
 import pytest
 import torch
@@ -87,12 +88,46 @@ def test_an_optimizer_whose_state_is_not_by_weight_is_refused():
 def test_an_optimizer_that_was_not_passed_raises_at_its_next_step():
     model = residual()
     forgotten, unaffected = optim.SGD(model.parameters()), optim.SGD([model.fc.bias])
-    regrad.prune_filters(model, images(), 0.5)
+    gc.freeze()
+    try:
+        regrad.prune_filters(model, images(), 0.5)
+    finally:
+        gc.unfreeze()
     with pytest.raises(Unsupported, match="Pass it as optimizer="):
         step(model, forgotten, images())
+    with pytest.raises(Unsupported, match="Pass it as optimizer="):
+        optim.Adam(forgotten.param_groups[0]["params"]).step()
     unaffected.step()
     forgotten.param_groups[0]["params"] = list(model.parameters())
     forgotten.step()
+
+
+def test_a_compiled_step_that_has_run_before_raises_too():
+    model = nn.Sequential(conv(3, 8), conv(8, 2))
+    compiled = torch.compile(optim.SGD(model.parameters()).step, backend="eager")
+    regrad.prune_filters(residual(), images(), 0.5)
+    compiled()
+    regrad.prune_filters(model, images(), 0.5)
+    with pytest.raises(Unsupported, match="Pass it as optimizer="):
+        compiled()
+
+
+@pytest.mark.parametrize("rounds", [1, 2])
+def test_pruning_between_forward_and_backward_is_pruning_after_backward(rounds):
+    model = nn.Sequential(conv(3, 8), conv(8, 8, groups=8), nn.BatchNorm2d(8), conv(8, 2))
+    twin, x, fired = copy.deepcopy(model), images(), []
+    for each in model, twin:
+        each(x).sum().backward()
+    model[0].weight.register_hook(lambda grad: fired.append(grad.shape))
+    model[0].weight.register_post_accumulate_grad_hook(lambda p: fired.append(p.shape))
+    loss = model(x).square().sum()
+    twin(x).square().sum().backward()
+    for _ in range(rounds):
+        regrad.prune_filters(model, x, 0.7).apply(twin)
+    loss.backward()
+    found, wanted = ([p.grad for p in each.parameters()] for each in (model, twin))
+    torch.testing.assert_close(found, wanted)
+    assert fired == [model[0].weight.shape] * 2
 
 
 @pytest.mark.parametrize("dtype", [torch.float64, torch.bfloat16])
@@ -197,9 +232,13 @@ def test_distributed_data_parallel_raises_until_the_model_is_wrapped_again(proce
     with refused(Unsupported, "each rank would draw its own", model, optimizer):
         regrad.prune_filters(model, images(), 0.5, criterion="random", optimizer=optimizer)
 
+    loss = wrapper(images()).sum()
     regrad.prune_filters(model, images(), 0.5, optimizer=optimizer)
+    with pytest.raises(Unsupported, match="Prune after backward"):
+        loss.backward()
     with pytest.raises(Unsupported, match="would not reduce"):
         wrapper(images())
+    del wrapper, loss
 
     def sevens(_, bucket):
         future = torch.futures.Future()
@@ -210,3 +249,5 @@ def test_distributed_data_parallel_raises_until_the_model_is_wrapped_again(proce
     again.register_comm_hook(None, sevens)
     step(again, optimizer, images())
     assert all((parameter.grad == 7).all() for parameter in model.parameters())
+    gc.collect()
+    assert not nn.modules.module._global_forward_pre_hooks
