@@ -148,7 +148,8 @@ class _Block(TorchFunctionMode):
         if _get_current_function_mode_stack():
             with _beneath_other_modes(self):
                 return func(*args, **kwargs)
-        if any(kind is not Tensor for kind in types):
+        # A rule's own subclass would replay the whole call later, out of this block's sight.
+        if any(kind is not Tensor and not kind.__module__.startswith("regrad.") for kind in types):
             return NotImplemented
         if is_attention:  # of whose steps only the softmax is overridden
             return body(*args, **kwargs)
