@@ -7,7 +7,7 @@ PAPER ?= all
 # The GPU targets install nothing: they run the checkout with $(PYTHON)'s own packages.
 IN_PLACE := PYTHONPATH=$(CURDIR)/methods:$(CURDIR)/suite timeout 480 $(PYTHON)
 
-.PHONY: help bench bench-full reproduce plots test lint microbench calibrate test-gpu bench-gpu
+.PHONY: help bench bench-full reproduce plots test test-oldest lint microbench calibrate test-gpu bench-gpu
 
 help: ## List these targets
 	@awk -F ':.*## ' '/^[a-z-]+:.*## / {printf "%-12s%s\n", $$1, $$2}' $(MAKEFILE_LIST)
@@ -26,6 +26,12 @@ plots: $(READY) ## Draw a run's report and figures again (RUN=folder)
 
 test: $(READY) ## Run the tests
 	OMP_NUM_THREADS=1 $(BIN)/pytest -q -n auto --maxprocesses 4 --dist loadfile $(ARGS)
+
+test-oldest: ## Run the tests on the lowest versions that pyproject.toml allows, in .venv-oldest/
+	$(PYTHON) -m venv .venv-oldest
+	$(PYTHON) tests/oldest_versions.py > .venv-oldest/pins.txt
+	.venv-oldest/bin/pip install --editable '.[dev]' --constraint .venv-oldest/pins.txt
+	$(MAKE) test BIN=.venv-oldest/bin READY=
 
 lint: $(READY) ## Run ruff and mypy
 	$(BIN)/ruff check .

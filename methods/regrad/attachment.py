@@ -1,232 +1,221 @@
-"""The wrapper around one layer's `forward`, which applies the layer's rules."""
+"""The rules on one layer, and the way from its call to them."""
 
+from collections.abc import Callable
+from contextvars import ContextVar
+from dataclasses import replace
 from functools import partial
-from threading import RLock
-from types import MethodType
 from typing import Any
 
 import torch
-from torch import Tensor, nn
-from torch.utils.hooks import RemovableHandle
+from torch import nn
 
+from regrad.borrowed import Borrowed, settled
 from regrad.compression.hooks import uncompiled
-from regrad.edited_call import CallCounter
-from regrad.editing import run_edited
 from regrad.errors import Unsupported
-from regrad.intercept import Caught, stock_call
-from regrad.invocation import Invocation, StockInvocation
-from regrad.layers import is_stock, label
-from regrad.methods import METHODS
+from regrad.layers import InProjection, host_of, is_stock, label
+from regrad.lender import Lender
 from regrad.methods.auto import Choice
-from regrad.methods.base import Call, Observer, masked
-from regrad.methods.hooks import hook_output
-from regrad.ops import as_op, autocast_dtype, cast_operand
-from regrad.plan import Plan, Request
-from regrad.reach import block_fast_path, refuse_tracing, warn_if_bypassed
-from regrad.substitution import substitute_operands, substitute_output
+from regrad.patch import Patch
+from regrad.plan import NO_RULES, Plan, Request, Rules
+from regrad.recomputation import Pins, may_be_repeated
+from regrad.runner import Runner
+from regrad.saved_model import Carried
+from regrad.tracing import at_trace_time, refuse_tracing
+from regrad.wrapper import Wrapper, call_own_forward
+
+_IN_BLOCK = ContextVar("in_block", default=False)
 
 
 class Attachment:
-    """Stands in for one layer's `forward`, as an attribute of the instance.
-
-    Unlike a pair of module hooks, a wrapper also sees `layer.forward(x)`, cleans up after a
-    KeyboardInterrupt, and makes `torch.compile` notice the change.
+    """A layer has one, whatever the number of handles. Its calls come through a wrapper of
+    `forward`, and uses of its weight by a parent through a lender.
     """
 
     def __init__(self, layer: nn.Module) -> None:
-        self.layer = layer
+        self.layer, self.name = layer, ""
         self.requests: dict[object, Request] = {}
-        self.observer: Observer | None = None
-        self.choice: Choice | None = None
-        self._inner = vars(layer).get("forward")
-        if self._inner == MethodType(type(layer).forward, layer):  # as left in a copy
-            self._inner = None
         self.called = False
-        self._tripwire: RemovableHandle | None = None
-        self._slow_path: RemovableHandle | None = None
-        self._plan: Plan | None = None
-        self._no_grad_plan: Plan | None = None
-        self._compressing: Request | None = None
-        self._chosen_for: tuple[object, ...] | None = None
-        self._counter, self._lock = CallCounter(), RLock()
+        self.runner, self.lender = Runner(), Lender(self)
+        self._host, self._key = host_of(layer)[0], _key(layer)
+        self._wrapper = Wrapper(layer, self._call)
+        self._rules = NO_RULES
+        self._pins: Pins[Rules] = Pins(NO_RULES, on_release=self._wire)
+        self._waiting: list[Callable[[], None]] = []
 
     @staticmethod
     def of(layer: nn.Module) -> "Attachment":
         """The layer's attachment, or a new one that changes nothing until it gets a request."""
-        found = vars(layer).get("forward")
-        return (
-            found if isinstance(found, Attachment) and found.layer is layer else Attachment(layer)
-        )
+        patch = Patch.find(host_of(layer)[0])
+        found = patch and patch.guests.get(_key(layer))
+        return found if isinstance(found, Attachment) else Attachment(layer)
 
     def check(self, owner: object, request: Request) -> Choice | None:
         """The method that the layer's plan would get with this request; raises if there is none."""
-        requests = list((self.requests | {owner: request}).values())
-        if sum(bool(each.compressor) for each in requests) > 1:
-            raise Unsupported(
-                f"layer {label(request.name)!r} already has a CompressSaved; swap it with "
-                "handle.rule = ..."
-            )
-        planned = [each for each in requests if not each.compressor]
-        return None if request.compressor else Plan(planned).choose(self.layer, self._stock)
+        requests = [*(self._own_requests() | {owner: request}).values()]
+        if request.compressor:
+            if sum(bool(each.compressor and not each.inside_block) for each in requests) > 1:
+                raise Unsupported(
+                    f"layer {label(request.name)!r} already has a CompressSaved; swap it with "
+                    "handle.rule = ..."
+                )
+            return None
+        plan = Plan([each for each in requests if not each.compressor])
+        return plan.choice_for(self.layer, self._stock)
 
     def set(self, owner: object, request: Request, choice: Choice | None = None) -> None:
-        if not self.requests:
-            vars(self.layer)["forward"] = self
-            self._tripwire = warn_if_bypassed(request.name, self.layer, lambda: self.called)
+        if owner is not request.group and not request.inside_block:
+            self.requests = self._own_requests()
         self.requests[owner] = request
-        self.choice = choice or self.choice
+        self.runner.choice = choice or self.runner.choice
         self._replan()
 
     def drop(self, owner: object) -> None:
         del self.requests[owner]
         self._replan()
-        # Under a later wrapper, which still calls this one, it stays and does nothing.
-        if not self.requests and vars(self.layer).get("forward") is self:
-            del vars(self.layer)["forward"]
-            if self._inner is not None:
-                vars(self.layer)["forward"] = self._inner
 
-    def __reduce__(self) -> tuple[Any, ...]:
-        # A copy or a pickle gets the plain forward: the copy has no attributes yet when this runs.
-        if self._inner is None:
-            return getattr, (self.layer, "forward")
-        return partial, (self._inner,)
+    def before_next_call(self, check: Callable[[], None]) -> Callable[[], None]:
+        """Run `check` at each call, until the returned function is called."""
+        self._waiting.append(check)
+        self._wire()
 
-    def __call__(self, *args: Any, **kwargs: Any) -> Any:
-        if (active := self._plan or self._compressing) is not None:
-            refuse_tracing(active.name)
-        if not torch.compiler.is_compiling():
-            return self._run(*args, **kwargs)
-        _note_call(self)
-        if active is None:
-            return self._forward(*args, **kwargs)
-        if self._plan and not self._compressing and self._fits_a_graph(self._plan, args, kwargs):
-            caught = stock_call(self.layer, args[0], self.layer.weight, self.layer.bias)  # type: ignore[arg-type]
-            return self._linear_map(self._plan, True, None, caught)
-        return torch.compiler.disable(self._run)(*args, **kwargs)
+        def end() -> None:
+            self._waiting.remove(check)
+            self._wire()
 
-    def _fits_a_graph(self, plan: Plan, args: tuple[Any, ...], kwargs: dict[str, Any]) -> bool:
-        """Never under `auto`, which chooses by shape and must be ready for create_graph."""
-        return (
-            plan.method != "auto"
-            and not (plan.substitutes or plan.edits or plan.weight_rule or self.observer)
-            and self._stock
-            and self._is_plain_call(args, kwargs)
-            and METHODS[plan.method].can_be_traced(args[0])
-        )
+        return end
 
-    def _is_plain_call(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> bool:
-        """Whether a stock layer's settings alone say what it will do with these arguments."""
-        one_tensor = len(args) == 1 and not kwargs and isinstance(args[0], Tensor)
-        return one_tensor and "_conv_forward" not in vars(self.layer)
+    def repair(self) -> None:
+        self._wrapper.repair()
+        self.lender.repair()
 
-    def _forward(self, *args: Any, **kwargs: Any) -> Any:
-        if self._inner is not None:
-            return self._inner(*args, **kwargs)
-        return type(self.layer).forward(self.layer, *args, **kwargs)
+    @property
+    def changes_forward(self) -> bool:
+        return bool(self._rules.plan and self._rules.plan.changes_forward)
 
-    def _run(self, *args: Any, **kwargs: Any) -> Any:
-        if self._tripwire:
-            self._tripwire.remove()
-            self._tripwire = None
+    def carried(self) -> list[Carried]:
+        return [
+            Carried(request.group, request.name, request.method, self._key)
+            for request in self.requests.values()
+            if request.rule.changes_forward and not request.paused
+        ]
+
+    @staticmethod
+    def inherit(module: nn.Module, carried: Carried) -> None:
+        """Put an original's rule on its copy, until a handle puts another there."""
+        layer = InProjection(module, carried.projection) if carried.projection else module
+        request = Request.of(carried.group, carried.name, carried.method)
+        Attachment.of(layer).set(carried.group, request)
+
+    def replicate(self, replica: nn.Module) -> None:
+        twin = Attachment(InProjection(replica, self._key) if self._key else replica)
+        twin.requests = dict(self.requests)
+        twin._replan()
         self.called = True
-        if (request := self._compressing) and request.compressor:
-            run = uncompiled(request.compressor.run)
-            return run(request.name, partial(self._run_plan, *args, **kwargs))
-        return self._run_plan(*args, **kwargs)
 
-    def _run_plan(self, /, *args: Any, **kwargs: Any) -> Any:
-        plan = self._plan if torch.is_grad_enabled() else self._no_grad_plan
-        if plan is None:
+    def may_act(self) -> bool:
+        """Whether a call made now could meet a rule, or be repeated under one."""
+        return torch.is_grad_enabled() or bool(self._rules.no_grad_plan) or may_be_repeated()
+
+    def rules_for_call(self) -> Rules:
+        """A call that checkpointing repeats gets the rules that it had the first time."""
+        rules = self._pins.recall(self._rules)
+        if rules.block and rules.block.inside_block and _IN_BLOCK.get():
+            rules = replace(rules, block=None)
+        if self._rules is NO_RULES and rules is NO_RULES:
+            return rules
+        return self._pins.pin(rules, Rules.snapshot)
+
+    @staticmethod
+    def without_loans(inputs: tuple[Any, ...]) -> tuple[Any, ...]:
+        return tuple(settled(x) if isinstance(x, Borrowed) else x for x in inputs)
+
+    def _call(self, /, *args: Any, **kwargs: Any) -> Any:
+        if self._waiting:
+            _run_waiting(self)
+        rules = self._rules
+        if rules.plan or rules.block:
+            refuse_tracing(self.name)
+        if not torch.compiler.is_compiling():
+            return self._run(args, kwargs)
+        _note_traced_call(self)
+        if not (rules.plan or rules.block):
             return self._forward(*args, **kwargs)
+        plan = None if rules.block or not self._stock else rules.plan
+        if plan and self.runner.fits_a_graph(plan, self.layer, (args, kwargs)):
+            return self.runner.run_in_graph(plan, self.layer, args[0])
+        return torch.compiler.disable(self._run)(args, kwargs)
 
-        stock = self._stock
-        kind = StockInvocation if stock and self._is_plain_call(args, kwargs) else Invocation
-        call = kind(plan.name, self.layer, self._forward, args, kwargs, self._lock)
-        mask = None
-        if plan.weight_mask and (weight := call.parameter("weight")) is not None:
-            mask = plan.weight_mask(weight)
-        if self._chosen_for is None and plan is self._plan:
-            self.choice, self._chosen_for = plan.choose(self.layer, stock), ()
+    def _forward(self, /, *args: Any, **kwargs: Any) -> Any:
+        return call_own_forward(self.layer, self._wrapper.inner, *args, **kwargs)
 
-        if not stock:
-            call.copy_if_in_place(new_values=any(rule.on == "output" for rule in plan.substitutes))
-        substitute_operands(plan.substitutes, call)
-        if plan.edits:
-            assert self.choice
-            run = partial(self._inside, plan, call, stock, mask)
-            untouched = not (plan.gradient_rule or plan.weight_rule)
-            method = METHODS[self.choice.method]
-            output = run_edited(plan.edits, call, run, method, self._counter, untouched)
-        else:
-            output = self._inside(plan, call, stock, mask)
-        output = substitute_output(plan.substitutes, call, output)
-        call.write_back(output)
-        return output
+    def _run(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        self._note_call()
+        rules = self.rules_for_call()
+        if not (rules.block and rules.block.compressor):
+            return self._run_plan(rules, args, kwargs)
+        token = _IN_BLOCK.set(True)
+        try:
+            run = uncompiled(rules.block.compressor.run)
+            return run(rules.block.name, partial(self._run_plan, rules, args, kwargs))
+        finally:
+            _IN_BLOCK.reset(token)
 
-    def _inside(self, plan: Plan, call: Invocation, stock: bool, mask: Tensor | None) -> Any:
-        """The layer's own work, under the rules that a method computes."""
-        rule = plan.gradient_rule
-        by_method = plan.weight_rule or (rule and stock)
-        output = call.run(partial(self._linear_map, plan, stock, mask) if by_method else None)
-        if rule and not stock:
-            return hook_output(
-                plan.name, self.layer, output, rule, self.observer, call.wrote(output)
-            )
-        return output
+    def _run_plan(self, rules: Rules, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        if (plan := rules.plan_now) is None:
+            return self._forward(*args, **kwargs)
+        arguments = self.without_loans(args), kwargs
+        return self.runner.run(plan, self.layer, self._forward, self._stock, arguments)
 
-    def _linear_map(self, plan: Plan, stock: bool, mask: Tensor | None, caught: Caught) -> Tensor:
-        _, x, weight, bias, settings = caught
-        if plan.weight_rule and plan.weight_rule.changes_forward:
-            weight, mask = masked(weight, mask), None
-        if not torch.is_grad_enabled():
-            return caught._replace(weight=weight).run()
-
-        # The casts that autocast would make inside the op come first, so methods see one dtype.
-        if dtype := autocast_dtype(weight):
-            sparse = bool(plan.gradient_rule and plan.gradient_rule.gives_sparse_rows)
-            x, weight = cast_operand(x, dtype), cast_operand(weight, dtype, sparse)
-            bias = bias if bias is None else cast_operand(bias, dtype)
-        op, batch, restore = as_op(settings, x, weight)
-        seen = weight.dtype, weight.device, weight.shape, batch.shape
-        if not torch.compiler.is_compiling() and self._chosen_for != seen:
-            shape = op.rough_output_shape(batch, weight)
-            self.choice, self._chosen_for = plan.choose(self.layer, stock, weight, shape), seen
-        assert self.choice
-        rule = plan.gradient_rule if stock else None
-        by_name = plan.method != "auto"
-        call = Call(label(plan.name), op, batch, weight, bias, rule, mask, self.observer, by_name)
-        return restore(METHODS[self.choice.method].run(call))
+    def _note_call(self) -> None:
+        self.called = True
+        self._wrapper.note_call()
 
     @property
     def _stock(self) -> bool:
-        return self._inner is None and is_stock(self.layer)
+        return self._wrapper.inner is None and is_stock(self.layer)
+
+    def _own_requests(self) -> dict[object, Request]:
+        return {owner: each for owner, each in self.requests.items() if owner is not each.group}
 
     def _replan(self) -> None:
         active = [request for request in self.requests.values() if not request.paused]
-        self._compressing = next((request for request in active if request.compressor), None)
-        active = [request for request in active if not request.compressor]
-        # Weight rules run under no_grad whether or not they change the output: checkpointing needs
-        # its two forward passes to draw the same random numbers.
-        always = [r for r in active if r.weight_mask or r.rule.changes_forward]
-        self._plan = Plan(active) if active else None
-        self._no_grad_plan = Plan(always) if always else None
-        self._chosen_for = None
-        if self._plan and self._plan.method != "auto":  # a compiled call does not choose again
-            self.choice = Choice.by_name(self._plan.method)
+        if active and self._rules is NO_RULES:
+            self._pins.start()
+        self._rules = Rules.of(active)
+        if named := self._rules.plan or self._rules.block:
+            self.name = named.name
+        if (plan := self._rules.plan) and plan.method != "auto":  # a compiled call does not choose
+            self.runner.choice = Choice.by_name(plan.method)
+        self._wire()
 
-        if self._slow_path:
-            self._slow_path.remove()
-        changes_forward = any(request.rule.changes_forward for request in active)
-        self._slow_path = block_fast_path(self.layer) if changes_forward else None
-        if self._tripwire and not self.requests:
-            self._tripwire.remove()
+    def _wire(self) -> None:
+        """Put on the module what the rules need now, and take off the rest."""
+        patch, rules = Patch.of(self._host), self._rules
+        needed = bool(self.requests or self._waiting or self._pins)
+        if needed:
+            patch.guests[self._key] = self
+        self.lender.watch(bool(rules.plan or self._pins))
+        if not self._key:  # a projection is never called
+            if needed:
+                self._wrapper.install()
+            guarded = rules.plan or (rules.block and not rules.block.inside_block)
+            self._wrapper.guard(self.name if guarded else None)
+            if not needed:
+                self._wrapper.uninstall()
+        if not needed:
+            patch.guests.pop(self._key, None)
+            patch.leave_if_empty()
 
 
-def _note_call(attachment: Attachment) -> None:
-    attachment.called = True
+def _key(layer: nn.Module) -> str:
+    return layer.key if isinstance(layer, InProjection) else ""
 
 
-# What `torch.compiler.assume_constant_result` does, without importing the compiler: the call runs
-# while tracing, since a checkpoint in a graph may have no side effect.
-vars(_note_call)["_dynamo_marked_constant"] = True
+# While tracing, since a checkpoint in a compiled graph may have no side effect.
+_note_traced_call = at_trace_time(Attachment._note_call)
+
+
+@at_trace_time
+def _run_waiting(attachment: Attachment) -> None:
+    for check in list(attachment._waiting):
+        check()

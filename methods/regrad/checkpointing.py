@@ -63,6 +63,22 @@ def position() -> Position:
     return Position(regions, None, discarded=False)
 
 
+def repeated_region() -> int | CodeType | None:
+    """The region whose backward pass is running this code: its id, or a `WithoutCtx`'s code."""
+    frame = sys._getframe()
+    while caller := frame.f_back:
+        frame, module, name = caller, caller.f_globals.get("__name__"), caller.f_code.co_name
+        if module == _CHECKPOINT and name == "unpack_hook":
+            return id(frame.f_locals.get("frame"))
+        if module == Function.__module__ and name.startswith("apply"):
+            node: Any = frame.f_locals.get("self")
+            if isinstance(node, BackwardCFunction):
+                function = node._forward_cls  # type: ignore[attr-defined]
+                has_ctx = function.setup_context is Function.setup_context
+                return id(node) if has_ctx else _forward_code(function)
+    return None
+
+
 def is_reentrant(region: object) -> bool:
     """Other libraries' reentrant checkpoints copy torch's, down to this name."""
     return isinstance(region, BackwardCFunction) and hasattr(region, "run_function")

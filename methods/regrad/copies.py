@@ -12,9 +12,12 @@ from torch import Tensor, nn
 from regrad.errors import Unsupported
 from regrad.nested import map_tensors
 
+# In the memo of `deepcopy`, it leaves off the rules that a copy would carry.
+WITHOUT_RULES = object()
+
 
 def independent_copy(model: nn.Module) -> nn.Module:
-    """A deep copy, also of layers whose weight a hook computes (`torch.nn.utils.prune`)."""
+    """A deep copy with no rule, also where a hook computes a weight (`torch.nn.utils.prune`)."""
     fsdp = sys.modules.get("torch.distributed.fsdp")
     if fsdp and any(isinstance(module, fsdp.FSDPModule) for module in model.modules()):
         raise Unsupported(
@@ -27,7 +30,7 @@ def independent_copy(model: nn.Module) -> nn.Module:
         for value in vars(module).values()
         if isinstance(value, Tensor) and not value.is_leaf
     }
-    return copy.deepcopy(model, computed)
+    return copy.deepcopy(model, {**computed, WITHOUT_RULES: None})  # type: ignore[dict-item]
 
 
 def detached(inputs: Any, convert: Callable[[Tensor], Tensor] = torch.clone) -> Any:

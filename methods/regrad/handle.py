@@ -3,9 +3,9 @@
 import warnings
 from collections.abc import Callable, Mapping
 from dataclasses import replace
-from functools import partial
+from functools import cache, partial
 from itertools import count
-from typing import Any, Self
+from typing import Self
 
 from torch import nn
 from torch.optim import Optimizer
@@ -15,14 +15,16 @@ from regrad.compression.reach import select_blocks
 from regrad.compression.scope import Compressor
 from regrad.errors import Unsupported, near
 from regrad.hold import Hold
-from regrad.layers import LINEAR_LAYERS, Layers, label, select_layers
+from regrad.layers import Layers, child_name, is_linear_layer, label, select_layers
 from regrad.methods import method_names
 from regrad.methods.auto import Choice
 from regrad.methods.packing import Packing
-from regrad.plan import KINDS, Request
+from regrad.placement import Placement
+from regrad.plan import KINDS, Request, acts_on_parameters
 from regrad.rules import Sample, TopK
 from regrad.rules.base import Rule, WeightRule, check_choice
 from regrad.rules.compress_saved import CompressSaved
+from regrad.saved_model import Group
 from regrad.steps import AfterSteps, check_optimizer
 from regrad.table import table
 
@@ -43,30 +45,41 @@ def apply(
         if name not in chosen:
             raise ValueError(f"method names {name!r}, not a chosen layer. {near(name, chosen)}")
         check_choice("method", asked, method_names())
-    return Handle(chosen, rule, {name: by_layer.get(name, "auto") for name in chosen})
+    return Handle(model, chosen, rule, {name: by_layer.get(name, "auto") for name in chosen})
 
 
 def layers_for(rule: Rule, model: nn.Module, layers: Layers) -> dict[str, nn.Module]:
-    return (select_blocks if isinstance(rule, CompressSaved) else select_layers)(model, layers)
+    if isinstance(rule, CompressSaved):
+        return select_blocks(model, layers)
+    chosen = select_layers(model, layers)
+    if not (isinstance(rule, WeightRule) or acts_on_parameters(rule)):
+        return chosen
+    names = [  # attention has no weight but those of its projections
+        child_name(name, inner) if inner else name
+        for name, layer in chosen.items()
+        for inner in (select_layers(layer) if isinstance(layer, nn.MultiheadAttention) else [""])
+    ]
+    return chosen if names == list(chosen) else select_layers(model, names)
 
 
 class Handle:
     """A rule on some layers. Print it to see each layer's method; `with` removes it at the end.
 
-    Swap, pause and remove between steps: a forward pass takes the rule as it stands then, and so
-    does one that checkpointing repeats during backward.
+    A forward pass takes the rule as it stands then, and keeps it for its backward pass.
     """
 
-    def __init__(self, layers: dict[str, nn.Module], rule: Rule, asked: dict[str, str]) -> None:
+    def __init__(
+        self, model: nn.Module, layers: dict[str, nn.Module], rule: Rule, asked: dict[str, str]
+    ) -> None:
         self._layers, self._asked = layers, asked
-        self._attachments = {name: Attachment.of(layer) for name, layer in layers.items()}
+        self._placement = Placement(self, model, layers, self._renew)
         self._paused = self._removed = False
         self._hold = Hold(layers)
         self._packings: dict[str, Packing] = {}
         self._compressor: Compressor | None = None
         # On a block, another rule would act on the block's output and miss the layers inside.
         self._on_blocks = isinstance(rule, CompressSaved) and not all(
-            isinstance(layer, LINEAR_LAYERS) for layer in layers.values()
+            map(is_linear_layer, layers.values())
         )
         self._schedule: AfterSteps | None = None
         self.rule = rule
@@ -90,24 +103,24 @@ class Handle:
         packings, compressor = {}, None
         if isinstance(rule, CompressSaved):
             packings = {n: Packing(n, layer, self._asked[n]) for n, layer in self._layers.items()}
-            compressor = Compressor(rule.codec, packings)
+            compressor = Compressor(rule.codec, _ByBlock(packings))
         elif self._on_blocks:
             raise Unsupported(
                 f"this handle covers whole modules, for CompressSaved. {type(rule).__name__} "
                 "chooses other layers: remove the handle, and call regrad.apply again"
             )
-        requests = {
-            name: Request(name, rule, asked, self._paused, compressor=compressor)
-            for name, asked in self._asked.items()
-        }
-        choices = {name: self._attachments[name].check(self, requests[name]) for name in requests}
-        masks = rule.bind(self._layers) if isinstance(rule, WeightRule) else None
+        group = Group(rule, self._layers)
+        if isinstance(rule, WeightRule):
+            _ = group.masks  # a mask that does not fit is refused now
+
+        def request_for(name: str) -> Request:
+            request = Request.of(group, name, self._asked[name])
+            return replace(request, paused=self._paused, compressor=compressor)
+
+        watched = cache(partial(self._hold.follow, rule))
         for caveat in {rule.caveat(layer) for layer in self._layers.values()} - {None}:
             warnings.warn(f"{rule}: {caveat}", RuntimeWarning, stacklevel=4)
-        watched = self._hold.follow(rule)
-        for name, request in requests.items():
-            request = replace(request, rule=watched, weight_mask=masks and partial(masks, name))
-            self._attachments[name].set(self, request, choices[name])
+        self._placement.set(request_for, lambda request: replace(request, rule=watched()))
         self._rule: Rule = rule
         self._packings, self._compressor = packings, compressor
 
@@ -135,7 +148,7 @@ class Handle:
         """
         self._check_attached()
         self._hold.add(optimizer, self._rule)
-        self._update(rule=self._hold.follow(self._rule))
+        self._placement.update(rule=self._hold.follow(self._rule))
 
     def schedule(
         self, optimizer: Optimizer, rule_at: Callable[[int], Rule | None], start: int = 0
@@ -167,8 +180,7 @@ class Handle:
             self._removed = True
             self._hold.remove()
             self._end_schedule()
-            for attachment in self._attachments.values():
-                attachment.drop(self)
+            self._placement.remove()
 
     def __enter__(self) -> Self:
         self._check_attached()
@@ -178,9 +190,9 @@ class Handle:
         self.remove()
 
     def __getstate__(self) -> dict[str, object]:
-        # A copy of a model has no rule, so a handle that is copied with it has nothing to hold.
-        emptied: dict[str, object] = {"_layers": {}, "_attachments": {}, "_packings": {}}
-        dropped = dict.fromkeys(("_hold", "_schedule", "_compressor"))
+        # A handle that is copied with its model is not the copy's.
+        emptied: dict[str, object] = {"_layers": {}, "_packings": {}}
+        dropped = dict.fromkeys(("_placement", "_hold", "_schedule", "_compressor"))
         return vars(self) | emptied | dropped | {"_removed": True}
 
     def __repr__(self) -> str:
@@ -198,18 +210,31 @@ class Handle:
             self._schedule.remove()
 
     def _choices(self) -> dict[str, Choice]:
-        choosers = self._packings or self._attachments
+        runners = {name: attachment.runner for name, attachment in self._attachments.items()}
+        choosers = self._packings or runners
         return {name: chooser.choice for name, chooser in choosers.items() if chooser.choice}
 
     def _set_paused(self, paused: bool) -> None:
         self._check_attached()
         self._paused = self._hold.paused = paused
-        self._update(paused=paused)
+        self._placement.update(paused=paused)
 
-    def _update(self, **changes: Any) -> None:
-        for attachment in self._attachments.values():
-            attachment.set(self, replace(attachment.requests[self], **changes))
+    @property
+    def _attachments(self) -> dict[str, Attachment]:
+        return self._placement.attachments if self._layers else {}
+
+    def _renew(self) -> None:
+        self.rule = self._rule
 
     def _check_attached(self) -> None:
         if self._removed:
             raise RuntimeError("this handle was removed; call regrad.apply again")
+
+
+class _ByBlock(dict[str, Packing]):
+    """A module inside a block packs as the block does."""
+
+    def __missing__(self, name: str) -> Packing:
+        if not name:
+            raise KeyError(name)
+        return self[name.rpartition(".")[0]]

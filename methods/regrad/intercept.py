@@ -9,6 +9,7 @@ from torch import Tensor, nn
 from torch.nn.utils import parametrize
 from torch.overrides import TorchFunctionMode
 
+from regrad.layers import KnownMap, is_transposed_linear
 from regrad.ops import SETTINGS
 
 
@@ -31,14 +32,31 @@ _TRANSPOSED = F.conv_transpose1d, F.conv_transpose2d, F.conv_transpose3d
 
 def stock_call(layer: Any, x: Tensor, weight: Tensor, bias: Tensor | None) -> Caught:
     """The call that a stock layer's `forward` makes, known without running it."""
+    if isinstance(layer, KnownMap):
+        return layer.linear_map(x, weight, bias)
     if isinstance(layer, nn.Linear):
         return Caught(F.linear, x, weight, bias, {})
+    if is_transposed_linear(layer):
+        return Caught(F.linear, x, weight.T, bias, {})
     function = (_TRANSPOSED if layer.transposed else _CONVOLUTIONS)[len(layer.kernel_size) - 1]
     settings = {name: getattr(layer, name) for name in SETTINGS[function]}
     if layer.padding_mode != "zeros":
         x = F.pad(x, layer._reversed_padding_repeated_twice, mode=layer.padding_mode)
         settings["padding"] = 0
     return Caught(function, x, weight, bias, settings)
+
+
+def stock_mask(layer: nn.Module, mask: Tensor) -> Tensor:
+    """A mask of the layer's weight, for the weight in its `stock_call`."""
+    if isinstance(layer, KnownMap):
+        return layer.arrange(mask)
+    return mask.T if is_transposed_linear(layer) else mask
+
+
+def linear_arguments(function: Any, args: Any, kwargs: dict[str, Any]) -> dict[str, Any]:
+    """Every argument of a call of `F.linear` or a convolution, by name."""
+    names = ("input", "weight", "bias", *SETTINGS[function])
+    return {"bias": None, **SETTINGS[function], **dict(zip(names, args, strict=False))} | kwargs
 
 
 class Interceptor(TorchFunctionMode):
@@ -51,15 +69,10 @@ class Interceptor(TorchFunctionMode):
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs = kwargs or {}
         if func in SETTINGS:
-            names = ("input", "weight", "bias", *SETTINGS[func])
-            given = {
-                "bias": None,
-                **SETTINGS[func],
-                **dict(zip(names, args, strict=False)),
-            } | kwargs
+            given = linear_arguments(func, args, kwargs)
             if given.get("weight") is self._weight:
                 self.calls += 1
-                tensors = [given.pop(name) for name in names[:3]]
+                tensors = [given.pop(name) for name in ("input", "weight", "bias")]
                 return self._replacement(Caught(func, tensors[0], tensors[1], tensors[2], given))
         return func(*args, **kwargs)
 

@@ -1,6 +1,5 @@
 """One call of a layer's `forward`, in which rules can replace the tensors that it works on."""
 
-import warnings
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
 from threading import RLock
@@ -15,6 +14,7 @@ from regrad.errors import Unsupported
 from regrad.intercept import Caught, intercept, stock_call
 from regrad.layers import label
 from regrad.nested import swapped, tensors_by_path, tensors_in
+from regrad.tensors import version
 
 LinearMap = Callable[[Caught], Tensor]
 Replace = Callable[[Tensor], Tensor]
@@ -33,20 +33,20 @@ class Invocation:
         lock: RLock,
     ) -> None:
         self.name, self.layer = name, layer
-        self._forward, self._args, self._kwargs, self._lock = forward, args, kwargs, lock
+        self._forward, self.args, self.kwargs, self._lock = forward, args, kwargs, lock
         self._given = *args, *kwargs.values()
-        self._versions = {id(x): version(x) for x in self._given if isinstance(x, Tensor)}
+        self._versions = {id(x): version(x) for x in self.inputs()}
         self._parameters: dict[str, Tensor | None] = {}
         self._replaced: set[str] = set()
         self._copies: list[tuple[Tensor, Tensor, int]] = []  # original, copy, its version
         self._returned: Any = None
 
     def inputs(self) -> list[Tensor]:
-        return tensors_in((self._args, self._kwargs))
+        return tensors_in((self.args, self.kwargs))
 
     def refuse_hidden(self, output: Any = None) -> None:
         """Refuse a gradient in the output, or else in the inputs, that `swapped` cannot reach."""
-        structure = (self._args, self._kwargs) if output is None else output
+        structure = (self.args, self.kwargs) if output is None else output
         reached = set(map(id, tensors_in(structure)))
         if any(x.requires_grad and id(x) not in reached for _, x in tensors_by_path(structure, "")):
             raise Unsupported(
@@ -74,16 +74,25 @@ class Invocation:
             with torch.inference_mode(False):
                 copy = copy.clone()
         self._copies.append((tensor, copy, copy._version))
-        self._args = tuple(swapped(arg, tensor, copy) for arg in self._args)
-        self._kwargs = {key: swapped(arg, tensor, copy) for key, arg in self._kwargs.items()}
+        self.args = tuple(swapped(arg, tensor, copy) for arg in self.args)
+        self.kwargs = {key: swapped(arg, tensor, copy) for key, arg in self.kwargs.items()}
         return copy
 
     def copy_if_in_place(self, new_values: bool) -> None:
-        """Give an in-place module a copy where no hook can do: on a view, or for other values."""
-        if getattr(self.layer, "inplace", False) is True:
-            for tensor in self.inputs():
-                if new_values or tensor._is_view():
-                    self.replace_input(tensor, lambda same: same)
+        """Give a module a copy where no hook can do: on a view, or for other values.
+
+        Only torch's own modules are known to say whether they work in place.
+        """
+        declared = getattr(self.layer, "inplace", False) is True
+        from_torch = type(self.layer).forward.__module__.startswith("torch.nn.")
+        if not declared and from_torch and not self.layer._modules:
+            return
+        direct = [x for x in self._given if isinstance(x, Tensor)]
+        for tensor in self.inputs() if declared else tensors_in(direct):
+            if (new_values and tensor.is_floating_point()) or (
+                tensor._is_view() and tensor.requires_grad
+            ):
+                self.replace_input(tensor, lambda same: same)
 
     def wrote(self, output: object) -> bool:
         """Whether the output is an input, changed in place. Its caller may ignore the result.
@@ -98,7 +107,7 @@ class Invocation:
 
     def run(self, linear_map: LinearMap | None) -> Any:
         """The output, with `linear_map`, if given, computing each linear map of the weight."""
-        arguments = zip((*self._args, *self._kwargs.values()), self._given, strict=True)
+        arguments = zip((*self.args, *self.kwargs.values()), self._given, strict=True)
         rebuilt = [ours for ours, given in arguments if ours is not given]
         contents = tree_leaves(rebuilt)
         with ExitStack() as stack:
@@ -108,7 +117,7 @@ class Invocation:
                     stack.enter_context(self._lock)  # other threads share the layer
                     stack.enter_context(self._standing_in(name, tensor))
             interceptor = linear_map and stack.enter_context(intercept(self.layer, linear_map))
-            output = self._forward(*self._args, **self._kwargs)
+            output = self._forward(*self.args, **self.kwargs)
         if interceptor and not interceptor.calls:
             raise Unsupported(
                 f"layer {label(self.name)!r} does not pass its own weight to F.linear or a "
@@ -133,11 +142,9 @@ class Invocation:
                 pairs = zip(tree_leaves(self._returned), tree_leaves(output), strict=True)
                 original.copy_(next((ruled for raw, ruled in pairs if raw is copy), copy))
         if output is not self._returned and self._changed(self._returned):
-            warnings.warn(
+            raise Unsupported(
                 f"layer {label(self.name)!r} changes its input in place, and the rule reaches only "
-                "what it returns. Give it the attribute inplace = True, as torch's modules have",
-                RuntimeWarning,
-                stacklevel=1,
+                "what it returns. Give it the attribute inplace = True, as torch's modules have"
             )
 
     def _changed(self, given: Any) -> bool:
@@ -170,25 +177,23 @@ class StockInvocation(Invocation):
     """A stock Linear layer or convolution on one tensor, whose code need not run at all."""
 
     def inputs(self) -> list[Tensor]:
-        return [self._args[0]]
+        return [self.args[0]]
 
     def refuse_hidden(self, output: Any = None) -> None:
         pass
 
     def replace_input(self, tensor: Tensor, replace: Replace) -> Tensor:
-        self._args = (replace(tensor),)
-        return self._args[0]
+        self.args = (replace(tensor),)
+        return self.args[0]
 
     def safe_in_place(self, output: Tensor) -> Tensor:
         # Nothing else holds or saves this memory, so it only has to stop counting as a view.
+        if output.is_nested or (output.dim() > 3 and 1 in output.shape):
+            return output.clone()  # a view would change the stride of such a dimension
         return torch.ops.aten._unsafe_view.default(output, output.shape)
 
     def run(self, linear_map: LinearMap | None) -> Tensor:
         weight = self.parameter("weight")
         assert weight is not None
-        caught = stock_call(self.layer, self._args[0], weight, self.parameter("bias"))
+        caught = stock_call(self.layer, self.args[0], weight, self.parameter("bias"))
         return linear_map(caught) if linear_map else caught.run()
-
-
-def version(tensor: Tensor) -> int | None:
-    return None if tensor.is_inference() else tensor._version

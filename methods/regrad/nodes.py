@@ -4,12 +4,12 @@ from torch import Tensor, nn
 from torch.nn.modules.conv import _ConvNd
 
 from regrad.errors import Unsupported
-from regrad.layers import label
+from regrad.layers import is_linear_layer, is_transposed_linear, label
 
 
 def by_node(name: str, layer: nn.Module, mask: Tensor) -> Tensor:
     """A mask on dL/dy with a row for each node, or one row for all of them."""
-    if not isinstance(layer, nn.Linear | _ConvNd):
+    if not is_linear_layer(layer):
         raise Unsupported(
             f"layer {label(name)!r} is a {type(layer).__name__}, and a mask on dL/dy is held only "
             "on nn.Linear and convolutions. Mask its 'weight_grad' and 'bias_grad'"
@@ -26,4 +26,4 @@ def entries_of(nodes: Tensor, layer: nn.Module, parameter: Tensor) -> Tensor:
         # The weight is (inputs, outputs of the input's group, *kernel).
         rows = nodes.view(layer.groups, -1).repeat_interleave(len(parameter) // layer.groups, 0)
         return rows.view(*rows.shape, *[1] * len(layer.kernel_size))
-    return nodes.view(-1, *[1] * (parameter.dim() - 1))
+    return nodes if is_transposed_linear(layer) else nodes.view(-1, *[1] * (parameter.dim() - 1))

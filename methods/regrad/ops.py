@@ -14,6 +14,8 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from regrad.errors import Unsupported
+
 
 class Needs(NamedTuple):
     """Which gradients are wanted."""
@@ -93,9 +95,11 @@ SETTINGS: dict[Callable[..., Tensor], dict[str, Any]] = {
 
 
 def as_op(
-    settings: dict[str, Any], x: Tensor, weight: Tensor
+    name: str, settings: dict[str, Any], x: Tensor, weight: Tensor
 ) -> tuple[Op, Tensor, Callable[[Tensor], Tensor]]:
     """A functional call as an op, its batched input, and the way back to the caller's shape."""
+    if x.is_nested:
+        return _jagged_as_op(name, settings, x, weight)
     if not settings:
         if x.dim() == 2:
             return LinearOp(), x, lambda y: y
@@ -115,6 +119,25 @@ def as_op(
     if x.dim() == dims + 1:
         return op, x.unsqueeze(0), lambda y: y.squeeze(0)
     return op, x, lambda y: y
+
+
+def _jagged_as_op(
+    name: str, settings: dict[str, Any], x: Any, weight: Tensor
+) -> tuple[Op, Tensor, Callable[[Tensor], Tensor]]:
+    if settings or x.layout != torch.jagged or x.lengths() is not None or x._ragged_idx != 1:
+        raise Unsupported(
+            f"layer {name!r}: of nested tensors, the rule takes contiguous ones of layout "
+            "torch.jagged, on a Linear layer. Pad the batch instead"
+        )
+    op, rows, restore = as_op(name, settings, x.values(), weight)
+    offsets, shortest, longest = x.offsets(), x._maybe_min_seqlen, x._maybe_max_seqlen
+
+    def nest(y: Tensor) -> Tensor:
+        return torch.nested.nested_tensor_from_jagged(
+            restore(y), offsets, min_seqlen=shortest, max_seqlen=longest
+        )
+
+    return op, rows, nest
 
 
 def _conv_op(

@@ -22,7 +22,7 @@ def substitute_operands(rules: Sequence[SubstituteRule], call: Invocation) -> No
         elif rule.on == "input":
             call.refuse_hidden()
             # Other values in an attention mask would change what is attended to.
-            spared = rule.changes_forward and masks_among(call.layer, call._args, call._kwargs)
+            spared = rule.changes_forward and masks_among(call.layer, call.args, call.kwargs)
             for tensor in _real(call, rule, call.inputs()):
                 if not spared or id(tensor) not in spared:
                     call.replace_input(tensor, substitute)

@@ -19,3 +19,22 @@ def version_counter(tensor: Tensor) -> Tensor:
 def expands(shape: torch.Size, to: torch.Size) -> bool:
     pairs = zip(reversed(shape), reversed(to), strict=False)
     return len(shape) <= len(to) and all(size in (1, wanted) for size, wanted in pairs)
+
+
+def version(tensor: Tensor) -> int | None:
+    return None if tensor.is_inference() else tensor._version
+
+
+def alias(tensor: Tensor) -> Tensor:
+    """A view with a node of its own. `view_as` would change the stride of a dimension of size 1."""
+    return tensor.clone() if tensor.is_nested else torch.ops.aten.alias.default(tensor)
+
+
+def with_usual_strides(tensor: Tensor) -> Tensor:
+    """A channels-last batch whose dimensions of size 1 say so too, since batch norm trusts them."""
+    if tensor.dim() not in (4, 5) or torch.compiler.is_compiling() or tensor.is_nested:
+        return tensor
+    if 1 not in tensor.shape or tensor.layout != torch.strided or tensor.is_contiguous():
+        return tensor
+    last = tensor.movedim(1, -1)
+    return last.view(-1).view(last.shape).movedim(-1, 1) if last.is_contiguous() else tensor

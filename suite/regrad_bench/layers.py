@@ -20,7 +20,7 @@ def match_layers(model: nn.Module, patterns: Sequence[str]) -> list[str]:
             matched.update(regrad.select_layers(model, LAYER_TYPES.get(pattern, pattern)))
         except ValueError as error:
             raise UserError(str(error)) from error
-    return [name for name, _ in model.named_modules() if name in matched]
+    return list(regrad.select_layers(model, list(matched))) if matched else []
 
 
 def hidden_layers(model: nn.Module, images: Tensor) -> list[str]:

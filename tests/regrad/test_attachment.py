@@ -114,13 +114,57 @@ def test_a_weight_that_never_reaches_a_linear_map_is_refused():
         layer(torch.randn(2, 4, 5, 5))
 
 
-def test_a_layer_that_its_parent_bypasses_warns():
-    with pytest.warns(RuntimeWarning, match="layer 'out_proj'"):
-        regrad.apply(nn.MultiheadAttention(4, 1).requires_grad_(False), RULE)
-    model = nn.Sequential(nn.Linear(4, 4), nn.Linear(4, 4))
-    with regrad.apply(model, RULE) as handle, pytest.warns(RuntimeWarning, match="layer '1'"):
-        F.linear(model[0](torch.randn(3, 4)), model[1].weight).sum().backward()
-    assert str(handle).endswith("never called")
+@pytest.mark.parametrize("rule", [RULE, regrad.Sample(0.5), PrunedWeights(0.5)])
+@pytest.mark.parametrize("method", ["auto", "hooks", "function"])
+def test_the_conv1d_of_transformers_is_a_linear_layer(rule, method):
+    from transformers.pytorch_utils import Conv1D
+
+    ours, linear, x = Conv1D(12, 8), nn.Linear(8, 12), torch.randn(2, 20, 8, requires_grad=True)
+    ours.weight.data, ours.bias.data = linear.weight.data.T.contiguous(), linear.bias.data
+    found = []
+    for layer in ours, linear:
+        torch.manual_seed(1)
+        with regrad.apply(layer, rule, nn.Linear, method):
+            found.append(torch.autograd.grad(loss(layer(x)), [x, layer.weight, layer.bias]))
+    (dx, dw, db), wanted = found
+    torch.testing.assert_close((dx, dw.T, db), wanted)
+    assert regrad.verify(ours, rule, x, method=method).ok
+
+
+@pytest.mark.parametrize("rule", [RULE, PrunedWeights(0.5), regrad.Mask(torch.tensor(0.5))])
+def test_a_jagged_batch_gets_the_gradient_of_its_rows(rule):
+    layer, rows = nn.Linear(6, 8), torch.randn(8, 6, requires_grad=True)
+    batch = torch.nested.nested_tensor_from_jagged(rows, torch.tensor([0, 3, 8]))
+    with regrad.apply(layer, rule):
+        outputs = layer(batch).values(), layer(rows)
+    torch.testing.assert_close(
+        *(torch.autograd.grad(loss(y), [rows, layer.weight]) for y in outputs)
+    )
+
+
+@pytest.mark.parametrize("shape", [(1, 9, 9, 3), (2, 1, 9, 3), (1, 9, 1, 3)])
+@pytest.mark.parametrize("layers", ["0", "2", "3"])
+@pytest.mark.parametrize("method", ["auto", "hooks", "function"])
+@pytest.mark.parametrize(
+    "rule",
+    [
+        TopK(keep=1),
+        regrad.Mask(torch.ones(())),
+        regrad.Transform(lambda grad, ctx: grad.view_as(grad), "grad_input"),
+        regrad.StraightThrough(torch.clone, "output"),
+    ],
+)
+def test_a_dimension_of_size_one_around_batch_norm(shape, layers, method, rule):
+    model = nn.Sequential(nn.Conv2d(3, 4, 1), nn.BatchNorm2d(4), nn.Conv2d(4, 4, 1), nn.Tanh())
+    model.append(nn.BatchNorm2d(4))
+    x, twin = torch.randn(shape).permute(0, 3, 1, 2), copy.deepcopy(model).double()
+    weights = torch.randn(x.shape[0], 4, *x.shape[2:])
+    (twin(x.double().contiguous()) * weights).sum().backward()
+    with regrad.apply(model, rule, layers, "hooks" if layers == "3" else method):
+        (model(x) * weights).sum().backward()
+    torch.testing.assert_close(
+        model[0].weight.grad, twin[0].weight.grad.float(), atol=1e-3, rtol=1e-3
+    )
 
 
 @pytest.mark.filterwarnings("ignore::DeprecationWarning", "ignore::FutureWarning")

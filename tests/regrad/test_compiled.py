@@ -8,8 +8,6 @@ from torch.utils.checkpoint import checkpoint
 import regrad
 from regrad import Sample, TopK
 
-pytestmark = pytest.mark.filterwarnings("error:the rule does not reach")
-
 
 @pytest.fixture(autouse=True)
 def _nothing_compiled():

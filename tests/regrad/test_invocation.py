@@ -138,7 +138,7 @@ def test_an_exception_puts_the_weight_back(failure):
         assert layer.weight is weight
 
 
-def test_a_copy_has_no_rule_and_a_resized_layer_keeps_its_own():
+def test_a_copy_still_rounds_and_a_resized_layer_keeps_its_own():
     layer = nn.Linear(2, 2, bias=False)
     with regrad.apply(layer, StraightThrough(torch.sign)), regrad.apply(layer, TopK(k=1)):
         twin, x = copy.deepcopy(layer), torch.randn(2)
@@ -147,7 +147,7 @@ def test_a_copy_has_no_rule_and_a_resized_layer_keeps_its_own():
         torch.testing.assert_close(layer(x), F.linear(x, layer.weight.sign()))
         layer(x).sum().backward()
         assert layer.weight.grad.any(1).tolist() == [True] + [False] * 4
-        assert torch.equal(twin(x), F.linear(x, twin.weight))
+        assert torch.equal(twin(x), F.linear(x, twin.weight.sign()))
 
 
 def test_a_module_that_changes_its_list_is_refused_a_copy_of_it():
@@ -227,16 +227,23 @@ class Doubling(nn.Module):
     "rule",
     [Mask(torch.tensor([0.0, 1])), TopK(k=1), StraightThrough(torch.clone, "output", clip=4)],
 )
-@pytest.mark.filterwarnings("error")
-def test_an_in_place_module_that_does_not_say_so_is_told_how_to(rule):
+@pytest.mark.parametrize("view", [False, True])
+def test_an_in_place_module_that_does_not_say_so(rule, view):
     layer, x = Doubling(), torch.tensor([[3.0, 1]], requires_grad=True)
     with regrad.apply(layer, rule, ""):
-        with pytest.warns(RuntimeWarning, match="inplace = True"):
-            layer(x.clone()[:])
-        layer.inplace = True
-        layer(y := x.clone()[:])
+        layer(y := x.clone()[:] if view else x.clone())
     y.backward(torch.tensor([[1.0, 2]]))
     assert x.grad.tolist() == [[0, 4]]
+
+
+def test_an_in_place_module_on_a_view_in_a_list_is_refused():
+    class First(nn.Module):
+        def forward(self, features):
+            return features[0].mul_(2)
+
+    layer, x = First(), torch.ones(2, requires_grad=True)
+    with regrad.apply(layer, Mask(HALF), ""), pytest.raises(regrad.Unsupported, match="inplace"):
+        layer([x.clone()[:]])
 
 
 @pytest.mark.parametrize("mode", [torch.enable_grad, torch.no_grad, torch.inference_mode])

@@ -26,6 +26,7 @@ def all_but_products(ctx, op, *args, **kwargs):
     "rule",
     [
         PrunedWeights(0.5),
+        PrunedWeights(0.5, passes="both"),
         PrunedWeights(0.5, p=0.5, scope="layer"),
         StraightThrough(torch.sign),
         StraightThrough(torch.sign, "input", clip=0.5),

@@ -20,7 +20,7 @@ from regrad.capturing.taps import Taps
 from regrad.checkpointing import is_non_reentrant, is_reentrant, position
 from regrad.edited_call import LOOKING_AHEAD
 from regrad.errors import Unsupported
-from regrad.layers import Layers, label, select_layers
+from regrad.layers import Layers, label, select_modules
 from regrad.nested import tensors_by_path
 
 
@@ -36,7 +36,7 @@ def capture(
     """
     if not isinstance(activations, bool):
         raise TypeError(f"activations must be True or False, not {activations!r}")
-    recorder = _Recorder(select_layers(model, layers), activations)
+    recorder = _Recorder(select_modules(model, layers), activations)
     try:
         recorder.watch()
         yield recorder.capture

@@ -6,7 +6,7 @@ from typing import Any
 
 from torch import nn
 
-from regrad.layers import Layers, Selector, select_layers
+from regrad.layers import Layers, Selector, select_modules
 
 
 def select_blocks(model: nn.Module, layers: Layers) -> dict[str, nn.Module]:
@@ -15,7 +15,7 @@ def select_blocks(model: nn.Module, layers: Layers) -> dict[str, nn.Module]:
     Of those that lie inside one another, the outermost is enough.
     """
     given: Any = layers if isinstance(layers, list | tuple) else ["" if layers is None else layers]
-    chosen = select_layers(model, [_of_any_kind(model, selector) for selector in given])
+    chosen = select_modules(model, [_of_any_kind(model, selector) for selector in given])
     blocks = {block for module in chosen.values() for block in _callable(module)}
     blocks -= {inner for block in blocks for inner in block.modules() if inner is not block}
     return {name: module for name, module in model.named_modules() if module in blocks}

@@ -7,7 +7,7 @@ from typing import NamedTuple
 from torch import nn
 
 from regrad.errors import Unsupported
-from regrad.layers import label
+from regrad.layers import input_width, label
 from regrad.methods import BUILT_IN, METHODS
 from regrad.methods.base import Job
 from regrad.methods.fused_cpu import NOT_BUILT
@@ -74,9 +74,9 @@ def _by_speed(job: Job) -> list[Choice]:
     dense = [Choice("fused_select", "the sparse kernel would be slower"), *stock_ops]
     share = rule.share(job.grad_shape)
 
-    linear = isinstance(job.layer, nn.Linear)
+    linear = job.is_linear
     groups = getattr(job.layer, "groups", 1)
-    width = (job.layer.in_features if linear else job.layer.in_channels) // groups  # type: ignore[operator]
+    width = input_width(job.layer) // groups
     if linear and rule.scope == "position":
         return [Choice("function", "runs the stock backward on the kept rows"), *dense]
     if linear and job.grad_shape and job.grad_shape[0] < _FEWEST_ROWS:

@@ -8,9 +8,11 @@ import torch
 from torch import Tensor, nn
 
 from regrad.errors import Unsupported
+from regrad.layers import is_linear
 from regrad.methods.taps import Change, tap_by_function
 from regrad.ops import Op
 from regrad.rules.base import GradientRule, Pick, Rule, Selection, WeightRule
+from regrad.selective_checkpoint import uncached
 
 # Receives what a method selected, so that `verify` can replay it.
 Observer = Callable[[Selection], None]
@@ -34,6 +36,10 @@ class Job:
     @property
     def rules(self) -> list[Rule]:
         return [rule for rule in (self.gradient_rule, self.weight_rule, *self.around) if rule]
+
+    @property
+    def is_linear(self) -> bool:
+        return is_linear(self.layer)
 
     @property
     def sparse_rows(self) -> bool:
@@ -103,7 +109,10 @@ class Method(ABC):
 
 def masked(weight: Tensor, mask: Tensor | None) -> Tensor:
     """The weight with zeros where the mask is false, in the weight's own memory layout."""
-    return weight if mask is None else weight.clone().masked_fill_(~mask, 0)
+    if mask is None:
+        return weight
+    with uncached():
+        return weight.clone().masked_fill_(~mask, 0)
 
 
 def blank(like: Tensor, shape: torch.Size) -> Tensor:

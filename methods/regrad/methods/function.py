@@ -29,7 +29,7 @@ class Function(OwnBackward):
 
 
 def _refusal_of_sparse_rows(job: Job) -> str | None:
-    if not (isinstance(job.layer, nn.Linear) and job.stock):
+    if not (isinstance(job.layer, nn.Linear) and job.stock) or getattr(job.layer, "derived", False):
         return "row_sparse takes only a stock Linear layer"
     if len(job.rules) > 1 or "weight" not in job.layer._parameters:
         return "row_sparse must reach the weight itself, with no other rule or parametrisation"

@@ -79,7 +79,7 @@ class FusedCpu(FusedSelect):
     def _refusal_of_layer(self, job: Job) -> str | None:
         if refusal := super()._refusal_of_layer(job):
             return refusal
-        if not isinstance(job.layer, nn.Linear | nn.Conv2d):
+        if not (job.is_linear or isinstance(job.layer, nn.Conv2d)):
             return f"the kernel takes Linear and Conv2d, not {type(job.layer).__name__}"
         return None
 

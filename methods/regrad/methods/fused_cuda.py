@@ -72,7 +72,7 @@ class FusedCuda(Fused):
             return "the kernels select from dL/dy, and only by TopK or Sample"
         if not job.stock:
             return OWN_CODE
-        if not isinstance(job.layer, nn.Linear | nn.Conv2d):
+        if not (job.is_linear or isinstance(job.layer, nn.Conv2d)):
             return f"the kernels take Linear and Conv2d, not {type(job.layer).__name__}"
         if getattr(job.layer, "groups", 1) != 1:
             return "the kernels take no grouped or depthwise convolution"

@@ -17,6 +17,7 @@ from regrad.methods.base import (
 from regrad.methods.taps import Change, before_backward, tap_by_hook
 from regrad.ops import Needs, sum_by_channel
 from regrad.rules.base import GradientRule
+from regrad.tensors import alias
 
 
 class Hooks(Method):
@@ -44,13 +45,13 @@ class Hooks(Method):
         two_picks = bool(rule and rule.treats_weight_apart)
         redo_input = (mask is not None or two_picks) and x.requires_grad
         if redo_input:
-            x = x.view_as(x)
+            x = alias(x)
             before_backward(x, lambda _: redone.pop("input"))
         redo_bias = bool(
             rule and rule.treats_bias_apart and bias is not None and bias.requires_grad
         )
         if bias is not None and redo_bias:
-            bias = bias.view_as(bias)
+            bias = alias(bias)
             before_backward(bias, lambda _: redone.pop("bias"))
         pruned = masked(weight.detach(), mask) if redo_input else None
         input_shape = x.shape

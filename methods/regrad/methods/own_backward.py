@@ -9,6 +9,7 @@ from torch import Tensor
 
 from regrad.methods.base import Call, Method, blank, masked, refuse_second_order
 from regrad.ops import Gradients, LinearOp, Needs, sum_by_channel, without_autocast
+from regrad.tensors import with_usual_strides
 
 T = TypeVar("T")
 
@@ -73,7 +74,8 @@ class _Replaced(torch.autograd.Function):
                 if dw is not None and call.rule and call.rule.gives_sparse_rows:
                     dw = dw.to_sparse(1)
                 return dx, dw, db, None, None
-            return *ctx.method.backward(call, grad, needs), None, None
+            dx, dw, db = ctx.method.backward(call, grad, needs)
+        return dx if dx is None else with_usual_strides(dx), dw, db, None, None
 
 
 def _first_order_only(output: Tensor, name: str) -> Tensor:

@@ -8,6 +8,7 @@ from torch.autograd.graph import saved_tensors_hooks
 from regrad.compression.hooks import check_version, outer_hooks
 from regrad.methods.base import Call, Job, Method, masked, refuse_second_order
 from regrad.ops import LinearOp
+from regrad.tensors import alias
 
 
 class _Packed(NamedTuple):
@@ -33,7 +34,7 @@ class SavedTensors(Method):
 
         # The op saves its input and its weight, nothing else. Shapes and pointers can coincide,
         # so the input is told by the identity of an alias that nobody else holds.
-        x = call.input.view_as(call.input)
+        x = alias(call.input)
         input_id = id(x)
         around = outer_hooks()  # CompressSaved's, say, which still gets the input
 

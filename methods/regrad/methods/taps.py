@@ -6,13 +6,15 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from regrad.tensors import alias, with_usual_strides
+
 # (gradient, the kept tensor) -> gradient. The caller checks that one for changes in place.
 Change = Callable[[Tensor, Tensor | None], Tensor]
 
 
 def tap_by_hook(tensor: Tensor, change: Change, kept: Tensor | None) -> Tensor:
     # The alias has no other user, so the hook sees this use alone.
-    return tap_in_place(tensor.view_as(tensor), change, kept)
+    return tap_in_place(alias(tensor), change, kept)
 
 
 def tap_in_place(tensor: Tensor, change: Change, kept: Tensor | None) -> Tensor:
@@ -31,8 +33,12 @@ def before_backward(tensor: Tensor, change: Callable[[Tensor], Any]) -> None:
     # A hook on the node runs after the user's hooks on the tensor, which so see the true dL/dy.
     if tensor.grad_fn is not None:
         tensor.grad_fn.register_prehook(
-            lambda grads: None if grads[0] is None else (change(grads[0]),)
+            lambda grads: None if grads[0] is None else (_handed_on(change(grads[0])),)
         )
+
+
+def _handed_on(grad: Tensor | None) -> Tensor | None:
+    return grad if grad is None else with_usual_strides(grad)
 
 
 def tap_by_function(tensor: Tensor, change: Change, kept: Tensor | None) -> Tensor:
@@ -57,4 +63,4 @@ class _Tap(torch.autograd.Function):
             if "inplace operation" not in str(error):
                 raise
             kept = None  # an error only if it is read
-        return ctx.change(grad, kept), None, None
+        return with_usual_strides(ctx.change(grad, kept)), None, None

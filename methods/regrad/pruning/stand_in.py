@@ -15,7 +15,7 @@ from torch.nn import functional as F
 from torch.overrides import TorchFunctionMode
 from torch.utils._pytree import tree_leaves
 
-from regrad.copies import call_on_copies, same_randomness
+from regrad.copies import WITHOUT_RULES, call_on_copies, same_randomness
 from regrad.errors import Unsupported
 from regrad.nested import tensors_in
 from regrad.pruning.cuts import ChannelNorm
@@ -47,7 +47,7 @@ def _as_inputs(example: Any) -> Inputs:
 
 def stand_in(model: nn.Module) -> nn.Module:
     """A deep copy with no hook, no rule, no gradient and nothing frozen."""
-    substitutes: dict[int, Any] = {}
+    substitutes: dict[Any, Any] = {WITHOUT_RULES: None}
     for module in model.modules():
         for name, value in vars(module).items():
             if name in _HOOK_TABLES:

@@ -11,7 +11,7 @@ from torch.nn.utils import parametrize
 
 from regrad.context import Context
 from regrad.errors import Unsupported, near
-from regrad.layers import LINEAR_LAYERS, label
+from regrad.layers import is_linear_layer, label
 from regrad.loss_scale import watch_scalers
 
 
@@ -106,7 +106,7 @@ class WeightRule(Rule, ABC):
         """The masks for these layers; asked once for each call of a layer."""
 
     def check_layer(self, name: str, layer: nn.Module) -> None:
-        if not isinstance(layer, LINEAR_LAYERS):
+        if not is_linear_layer(layer):
             raise Unsupported(
                 f"layer {label(name)!r} is a {type(layer).__name__}, and {type(self).__name__} "
                 "takes Linear layers and convolutions"

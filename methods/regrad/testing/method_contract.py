@@ -51,7 +51,7 @@ class MethodContract:
             return starts.to(grad.device), examples
 
         monkeypatch.setattr(Sample, "draw", draw_on_the_cpu)
-        monkeypatch.setattr(torch.backends.cudnn, "allow_tf32", False)
+        monkeypatch.setattr("torch.backends.cudnn.conv.fp32_precision", "ieee")
 
     def test_it_takes_some_case(self, method_name: str, method_device: torch.device) -> None:
         for rule, case in product(RULES.values(), self.layers):

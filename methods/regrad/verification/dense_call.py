@@ -7,6 +7,7 @@ from typing import Any, NamedTuple
 from torch import Tensor, nn
 from torch.nn.utils import parametrize
 
+from regrad.attention_masks import masks_among
 from regrad.copies import call_on_copies, detached, independent_copy
 from regrad.nested import tensors_in
 from regrad.verification.operands import Operands
@@ -28,15 +29,21 @@ def reference_copies(layer: nn.Module, inputs: Any, of: Operands) -> tuple[nn.Mo
 
 
 def dense_call(
-    layer: nn.Module, call: LayerCall, of: Operands, visit: Callable[[str, Tensor], None]
+    layer: nn.Module,
+    call: LayerCall,
+    of: Operands,
+    visit: Callable[[str, Tensor], None],
+    spare_masks: bool = False,
 ) -> DenseCall:
     """`visit` sees each "input", the "weight" and the "bias" before the layer does."""
     assert call.grad is not None
     layer, inputs = reference_copies(layer, call.inputs, of)
 
     def before(_: nn.Module, args: Any, kwargs: Any) -> None:
+        masks = masks_among(layer, args, kwargs) if spare_masks else set()
         for tensor in tensors_in((args, kwargs)):
-            visit("input", tensor)
+            if id(tensor) not in masks:
+                visit("input", tensor)
         for name in "weight", "bias":
             if isinstance(parameter := getattr(layer, name, None), Tensor):
                 visit(name, parameter)

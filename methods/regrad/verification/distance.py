@@ -6,6 +6,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor, nn
 
+from regrad.layers import select_layers
 from regrad.verification.operands import widened
 
 
@@ -25,7 +26,8 @@ class Step(NamedTuple):
 
     @staticmethod
     def of(model: nn.Module, layers: Iterable[str], outputs: list[Tensor]) -> "Step":
-        by_layer = {name: weight_gradient(model.get_submodule(name)) for name in layers}
+        chosen = select_layers(model, list(layers))
+        by_layer = {name: weight_gradient(layer) for name, layer in chosen.items()}
         grads = [
             p.grad if p.grad is None else p.grad.to_dense().clone() for p in model.parameters()
         ]

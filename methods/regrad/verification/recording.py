@@ -1,6 +1,6 @@
 """Run a model once, and keep what went into each layer and the gradient that came back."""
 
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass
 from functools import partial
@@ -9,6 +9,8 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from regrad.attachment import Attachment
+from regrad.borrowed import plain
 from regrad.copies import detached, same_randomness
 from regrad.handle import Handle
 from regrad.nested import swapped, tensors_in
@@ -16,6 +18,7 @@ from regrad.nested import swapped, tensors_in
 
 @dataclass
 class LayerCall:
+    layer: nn.Module  # or the stand-in for a parent's use of its weight
     inputs: tuple[tuple[Any, ...], dict[str, Any]]  # args and kwargs
     dtype: torch.dtype | None = None  # of the output
     method: str = ""
@@ -35,31 +38,39 @@ def main_output(output: Any) -> Tensor | None:
 
 
 @contextmanager
-def record_calls(
-    layers: Mapping[str, nn.Module], handle: Handle
-) -> Iterator[dict[str, list[LayerCall]]]:
-    """Every call that the block makes of each layer, in order."""
-    calls: dict[str, list[LayerCall]] = {name: [] for name in layers}
+def record_calls(handle: Handle) -> Iterator[dict[str, list[LayerCall]]]:
+    """Every call that the block makes of each of the handle's layers, in order."""
+    recorders = {name: _Recorder(each) for name, each in handle._attachments.items()}
     with ExitStack() as hooks:
-        for name, layer in layers.items():
-            _record(layer, calls[name], hooks, partial(lambda name: handle.methods[name], name))
-        yield calls
+        for name, attachment in handle._attachments.items():
+            layer, recorder = attachment.layer, recorders[name]
+            # Ahead of the user's hooks: theirs run again before a replayed call, and not after it.
+            before = layer.register_forward_pre_hook(
+                recorder.before, with_kwargs=True, prepend=True
+            )
+            hooks.enter_context(before)
+            hooks.enter_context(layer.register_forward_hook(recorder.after, prepend=True))
+            attachment.lender.witness = recorder.use
+            hooks.callback(setattr, attachment.lender, "witness", None)
+        yield {name: recorder.calls for name, recorder in recorders.items()}
 
 
-def _record(
-    layer: nn.Module, calls: list[LayerCall], hooks: ExitStack, method: Callable[[], str]
-) -> None:
-    open_calls: list[LayerCall] = []
+class _Recorder:
+    def __init__(self, attachment: Attachment) -> None:
+        self.calls: list[LayerCall] = []
+        self._runner = attachment.runner
+        self._open: list[LayerCall] = []
 
-    def before(_: nn.Module, args: Any, kwargs: Any) -> None:
-        calls.append(LayerCall(detached((args, kwargs))))
-        open_calls.append(calls[-1])
+    def before(self, layer: nn.Module, args: Any, kwargs: Any) -> None:
+        self.calls.append(LayerCall(layer, detached(plain((args, kwargs)))))
+        self._open.append(self.calls[-1])
 
-    def after(_: nn.Module, args: Any, output: Any) -> Any:
-        call = open_calls.pop()
+    def after(self, layer: nn.Module, args: Any, output: Any) -> Any:
+        call = self._open.pop()
         if (main := main_output(output)) is None:
             return output
-        call.dtype, call.method = main.dtype, method()
+        assert self._runner.choice
+        call.dtype, call.method = main.dtype, self._runner.choice.method
         call.like_output = partial(torch.empty, main.shape, dtype=main.dtype, device=main.device)
         if not main.requires_grad:
             return output
@@ -67,6 +78,10 @@ def _record(
         followed.register_hook(lambda grad: setattr(call, "grad", grad))
         return swapped(output, main, followed)
 
-    # Ahead of the user's hooks: theirs run again before a replayed call, and not after it.
-    hooks.enter_context(layer.register_forward_pre_hook(before, with_kwargs=True, prepend=True))
-    hooks.enter_context(layer.register_forward_hook(after, prepend=True))
+    def use(self, use: nn.Module, inputs: tuple[Tensor, ...], run: Callable[..., Any]) -> Any:
+        self.before(use, inputs, {})
+        output = self.after(use, inputs, run(*inputs))
+        for name, tensor in use._parameters.items():  # a parametrised one is no leaf
+            if tensor is not None and not tensor.is_leaf:
+                use._parameters[name] = nn.Parameter(tensor.detach())
+        return output

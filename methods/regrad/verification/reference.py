@@ -1,16 +1,17 @@
 """A layer's gradients by float64 dense autograd, with the rule written out as explicit masks."""
 
-from contextlib import nullcontext
 from dataclasses import dataclass
 from functools import partial
 from typing import Any
 
 import torch
 from torch import Tensor, nn
+from torch.func import functional_call
 
 from regrad.copies import call_on_copies
 from regrad.intercept import Caught, intercept
-from regrad.layers import as_batch
+from regrad.layers import KnownMap, as_batch, is_stock, is_transposed_linear
+from regrad.nested import tensors_in
 from regrad.rules.base import GradientRule, Pick, Rule, Selection, WeightRule
 from regrad.verification.dense_call import reference_copies
 from regrad.verification.operands import Operands
@@ -30,10 +31,7 @@ class Reference:
 
     def results(self, of: Operands) -> Results:
         layer, inputs = reference_copies(self.layer, self.inputs, of)
-        pruned = partial(self._pruned, of)
-        with intercept(layer, pruned) if isinstance(self.rule, WeightRule) else nullcontext():
-            output = as_batch(layer, call_on_copies(layer, inputs))
-
+        output = as_batch(layer, self._output(layer, inputs, of))
         grad = as_batch(layer, of(self.grad))
         for_input, for_weight, for_bias = self._incoming(grad)
         found: Results = {OUTPUT: output.detach().view_as(self.grad)}
@@ -45,6 +43,21 @@ class Reference:
                 output, tensor, dy, retain_graph=True, allow_unused=True
             )
         return found
+
+    def _output(self, layer: nn.Module, inputs: Any, of: Operands) -> Tensor:
+        if not isinstance(self.rule, WeightRule):
+            return call_on_copies(layer, inputs)
+        if is_stock(layer) and (isinstance(layer, KnownMap) or is_transposed_linear(layer)):
+            # Its weight is rearranged on the way to the op, so the whole layer stands for the op.
+            def whole(x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
+                constant = None if layer.bias is None else layer.bias.detach()  # type: ignore[operator]
+                given = {"weight": weight, "bias": constant if bias is None else bias}
+                return functional_call(layer, given, x)
+
+            (x,) = tensors_in(inputs)
+            return self._pruned(of, Caught(whole, x, layer.weight, layer.bias, {}))  # type: ignore[arg-type]
+        with intercept(layer, partial(self._pruned, of)):
+            return call_on_copies(layer, inputs)
 
     def _incoming(self, grad: Tensor) -> tuple[Tensor, Tensor, Tensor]:
         """The dL/dy for dL/dx, dL/dW and dL/db: the method's masks, with our own probabilities."""

@@ -66,13 +66,13 @@ def replay(
     request = attachment.requests[handle]
     # The method that the layer had in the model, whatever `auto` would make of these inputs.
     attachment.set(handle, replace(request, method=call.method, paused=False, **changes))
-    attachment.observer = observer
+    attachment.runner.observer = observer
     inputs = detached(call.inputs)
     wanted = wanted_tensors(layer, inputs)
     output = main_output(call_on_copies(layer, inputs))
     assert output is not None
     found = results_of(output, wanted, call.grad)
-    attachment.observer = None
+    attachment.runner.observer = None
     attachment.set(handle, request)
     return found
 

@@ -50,7 +50,7 @@ def check_straight_through(handle: Handle, layer: nn.Module, call: LayerCall) ->
                     clipped = of(argument.abs() > rule.clip)
                     tensor.register_hook(lambda grad: grad.masked_fill(clipped, 0))
 
-        output, grad, wanted = dense_call(before, call, of, visit)
+        output, grad, wanted = dense_call(before, call, of, visit, spare_masks=True)
         visit("output", output)
         return results_of(output, wanted, grad) | arguments
 

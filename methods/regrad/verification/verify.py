@@ -1,6 +1,6 @@
 """`verify`: does the method compute the rule, and how far is the rule from the true gradient?"""
 
-import warnings
+import math
 from collections.abc import Callable, Mapping
 from functools import partial
 from typing import Any
@@ -9,12 +9,14 @@ import torch
 from torch import Tensor, nn
 from torch.utils._pytree import tree_map_only
 
+from regrad.attachment import Attachment
 from regrad.copies import call_on_copies, detached, independent_copy, same_randomness
 from regrad.handle import Handle, apply, layers_for
-from regrad.layers import Layers
+from regrad.layers import Layers, select_layers
 from regrad.nested import tensors_in
 from regrad.rules import CompressSaved, Stop, StraightThrough
 from regrad.rules.base import EditRule, GradientRule, Rule, SubstituteRule, WeightRule
+from regrad.unreached import used_without_call
 from regrad.verification.compression import check_compression
 from regrad.verification.distance import Step, alternate_signs, distance, whole_cosine
 from regrad.verification.edits import check_edit
@@ -32,6 +34,7 @@ _CHECKS: dict[type[Rule], Callable[[Handle, nn.Module, LayerCall], Verdict]] = {
     StraightThrough: check_straight_through,
     Stop: check_stop,
 }
+_MISSED = "the model uses its weight without the rule"
 
 
 @torch.inference_mode(False)
@@ -64,16 +67,17 @@ def verify(
         return Step.of(copy, names, outputs)
 
     ruled = independent_copy(model)
-    with warnings.catch_warnings():
-        warnings.filterwarnings("ignore", "the rule does not reach")  # the report says so
-        with apply(ruled, rule, names, method) as handle:
-            dense = step(independent_copy(model))
-            alternating = step(independent_copy(model), alternate_signs)
-            if isinstance(rule, CompressSaved):
-                ours, found, bypassed = check_compression(handle, partial(step, ruled), dense)
-            else:
-                chosen = {name: ruled.get_submodule(name) for name in names}
-                ours, found, bypassed = _check_calls(handle, chosen, partial(step, ruled))
+    with apply(ruled, rule, names, method) as handle:
+        handle._placement.end_graph_check()  # the report says what it would raise
+        dense = step(independent_copy(model))
+        alternating = step(independent_copy(model), alternate_signs)
+        if isinstance(rule, CompressSaved):
+            ours, found, bypassed = check_compression(handle, partial(step, ruled), dense)
+        else:
+            ours, found, bypassed = _check_calls(handle, partial(step, ruled))
+            missed = _used_without_rule(model, bypassed, inputs)
+            found |= dict.fromkeys(missed, Finding("-", math.inf, _MISSED))
+            bypassed = [name for name in bypassed if name not in missed]
     steps = ours, dense, alternating
     checks = [
         LayerCheck(
@@ -85,25 +89,38 @@ def verify(
 
 
 def _check_calls(
-    handle: Handle, chosen: Mapping[str, nn.Module], step: Callable[[], Step]
+    handle: Handle, step: Callable[[], Step]
 ) -> tuple[Step, dict[str, Finding], list[str]]:
     """The step with the rule, what was found in each layer, and the layers never called."""
-    with record_calls(chosen, handle) as calls:
+    with record_calls(handle) as calls:
         ours = step()
     handle.pause()  # each layer is replayed on its own, also one that lies inside another
     check_call = next(check for kind, check in _CHECKS.items() if isinstance(handle.rule, kind))
-    found, bypassed = {}, [name for name in chosen if not calls[name]]
-    for name, layer in chosen.items():
+    found, bypassed = {}, [name for name in calls if not calls[name]]
+    for name, attachment in handle._attachments.items():
         if isinstance(handle.rule, SubstituteRule):  # it may itself be why no gradient came
             for call in calls[name]:
                 call.invent_grad()
-        layer._forward_hooks.clear()  # the recorded dL/dy belongs to the output before them
+        attachment.layer._forward_hooks.clear()  # the recorded dL/dy is from before them
         if reached := [call for call in calls.pop(name) if call.grad is not None]:
-            results = [check_call(handle, layer, call) for call in reached]
+            for call in reached:  # a parent's use of the weight is replayed as a layer of its own
+                Attachment.of(call.layer).set(handle, attachment.requests[handle])
+            results = [check_call(handle, call.layer, call) for call in reached]
             errors, problems, torch_errors = zip(*results, strict=True)
             problem = next(filter(None, problems), "")
             found[name] = Finding(reached[-1].method, max(errors), problem, max(torch_errors))
     return ours, found, bypassed
+
+
+def _used_without_rule(model: nn.Module, idle: list[str], inputs: Any) -> list[str]:
+    """Of the layers that the rule never met, those that the output depends on, even if frozen."""
+    if not idle:
+        return []
+    layers = select_layers(model := independent_copy(model), idle)
+    for parameter in (p for layer in layers.values() for p in layer.parameters()):
+        parameter.requires_grad_(parameter.is_floating_point())
+    with same_randomness():
+        return used_without_call(model, layers, call_on_copies(model, detached(inputs)))
 
 
 def _projection(output: Any) -> Tensor:

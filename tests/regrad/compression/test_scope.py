@@ -178,7 +178,15 @@ def test_compiled_code_inside_is_refused_and_a_compiled_model_is_reached():
     dense, found = dense_and_compressed(compiled, x)
     assert not torch.equal(found[2], dense[2])
     torch.compiler.reset()
-    outer = nn.Sequential(compiled)
+    dense, found = dense_and_compressed(nn.Sequential(compiled), x)
+    assert not torch.equal(found[2], dense[2])
+
+    class Outer(nn.Linear):
+        def forward(self, x):
+            return linear(x, self.weight)
+
+    linear = torch.compile(lambda x, weight: (x @ weight).tanh(), backend="aot_eager")
+    outer = Outer(8, 8)
     with regrad.apply(outer, COARSE), pytest.raises(regrad.Unsupported, match="compiled inside"):
         outer(x)
 

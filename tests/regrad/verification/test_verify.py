@@ -136,8 +136,9 @@ def test_any_module_with_the_users_hooks_on_it():
 
 
 def test_bypassed_layers_are_named():
-    block = nn.TransformerEncoderLayer(8, 2, 16)
-    report = regrad.verify(block, TopK(keep=0.2), torch.randn(3, 2, 8))
-    assert [layer.name for layer in report.layers] == ["linear1", "linear2"]
-    assert report.bypassed == ["self_attn.out_proj"]
-    assert not regrad.verify(block, TopK(keep=0.2), torch.randn(3, 2, 8), "*out_proj").ok
+    block = nn.Linear(8, 8)
+    block.spare = nn.Linear(8, 8)
+    report = regrad.verify(block, TopK(keep=0.2), torch.randn(3, 8))
+    assert [layer.name for layer in report.layers] == [""]
+    assert report.bypassed == ["spare"]
+    assert not regrad.verify(block, TopK(keep=0.2), torch.randn(3, 8), "spare").ok
