@@ -36,6 +36,7 @@ class ParameterGradients:
             for key in [key for key in hooks if key != handle.id]:
                 hooks[key] = hooks.pop(key)
 
+    @torch._disable_dynamo
     def _accumulated(self, parameter: Tensor) -> None:
         if parameter not in self._names:  # pruning hands a parameter's hooks on
             raise Unsupported("a parameter was replaced inside capture; prune outside its block")
@@ -47,6 +48,7 @@ class ParameterGradients:
             self._arrived[parameter] = snapshot, parameter._version
             self._capture._store(self._names[parameter], snapshot)
 
+    @torch._disable_dynamo
     def _finish(self) -> None:
         """Averaging or a hook may have changed a gradient since it arrived."""
         if not self._arrived:

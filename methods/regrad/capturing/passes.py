@@ -5,10 +5,12 @@ from collections.abc import Callable
 import torch
 
 
+@torch._disable_dynamo
 def after_backward(callback: Callable[[], None]) -> None:
     """Call it after the outermost pass, once DistributedDataParallel has averaged."""
     queue = torch.autograd.Variable._execution_engine.queue_callback
 
+    @torch._disable_dynamo
     def at_end() -> None:
         node = torch._C._current_autograd_node()
         if node is None:

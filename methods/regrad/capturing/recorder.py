@@ -80,6 +80,7 @@ class _Recorder:
         self._watching = False
         self._on_model.close()
 
+    @torch._disable_dynamo
     def _resume(self, *_: object) -> None:
         """Watch the model for the length of a backward pass that comes after the block."""
         if self._waits and not self._watching and torch._C._current_graph_task_id() != -1:
