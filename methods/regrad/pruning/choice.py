@@ -10,7 +10,7 @@ import torch
 from torch import Tensor, nn
 
 from regrad.errors import near
-from regrad.layers import LINEAR_LAYERS, label
+from regrad.layers import is_linear_layer, label
 from regrad.pruning.cuts import Cut, check_cut
 from regrad.pruning.families import Family, Removal
 
@@ -71,7 +71,7 @@ def read_filters(model: nn.Module, filters: object) -> dict[str, list[int]]:
     layers = {
         name: module
         for name, module in model.named_modules(remove_duplicate=False)
-        if isinstance(module, LINEAR_LAYERS)
+        if is_linear_layer(module)
     }
     found: dict[str, set[int]] = {}
     for name, indices in filters.items():

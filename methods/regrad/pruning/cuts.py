@@ -9,13 +9,12 @@ import torch
 from torch import Tensor, nn
 
 from regrad.errors import Unsupported
-from regrad.layers import LINEAR_LAYERS, label
+from regrad.layers import is_linear, is_linear_layer, is_transposed_linear, label
 
 Side = Literal["inputs", "outputs"]
 
 Convolution = nn.modules.conv._ConvNd
 ChannelNorm = nn.modules.batchnorm._NormBase  # batch and instance norm
-RESIZABLE = (*LINEAR_LAYERS, ChannelNorm, nn.PReLU)
 _BY_CHANNEL = ("weight", "bias", "running_mean", "running_var")
 
 
@@ -36,11 +35,15 @@ class Cut:
 UNCUT = Cut((), ())
 
 
+def is_resizable(layer: nn.Module) -> bool:
+    return is_linear_layer(layer) or isinstance(layer, ChannelNorm | nn.PReLU)
+
+
 def mixes_channels(layer: Any) -> bool:
     """Whether the layer's outputs are other channels than its inputs."""
     if isinstance(layer, Convolution):
         return not 1 < layer.groups == layer.in_channels == layer.out_channels
-    return isinstance(layer, nn.Linear)
+    return is_linear(layer)
 
 
 def has_shared_slope(layer: nn.Module) -> bool:
@@ -61,7 +64,7 @@ def channel_dim(layer: nn.Module) -> int:
     """Of the layer's input and output."""
     if isinstance(layer, Convolution):
         return -1 - len(layer.kernel_size)
-    return -1 if isinstance(layer, nn.Linear) else 1
+    return -1 if is_linear(layer) else 1
 
 
 def weight_by_channel(layer: Any, weight: Tensor, side: Side) -> Tensor:
@@ -74,7 +77,7 @@ def weight_by_channel(layer: Any, weight: Tensor, side: Side) -> Tensor:
 def check_cut(name: str, layer: nn.Module, cut: Cut) -> None:
     """Raise unless the cut leaves a valid layer."""
     where = f"layer {label(name)!r}"
-    if not isinstance(layer, RESIZABLE):
+    if not is_resizable(layer):
         raise Unsupported(f"{where} is a {type(layer).__name__}, which cannot be resized")
     if cut.removed_inputs and not mixes_channels(layer):
         raise ValueError(f"{where} treats each channel on its own, so it loses outputs only")
@@ -154,10 +157,12 @@ def _laid_out_like(old: Tensor, new: Tensor) -> Tensor:
 
 def _row_side(layer: nn.Module) -> Side:
     transposed = getattr(layer, "transposed", False) and mixes_channels(layer)
-    return "inputs" if transposed else "outputs"
+    return "inputs" if transposed or is_transposed_linear(layer) else "outputs"
 
 
 def _size_names(layer: nn.Module, side: Side) -> tuple[str, ...]:
+    if is_transposed_linear(layer):
+        return ("nx" if side == "inputs" else "nf",)
     if isinstance(layer, nn.Linear):
         return ("in_features" if side == "inputs" else "out_features",)
     if mixes_channels(layer):

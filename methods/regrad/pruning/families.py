@@ -7,7 +7,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor, nn
 
-from regrad.layers import LINEAR_LAYERS
+from regrad.layers import is_linear_layer
 from regrad.pruning.cuts import Cut, Side, groups, width
 
 
@@ -22,7 +22,7 @@ class Member(NamedTuple):
 
     @property
     def has_filters(self) -> bool:
-        return self.side == "outputs" and isinstance(self.layer, LINEAR_LAYERS)
+        return self.side == "outputs" and is_linear_layer(self.layer)
 
 
 @dataclass(eq=False)

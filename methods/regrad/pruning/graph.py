@@ -9,7 +9,7 @@ from torch import nn
 
 from regrad.errors import Unsupported
 from regrad.layers import label
-from regrad.pruning.cuts import RESIZABLE, Side, mixes_channels, width
+from regrad.pruning.cuts import Side, is_resizable, mixes_channels, width
 from regrad.pruning.families import Family, Member
 from regrad.pruning.stand_in import Inputs
 from regrad.pruning.trace import Boundary, Trace
@@ -33,7 +33,7 @@ class Graph:
         self._widest = max(
             max(width(layer, "inputs"), width(layer, "outputs"))
             for layer in model.modules()
-            if isinstance(layer, RESIZABLE)
+            if is_resizable(layer)
         )
         self._steps_left = 0
         self._edges = 0
@@ -97,7 +97,7 @@ class Graph:
         if (name := self._names.get(twin)) is None:
             return
         layer = self._layers[name]
-        if not isinstance(layer, RESIZABLE):
+        if not is_resizable(layer):
             family.obstacle = (
                 f"its channels pass through {name!r}, a {type(layer).__name__}, which would "
                 "compute something else without them"

@@ -17,11 +17,11 @@ from torch import Tensor, nn
 from regrad.errors import Unsupported
 from regrad.layers import label
 from regrad.pruning.cuts import (
-    RESIZABLE,
     UNCUT,
     Cut,
     channel_dim,
     has_shared_slope,
+    is_resizable,
     mixes_channels,
     without,
 )
@@ -84,7 +84,7 @@ def _run(twin: nn.Module, inputs: Inputs, training: bool, before: Any, after: An
         return args, kwargs | {key: before(name, layer, kwargs[key])}
 
     for name, layer in twin.named_modules():
-        if isinstance(layer, RESIZABLE) and not has_shared_slope(layer):
+        if is_resizable(layer) and not has_shared_slope(layer):
             layer.register_forward_pre_hook(partial(on_input, name), with_kwargs=True)
             layer.register_forward_hook(partial(after, name))
     return run(twin, inputs, training)[0]

@@ -9,7 +9,7 @@ import torch
 from torch import nn
 
 from regrad.errors import Unsupported, near
-from regrad.layers import LINEAR_LAYERS, Layers, is_transposed_linear, label, select_modules
+from regrad.layers import Layers, is_linear_layer, label, select_modules
 from regrad.pruning.choice import lowest, named, read_filters
 from regrad.pruning.criteria import Criterion, check_criterion, score
 from regrad.pruning.families import Family, cuts_for
@@ -106,16 +106,9 @@ def _check_settings(
 
 
 def _chosen(model: nn.Module, layers: Layers) -> list[str]:
-    given = layers if isinstance(layers, list | tuple) else [layers]
-    chosen = {  # GPT-2's Conv1D cannot be cut, so a glob or the default passes over it
-        name: layer
-        for name, layer in select_modules(model, layers).items()
-        if not is_transposed_linear(layer) or name in given or type(layer) in given
-    }
-    if not chosen:
-        raise ValueError("the chosen layers are all of the type Conv1D, which cannot be pruned")
+    chosen = select_modules(model, layers)
     for name, layer in chosen.items():
-        if not isinstance(layer, LINEAR_LAYERS):
+        if not is_linear_layer(layer):
             raise ValueError(
                 f"layer {label(name)!r} is a {type(layer).__name__}, which has no filters. Choose "
                 "Linear layers and convolutions; a glob such as 'block.*' picks those in a block"

@@ -14,8 +14,9 @@ from torch.utils._pytree import tree_map_only
 from torch_pruning.dependency import index_mapping
 
 from regrad.errors import Unsupported
+from regrad.layers import is_transposed_linear
 from regrad.nested import map_tensors, tensors_in
-from regrad.pruning.cuts import RESIZABLE, Convolution, has_shared_slope, mixes_channels
+from regrad.pruning.cuts import Convolution, has_shared_slope, is_resizable, mixes_channels
 from regrad.pruning.stand_in import Inputs, Steady, run, stand_in
 
 _IN_A_LIST = "example {} of the list (an input that is itself a list goes in a tuple)"
@@ -70,7 +71,9 @@ class Trace:
         self.twin = stand_in(model)
         self.called: set[str] = set()
         for name, layer in self.twin.named_modules():
-            if isinstance(layer, RESIZABLE):
+            if is_transposed_linear(layer) and "weight" in layer._parameters:
+                _turn_into_linear(layer)
+            if is_resizable(layer):
                 layer.register_forward_hook(partial(self._after, name))
             elif model.get_submodule(name)._forward_pre_hooks and not layer._modules:
                 # A hook, which the stand-in lacks, may make its weight of other parameters.
@@ -116,7 +119,7 @@ class Trace:
             idle = [key for key, x in own.items() if id(x) not in used and x.numel() > 1]
             if name in self.called:
                 continue
-            if not isinstance(layer, RESIZABLE):
+            if not is_resizable(layer):
                 names += idle
             elif used.isdisjoint(map(id, layer.parameters())) and not has_shared_slope(layer):
                 names.append(name)
@@ -175,3 +178,10 @@ class Trace:
 
 def _mark(starts: Iterator[Boundary], tensor: Tensor) -> Tensor:
     return next(starts)(tensor.detach().clone().requires_grad_(tensor.is_floating_point()))
+
+
+def _turn_into_linear(layer: Any) -> None:
+    """Torch-Pruning does not know GPT-2's `Conv1D`."""
+    layer.__class__ = nn.Linear
+    layer.in_features, layer.out_features = layer.weight.shape
+    layer.weight = nn.Parameter(layer.weight.detach().T)

@@ -70,6 +70,42 @@ def test_fused_attention_with_twice_the_softmaxs_gradient(settings):
     assert_close(regrad.override({torch.softmax: twice})(run)(), (y, 2 * query, 2 * key, value))
 
 
+@pytest.mark.parametrize("need_weights", [True, False])
+def test_attention_keeps_both_its_rule_and_the_override(need_weights):
+    layer, x = nn.MultiheadAttention(4, 1), torch.randn(3, 4, requires_grad=True)
+
+    @regrad.override({torch.softmax: None})
+    def run(x):
+        return layer(x, x, x, need_weights=need_weights)[0]
+
+    wanted = 2 * gradient(run, x)
+    with regrad.apply(layer, regrad.Transform(lambda grad, ctx: 2 * grad), "out_proj"):
+        assert_close(gradient(run, x), wanted)
+
+
+@pytest.mark.parametrize("function", [F.linear, lambda x, weight: F.linear(x, F.normalize(weight))])
+def test_a_weight_that_a_parent_reads_keeps_its_rule_or_is_refused(function):
+    class Parent(nn.Sequential):
+        def forward(self, x):
+            return function(x, self[0].weight)
+
+    model, x = Parent(nn.Linear(4, 3)), torch.randn(2, 4)
+
+    @regrad.override({torch.norm: None})
+    def weight_gradient():
+        return torch.autograd.grad(model(x).square().sum(), model[0].weight)[0]
+
+    wanted = 2 * weight_gradient()
+    with regrad.apply(model, regrad.Transform(lambda grad, ctx: 2 * grad)):
+        assert_close(weight_gradient(), wanted)
+    with (
+        regrad.apply(model, regrad.TopK(k=1)),
+        pytest.raises(regrad.Unsupported),
+        regrad.override({F.linear: lambda grad, x, weight: (None, grad.T @ x)}),
+    ):
+        model(x).sum().backward()
+
+
 def test_subclasses_and_other_modes_still_get_the_whole_call():
     seen = []
 

@@ -226,3 +226,17 @@ def test_a_model_may_draw_noise_by_width_and_return_a_dataclass():
     model = Net(forward, mean=conv(3, 8), spread=conv(3, 8), decode=conv(8, 3))
     regrad.prune_filters(model, images(), 0.5)
     assert [layer.out_channels for layer in model.children()] == [4, 4, 3]
+
+
+def test_gpt2_loses_hidden_units_of_its_conv1d_layers():
+    from transformers import GPT2Config, GPT2Model
+
+    config = GPT2Config(n_embd=8, n_head=2, n_layer=1, vocab_size=10, use_cache=False)
+    model, tokens = GPT2Model(config).eval(), torch.randint(10, (2, 5))
+    mlp = model.h[0].mlp
+    with torch.no_grad():
+        mlp.c_fc.weight[:, ::2] = 0
+    wanted = model(tokens).last_hidden_state
+    regrad.prune_filters(model, tokens, 0.5, layers="*.c_fc")
+    assert (mlp.c_fc.nf, mlp.c_proj.weight.shape) == (16, (16, 8))
+    torch.testing.assert_close(model(tokens).last_hidden_state, wanted)
