@@ -60,7 +60,7 @@ def test_bench_runs_from_the_wheel_outside_the_checkout(wheel, tmp_path):
     script = (
         "import regrad, regrad_bench, importlib.metadata as metadata\n"
         f"assert all(p.__file__.startswith({str(site)!r}) for p in (regrad, regrad_bench))\n"
-        "from regrad_bench.worker import Worker\n"  # a child would import torch once more
+        "from regrad_bench.execution.worker import Worker\n"  # a child would import torch once more
         "Worker.call = lambda _, function, *args: function(*args)\n"
         "metadata.distribution('regrad').entry_points['regrad'].load()()"
     )

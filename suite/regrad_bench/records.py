@@ -1,6 +1,6 @@
 """The record format: what a run keeps of each cell, one JSON object a line.
 
-Times are in seconds, sizes in bytes, and accuracies are shares from 0 to 1. The JSON is strict:
+Times are in seconds, sizes in bytes, and accuracies are fractions from 0 to 1. The JSON is strict:
 a number that is not finite is written as `null` and read back as `None`.
 """
 
@@ -12,8 +12,8 @@ from typing import Literal
 
 import msgspec
 
+from regrad_bench.core.paths import typed_path
 from regrad_bench.errors import UserError
-from regrad_bench.paths import typed_path
 
 FORMAT_VERSION = 1
 RECORDS_FILE = "records.jsonl"
@@ -26,7 +26,7 @@ Digests = dict[str, dict[str, str]]  # by part, such as "model", and then by fil
 
 @dataclass(frozen=True)
 class RuleSpec:
-    """A rule by its name in `regrad.RULES`, or a peer, and the settings that were given."""
+    """A rule by its name in `regrad.RULES`, or a baseline, and the settings that were given."""
 
     name: str
     settings: dict[str, bool | int | float | str]
@@ -77,7 +77,7 @@ class Cell:
 
     @property
     def shown_method(self) -> str:
-        """No method runs in a peer's cell or in pruning, whatever was asked for."""
+        """No method runs in a baseline's cell or in pruning, whatever was asked for."""
         return NO_METHOD if self.rule.name in ("dense", "prune") else self.method
 
 

@@ -22,14 +22,14 @@ from torch.optim.optimizer import register_optimizer_step_post_hook
 
 import regrad
 from regrad_bench.cli import main
+from regrad_bench.config.grid import load_blocks
 from regrad_bench.data import load_data
-from regrad_bench.environment import describe_environment
-from regrad_bench.grid import load_blocks
-from regrad_bench.jobs import plan_jobs
+from regrad_bench.execution.environment import describe_environment
+from regrad_bench.execution.planning import plan_jobs
 from regrad_bench.measure.speed import measure_speed
-from regrad_bench.measure.workload import Workload
 from regrad_bench.records import Record, append_record, read_records
-from regrad_bench.rule_specs import build_rule
+from regrad_bench.tasks.workload import Workload
+from regrad_bench.treatments.catalog import build_rule
 
 PLANTED = 0.1
 METHODS = ["fused_cpu", "hooks"]  # the slowdown goes into the first alone
@@ -59,7 +59,7 @@ def dense_against_dense(workload: Workload, repeats: int) -> bool:
 
 
 def slow_down(model: nn.Module) -> None:
-    """End each of the model's steps with real waiting: a share of the time that it has taken."""
+    """End each of the model's steps with real waiting: a fraction of the time that it has taken."""
     starts: list[float] = []
     model.register_forward_pre_hook(lambda *_: starts.append(perf_counter()))
 

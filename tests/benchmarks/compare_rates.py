@@ -42,7 +42,7 @@ def fails(a: list[list[r.Record]], b: list[list[r.Record]]) -> bool:
 
 
 def replayed(clean: list[float], slow: list[float], repeats: int, trials: int) -> list[float]:
-    """The share that fails of the same code, and of slowed code. No run is on both sides."""
+    """The fraction that fails of the same code, and of slowed code. No run is on both sides."""
     random = np.random.default_rng(0)
 
     def compared(before: np.ndarray, after: np.ndarray) -> bool:
@@ -58,7 +58,7 @@ def replayed(clean: list[float], slow: list[float], repeats: int, trials: int) -
 
 
 def simulated(cells: int, repeats: int, slowed: int, trials: int) -> float:
-    """The share that fails. Every cell is timed and trained, and the first `slowed` are slower."""
+    """The fraction that fails. Every cell is timed and trained; the first `slowed` are slower."""
     random = np.random.default_rng(0)
 
     def scores() -> r.Scores:

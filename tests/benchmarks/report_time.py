@@ -10,7 +10,7 @@ from timeit import repeat
 
 import click
 
-from regrad_bench.environment import describe_environment
+from regrad_bench.execution.environment import describe_environment
 from regrad_bench.records import append_record, read_records
 from regrad_bench.report import write_report
 

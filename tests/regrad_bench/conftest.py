@@ -8,14 +8,15 @@ import torch
 from click.testing import CliRunner
 from PIL import Image
 
-from regrad_bench import layouts, worker
+from made_up_records import *  # noqa: F403 (fixtures)
 from regrad_bench.cli import main
+from regrad_bench.config.grid import load_blocks
 from regrad_bench.data import resolve_data
-from regrad_bench.grid import load_blocks
-from regrad_bench.jobs import plan_jobs
+from regrad_bench.execution import layouts, worker
+from regrad_bench.execution.planning import plan_jobs
 from regrad_bench.measure import speed
-from regrad_bench.measure.workload import Workload
 from regrad_bench.records import Environment
+from regrad_bench.tasks.workload import Workload
 
 
 @pytest.fixture(scope="session")
@@ -60,7 +61,7 @@ def environment():
 
 @pytest.fixture
 def few_pairs(monkeypatch):
-    monkeypatch.setattr(speed, "BUILD_SECONDS", 0)
+    monkeypatch.setattr(speed, "TRIAL_SECONDS", 0)
     monkeypatch.setattr(speed, "MOST_SECONDS", 0)
     monkeypatch.setattr(layouts, "MOST_SECONDS", 0)
 

@@ -15,13 +15,13 @@ from regrad_bench.cli.common import (
     recorded_options,
     run_options,
 )
-from regrad_bench.grid import Block, load_blocks
-from regrad_bench.options import Options
-from regrad_bench.privacy import folder_name
+from regrad_bench.config.grid import Block, load_blocks
+from regrad_bench.config.options import Options
+from regrad_bench.core.privacy import folder_name
 from regrad_bench.records import Record, read_records
 
 if TYPE_CHECKING:
-    from regrad_bench.runs import Run
+    from regrad_bench.execution.runs import Run
 
 
 def _setting(key: str, metavar: str, text: str, **kwargs: Any) -> Callable[[Any], Any]:
@@ -105,7 +105,7 @@ def check(**parameters: Any) -> None:
 
     Takes what `bench` takes, but measures nothing, and saves a run only with --out.
     """
-    from regrad_bench.console import check_table
+    from regrad_bench.execution.console import check_table
 
     if records := _run("check", **parameters):
         click.echo(f"\n{check_table(records)}")
@@ -127,9 +127,9 @@ def _run(
     blocks = load_blocks(grid, flags)
     reused = [record for earlier in reuse for record in read_records(earlier)]
 
-    from regrad_bench.jobs import plan_jobs
-    from regrad_bench.resuming import new_folder
-    from regrad_bench.runs import Run
+    from regrad_bench.execution.planning import plan_jobs
+    from regrad_bench.execution.resuming import new_folder
+    from regrad_bench.execution.runs import Run
 
     jobs = plan_jobs(blocks)
     if command == "check":
@@ -142,9 +142,9 @@ def _run(
     given["reuse"] = tuple(folder_name(earlier.resolve()) for earlier in reuse)
     run = Run(jobs, out, command_line(command, grid and Path(grid).name, given), options, reused)
 
-    progress = run.survey()
+    progress = run.status()
     if options.dry_run:
-        run.rehearse(progress)
+        run.dry_run(progress)
         return []
     if out:
         return _saved(run, out, "The same command resumes.")

@@ -11,8 +11,8 @@ from typing import Any, get_args
 
 import click
 
+from regrad_bench.config.options import Options
 from regrad_bench.errors import UserError
-from regrad_bench.options import Options
 from regrad_bench.records import Layout, Record
 
 FAILED, BAD_INPUT, INTERRUPTED = 1, 2, 130
@@ -73,7 +73,7 @@ def run_options(command: Any) -> Any:
             for program in ("sbatch", "srun", "scancel"):
                 if not shutil.which(program):
                     raise UserError(f"--slurm needs Slurm's {program}, which is not on the PATH.")
-        from regrad_bench.isolation import plugins_limited  # not for --help
+        from regrad_bench.execution.isolation import plugins_limited  # not for --help
 
         with plugins_limited(options.timeout):
             return command(options=options, **parameters)
@@ -94,7 +94,7 @@ def _sbatch_options(texts: Sequence[str]) -> dict[str, str | bool]:
         if key == "cpus-per-task" and value not in map(str, range(1, MAX_THREADS + 1)):
             raise UserError(f"--slurm cpus-per-task takes 1 to {MAX_THREADS} cores, not {value!r}.")
         if key == "time":
-            from regrad_bench.fanout.sbatch import minutes_of  # only this needs submitit
+            from regrad_bench.execution.pools.sbatch import minutes_of  # only this needs submitit
 
             minutes_of(value or "")
         options[key] = value or True

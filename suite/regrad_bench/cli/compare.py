@@ -8,8 +8,8 @@ from pathlib import Path
 import click
 
 from regrad_bench.cli.common import FAILED
+from regrad_bench.core.paths import typed_path
 from regrad_bench.errors import UserError
-from regrad_bench.paths import typed_path
 from regrad_bench.records import Record, read_records
 from regrad_bench.report.labels import printable
 

@@ -2,16 +2,16 @@
 
 import click
 
-from regrad_bench.grid import grid_names
+from regrad_bench.config.grid import grid_names
 
 
 @click.command(name="list")
 def list_names() -> None:
     """List the rules, methods, models, data sets, grids and papers."""
     from regrad_bench.data import data_names
-    from regrad_bench.jobs import built_in_names
+    from regrad_bench.execution.planning import built_in_names
     from regrad_bench.papers import PAPERS
-    from regrad_bench.rule_specs import setting_names
+    from regrad_bench.treatments.catalog import setting_names
 
     built_in = built_in_names()
     rules = [f"{rule} ({', '.join(setting_names(rule))})" for rule in built_in["rule"]]
@@ -30,7 +30,7 @@ def list_names() -> None:
 
 def _installed(kind: str, built_in: list[str]) -> list[str]:
     """None is loaded, so a broken one cannot spoil the list."""
-    from regrad_bench.plugins import group_of, installed
+    from regrad_bench.plugins.loading import group_of, installed
 
     return [
         f"{name} ({entry.value}{'; ignored: the name is built in' * (name in built_in)})"

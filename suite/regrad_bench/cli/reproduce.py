@@ -5,8 +5,8 @@ from pathlib import Path
 import click
 
 from regrad_bench.cli.common import command_line, exit_on_failure, recorded_options, run_options
+from regrad_bench.config.options import Options
 from regrad_bench.errors import UserError
-from regrad_bench.options import Options
 
 
 @click.command()
@@ -42,10 +42,10 @@ def reproduce(
     NAME is a paper from `regrad list`, or `all`. With no --out, the run goes to a folder of that
     name under results/latest/. The same command resumes it.
     """
+    from regrad_bench.execution.resuming import LATEST
+    from regrad_bench.execution.runs import Run
     from regrad_bench.papers import reproduce as steps
     from regrad_bench.papers.paper import Scale
-    from regrad_bench.resuming import LATEST
-    from regrad_bench.runs import Run
 
     if quick and full:
         raise UserError("Choose one of --quick and --full.")
@@ -65,6 +65,6 @@ def reproduce(
         folder = out or LATEST / f"{paper.name}-{scale}".removesuffix("-standard")
         runs.append((paper, Run(jobs, folder, line, options, untimed=untimed)))
     if options.dry_run:
-        steps.rehearse(runs)
+        steps.dry_run(runs)
     else:
         exit_on_failure(steps.reproduce(runs))

@@ -24,7 +24,7 @@ class Comparison:
 
 
 def compare_runs(a: Sequence[Record], b: Sequence[Record], tolerance: float) -> Comparison:
-    """From `a` to `b`. `tolerance` is the share by which a step's time or memory may move."""
+    """From `a` to `b`. `tolerance` is the fraction by which a step's time or memory may move."""
     pairs, only_a, only_b = match_cells(a, b)
     if not pairs:  # CI must not pass for having compared nothing
         raise UserError(

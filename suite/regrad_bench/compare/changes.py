@@ -6,8 +6,8 @@ from dataclasses import dataclass, replace
 from enum import StrEnum
 from itertools import chain
 
+from regrad_bench.compare.significance import discoveries
 from regrad_bench.records import Record
-from regrad_bench.significance import discoveries
 
 
 class Verdict(StrEnum):

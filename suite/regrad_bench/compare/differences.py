@@ -5,16 +5,16 @@ from collections.abc import Iterator
 from dataclasses import dataclass, replace
 from statistics import fmean
 
-from regrad_bench.attack.successes import successes_by_model
 from regrad_bench.compare.changes import Change, Difference, Verdict
 from regrad_bench.compare.repeats import log_speedups, runs_of
+from regrad_bench.compare.significance import gain_of, sign_test
+from regrad_bench.papers.attack.successes import successes_by_model
 from regrad_bench.records import Memory, Record, Round, Scores, Size, Speed
-from regrad_bench.significance import gain_of, sign_test
 
 STATUS_RANK = {"ok": 0, "unsupported": 1, "error": 2, "wrong": 3}
 ACCURACY_TOLERANCE = 0.005
 COLLAPSE = 0.15  # of accuracy; a few seeds cannot prove it, yet it is no noise
-OTHER_METHODS = 0.25  # the share of memory that a near-tie of `auto` or of layouts may move
+OTHER_METHODS = 0.25  # the fraction of memory that a near-tie of `auto` or of layouts may move
 
 
 def differences(a: Record, b: Record, tolerance: float) -> Iterator[Difference]:
@@ -29,7 +29,7 @@ def differences(a: Record, b: Record, tolerance: float) -> Iterator[Difference]:
     for measure in _only_in(new_measures, old_measures):
         yield Difference(Change(Verdict.NEW, b, measure, "", "measured"))
 
-    cell = _Cell(a, b, tolerance)
+    cell = _CellPair(a, b, tolerance)
     if a.accuracy and b.accuracy and b.cell.rule.name != "dense":
         yield cell.accuracy("dense accuracy", a.accuracy.dense, b.accuracy.dense)
     if a.pruning and b.pruning:
@@ -48,7 +48,7 @@ def differences(a: Record, b: Record, tolerance: float) -> Iterator[Difference]:
 
 
 @dataclass(frozen=True)
-class _Cell:
+class _CellPair:
     a: Record
     b: Record
     tolerance: float
@@ -65,7 +65,7 @@ class _Cell:
 
     def speed(self, old: Speed, new: Speed) -> Iterator[Difference]:
         """Speed-ups and not seconds, which drift with the machine."""
-        # Backward is about half of a step, so the same loss of time is twice the share of it.
+        # Backward is about half of a step, so the same loss of time is twice the fraction of it.
         for part, tolerance in (("step", self.tolerance), ("backward", 2 * self.tolerance)):
             before, after = getattr(old, part), getattr(new, part)
             gain = math.log(after.median / before.median)

@@ -6,7 +6,7 @@ from regrad_bench.compare.matching import Pair
 from regrad_bench.records import Environment
 
 HARDWARE = "The hardware differs, so speed-ups and memory may move for that alone"
-SOFTWARE = "Versions differ, and the dense twin may have changed with them"
+SOFTWARE = "Versions differ, and the dense baseline may have changed with them"
 
 
 def machine_warnings(pairs: Sequence[Pair]) -> list[str]:

@@ -7,8 +7,8 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 
 from regrad_bench.compare.matching import cell_key
+from regrad_bench.compare.significance import mean_of
 from regrad_bench.records import RECORDS_FILE, Record, Speed, Speedup
-from regrad_bench.significance import mean_of
 
 Runs = Sequence[Sequence[Record]]
 

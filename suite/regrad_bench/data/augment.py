@@ -1,4 +1,4 @@
-"""The usual augmentation of CIFAR, drawn from a given generator so that twins see the same."""
+"""The usual augmentation of CIFAR, drawn from a given generator so that baselines see the same."""
 
 import torch
 from torch import Tensor

@@ -10,8 +10,8 @@ from PIL import ExifTags, Image, ImageOps
 LOWEST = -(2**15)  # of signed pixels, as CT has them
 LEVELS = 2**16 - LOWEST
 DEPTHS = (8, 10, 12, 14, 16)
-STRAY_SHARE = 1e-4  # of the pixels at each end, such as a sensor's dead and hot ones
-LEAST_SHARE_OF_DEPTH = 1 / 4
+STRAY_FRACTION = 1e-4  # of the pixels at each end, such as a sensor's dead and hot ones
+LEAST_FRACTION_OF_DEPTH = 1 / 4
 
 _TWO_BYTES = re.compile(r"(RGB[AX]?|LA);16([BLN])")  # Pillow's raw modes
 
@@ -39,12 +39,14 @@ def count_levels(image: Image.Image) -> np.ndarray:
 
 def window_of(levels: np.ndarray) -> Window:
     """The range of the camera's depth or, if the set uses little of that, the set's own range."""
-    shares = levels.cumsum() / levels.sum()
-    low, high = (int(at) + LOWEST for at in shares.searchsorted([STRAY_SHARE, 1 - STRAY_SHARE]))
+    fractions = levels.cumsum() / levels.sum()
+    low, high = (
+        int(at) + LOWEST for at in fractions.searchsorted([STRAY_FRACTION, 1 - STRAY_FRACTION])
+    )
     if low == high:  # a few spots on an even ground are the picture
         low, high = (int(at) + LOWEST for at in levels.nonzero()[0][[0, -1]])
     top = next(2**bits for bits in DEPTHS if high < 2**bits)
-    fills_depth = low >= 0 and (low == high or high - low >= LEAST_SHARE_OF_DEPTH * top)
+    fills_depth = low >= 0 and (low == high or high - low >= LEAST_FRACTION_OF_DEPTH * top)
     return Window(0, top) if fills_depth else Window(low, high + 1)
 
 

@@ -23,9 +23,9 @@ import PIL
 import torchvision
 from filelock import FileLock
 
+from regrad_bench.core.atomic_write import atomic_write
 from regrad_bench.data.decoding import Summary
 from regrad_bench.errors import UserError
-from regrad_bench.whole_file import named_when_whole
 
 FORMAT = 2  # raise it with any change to an entry's layout, or to how images are decoded or split
 DAYS_KEPT_UNUSED = 30
@@ -112,7 +112,7 @@ def write_entry(
                 _path(origin, size).unlink(missing_ok=True)  # a damaged one
             _remove_stale(folder, origin, size)
             path = _path(origin, size) if origin else None
-            with named_when_whole(path) if path else tempfile.TemporaryFile(dir=folder) as file:
+            with atomic_write(path) if path else tempfile.TemporaryFile(dir=folder) as file:
                 _check_room(what, folder, num_bytes)
                 logging.getLogger(__name__).warning(
                     f"Decoding {what} into {folder} ({num_bytes / 2**30:,.1f} GiB), to stream them."

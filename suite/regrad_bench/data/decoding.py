@@ -85,9 +85,9 @@ def _check_labels(streams: Mapping[str, Stream], labels: Mapping[str, Tensor]) -
 
 def _statistics(histograms: Tensor) -> tuple[list[float], list[float]]:
     """Each channel's mean and deviation. Whole counts make them independent of the chunks."""
-    shares = histograms.double() / histograms.sum(1, keepdim=True)
+    fractions = histograms.double() / histograms.sum(1, keepdim=True)
     levels = torch.arange(256, dtype=torch.float64)
-    mean = shares @ levels
-    variance = (shares * (levels - mean[:, None]) ** 2).sum(1)
+    mean = fractions @ levels
+    variance = (fractions * (levels - mean[:, None]) ** 2).sum(1)
     std = variance.sqrt().clamp(min=1)  # a constant channel stays finite
     return mean.tolist(), std.tolist()

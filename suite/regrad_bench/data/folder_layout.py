@@ -13,12 +13,12 @@ Skipped = dict[str, list[str]]  # paths by the reason why they are left out
 
 
 @dataclass(frozen=True)
-class Layout:
+class FolderLayout:
     splits: dict[str, Classes]
     skipped: Skipped  # only what looks like images that were meant to be read
 
 
-def find_layout(path: Path) -> Layout | None:
+def find_layout(path: Path) -> FolderLayout | None:
     """None if `path` has no classes of images."""
     root, skipped = Folder(path), defaultdict[str, list[str]](list)
     folders = split_folders(root)
@@ -31,7 +31,7 @@ def find_layout(path: Path) -> Layout | None:
     if not any(files for classes in splits.values() for files in classes.values()):
         return None
     _check_classes(folders, splits)
-    return Layout(splits, skipped)
+    return FolderLayout(splits, skipped)
 
 
 def _classes(split: Folder, skipped: Skipped) -> Classes:

@@ -54,10 +54,12 @@ def _on_a_ground(image: Image.Image) -> Image.Image:
     alpha = np.asarray(image.getchannel("A"))
     if alpha.min() == alpha.max():  # it draws no shape
         return image
-    shares = np.bincount(np.asarray(image.convert("L")).ravel(), alpha.ravel(), 256) / alpha.sum()
+    fractions = (
+        np.bincount(np.asarray(image.convert("L")).ravel(), alpha.ravel(), 256) / alpha.sum()
+    )
 
     def lost(ground: int) -> float:
-        return max(MAY_VANISH, shares[abs(np.arange(256) - ground) < LEAST_CONTRAST].sum())
+        return max(MAY_VANISH, fractions[abs(np.arange(256) - ground) < LEAST_CONTRAST].sum())
 
     ground = min(GROUNDS, key=lost)
     return Image.alpha_composite(Image.new("RGBA", image.size, (ground,) * 3), image)

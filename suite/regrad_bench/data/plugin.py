@@ -20,7 +20,7 @@ from regrad_bench.data.progress import image_bar
 from regrad_bench.data.splits import SPLIT_OF_WORD, Examples, default_size
 from regrad_bench.data.streams import Stream, chunk_slices
 from regrad_bench.errors import UserError, unknown
-from regrad_bench.plugins import describe_error
+from regrad_bench.plugins.loading import describe_error
 
 SPLITS_BY_COUNT = {1: ("train",), 2: ("train", "test"), 3: ("train", "validation", "test")}
 

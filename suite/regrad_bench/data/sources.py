@@ -5,6 +5,8 @@ from dataclasses import replace
 from functools import lru_cache, partial
 from pathlib import Path
 
+from regrad_bench.core.paths import typed_path
+from regrad_bench.core.privacy import encodable, folder_name
 from regrad_bench.data.cache import origin_in_command
 from regrad_bench.data.downloads import download_source
 from regrad_bench.data.identity import DataIdentity, remember, remembered
@@ -14,10 +16,8 @@ from regrad_bench.data.loading import DataSource
 from regrad_bench.data.plugin import plugin_source
 from regrad_bench.data.splits import Data
 from regrad_bench.errors import UserError, near_choices, unknown
-from regrad_bench.paths import typed_path
-from regrad_bench.plugin_labels import with_full_path
-from regrad_bench.plugins import installed, load_installed, load_plugin, split_plugin
-from regrad_bench.privacy import encodable, folder_name
+from regrad_bench.plugins.labels import with_full_path
+from regrad_bench.plugins.loading import installed, load_installed, load_plugin, split_plugin
 
 DEFAULT_DATA = "fashion-mini"
 ENTRY_POINTS = "regrad.data"

@@ -13,7 +13,7 @@ from regrad_bench.data.on_disk import ImagesOnDisk
 from regrad_bench.errors import UserError
 
 MAX_DEFAULT_SIZE = 224
-HELD_OUT_SHARE = 0.1
+HELD_OUT_FRACTION = 0.1
 MNIST_SIDE, PADDED_MNIST_SIDE = 28, 32  # five poolings need 32 px
 SPLIT_OF_WORD = {
     "train": "train",
@@ -90,7 +90,7 @@ def three_splits(counts: Mapping[str, int], label: str) -> dict[str, Tensor]:
     if len(train) <= len(missing):
         raise UserError(f"{label} has too few training images ({len(train)}) to hold any out.")
     np.random.RandomState(0).shuffle(train.numpy())  # its stream is fixed across NumPy versions
-    count = max(1, round(HELD_OUT_SHARE * len(train)))
+    count = max(1, round(HELD_OUT_FRACTION * len(train)))
     for name in missing:
         rows[name], train = train[:count], train[count:]
     return rows | {"train": train}

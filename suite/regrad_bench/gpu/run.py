@@ -12,7 +12,7 @@ from time import monotonic
 import torch
 
 import regrad
-from regrad_bench.checkout import checkout_state
+from regrad_bench.execution.git_state import git_state
 from regrad_bench.gpu.cases import Case
 from regrad_bench.gpu.steps import Step, Timed
 from regrad_bench.measure.timing import median_with_interval, time_pairs
@@ -115,7 +115,7 @@ def _row(cells: Sequence[str], status: str) -> str:
 
 
 def _heading(device: torch.device, dtype: torch.dtype, command: str) -> str:
-    commit, dirty = checkout_state(Path(__file__).resolve().parent)
+    commit, dirty = git_state(Path(__file__).resolve().parent)
     gpu = torch.cuda.get_device_name(device) if device.type == "cuda" else "none"
     return f"""\
 # The GPU kernels against dense autograd

@@ -1,4 +1,4 @@
-"""Training to a test accuracy. A rule and its dense twin differ in nothing but the rule."""
+"""Training to a test accuracy. A rule and its dense baseline differ in nothing but the rule."""
 
 import math
 from collections.abc import Sequence
@@ -11,10 +11,10 @@ from tqdm import tqdm
 
 from regrad_bench.data import Split
 from regrad_bench.measure.denormals import denormals_flushed
-from regrad_bench.measure.optimizers import rate_schedule
-from regrad_bench.measure.workload import Attach, Workload
+from regrad_bench.measure.trainings import Trainings, baseline_of
 from regrad_bench.records import Accuracy, Cell, CurvePoint, Scores, Training
-from regrad_bench.trainings import Trainings, twin_of
+from regrad_bench.tasks.optimizers import rate_schedule
+from regrad_bench.tasks.workload import Attach, Workload
 
 FEWEST_POINTS = 6  # of a curve; a longer training gets one for each epoch
 
@@ -22,7 +22,7 @@ FEWEST_POINTS = 6  # of a curve; a longer training gets one for each epoch
 def measure_accuracy(
     workload: Workload, attach: Attach, known: Trainings, commit: str | None
 ) -> Accuracy:
-    """The scores of the dense twin and of the rule. What is not yet `known` is trained."""
+    """The scores of the dense baseline and of the rule. What is not yet `known` is trained."""
 
     def scores(cell: Cell, attach: Attach | None) -> Scores:
         trainings = []
@@ -36,7 +36,7 @@ def measure_accuracy(
 
     cell = workload.cell
     steps = cell.recipe.epochs * (len(workload.data.train) // cell.batch)
-    return Accuracy(scores(twin_of(cell), None), scores(cell, attach), steps)
+    return Accuracy(scores(baseline_of(cell), None), scores(cell, attach), steps)
 
 
 def scores_of(trainings: Sequence[Training]) -> Scores:
@@ -100,7 +100,7 @@ def fit(
 
 @torch.no_grad()
 def evaluate(workload: Workload, model: nn.Module, split: Split) -> float:
-    """The share of a split that the model gets right. A prediction with a NaN is never right."""
+    """The fraction of a split that the model gets right. A prediction with a NaN is never right."""
     model.eval()
     right = 0
     for indices in torch.arange(len(split)).split(workload.cell.batch):

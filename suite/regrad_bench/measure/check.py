@@ -8,9 +8,9 @@ from typing import Any
 from torch import nn
 
 import regrad
-from regrad_bench.layers import LAYER_TYPES, hidden_layers, match_layers
-from regrad_bench.measure.workload import Attach, Batch
+from regrad_bench.measure.layers import LAYER_TYPES, hidden_layers, match_layers
 from regrad_bench.records import Check, LayerCheck, Record
+from regrad_bench.tasks.workload import Attach, Batch
 
 
 def with_check(record: Record, model: nn.Module, batch: Batch, rule: regrad.Rule) -> Record:

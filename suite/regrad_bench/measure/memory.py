@@ -10,8 +10,8 @@ import torch
 from torch import nn
 from torch.autograd.profiler import profile, record_function
 
-from regrad_bench.measure.workload import Attach, Batch, Workload
 from regrad_bench.records import Footprint, Memory
+from regrad_bench.tasks.workload import Attach, Batch, Workload
 
 _FORWARD, _BACKWARD = "regrad_bench::forward", "regrad_bench::backward"
 SPANS = 50  # of each pass, in a timeline

@@ -1,7 +1,7 @@
 """Wall-clock time of a training step, in interleaved pairs, on models built again and again.
 
 Where a model's tensors land in memory moves its time by a few percent, for as long as it lives.
-More pairs on one model never show that, so the unit of the statistics is a build.
+More pairs on one model never show that, so the unit of the statistics is a trial.
 """
 
 import gc
@@ -14,17 +14,17 @@ from time import perf_counter
 from torch import nn
 
 from regrad_bench.measure.timing import WARM_UP_STEPS, Stopwatch, median_with_interval, time_pairs
-from regrad_bench.measure.workload import Attach, Workload
 from regrad_bench.records import Speed, Speedup, StepTimes
+from regrad_bench.tasks.workload import Attach, Workload
 
-MIN_BUILDS = 6  # the fewest that give a 95% interval
-MIN_PAIRS = 2  # of a build; quick steps get more, until `BUILD_SECONDS` are spent
-BUILD_SECONDS = 0.4
-MOST_SECONDS = 20.0  # after which a noisy cell gets no further build
+MIN_TRIALS = 6  # the fewest that give a 95% interval
+MIN_PAIRS = 2  # of a trial; quick steps get more, until `TRIAL_SECONDS` are spent
+TRIAL_SECONDS = 0.4
+MOST_SECONDS = 20.0  # after which a noisy cell gets no further trial
 WIDEST = 1.04  # high over low: two runs with such intervals show a 10% change among many cells
 
 TimedStep = Callable[[], StepTimes]
-Build = Sequence[tuple[StepTimes, StepTimes]]
+Trial = Sequence[tuple[StepTimes, StepTimes]]
 """The pairs of steps of two new models."""
 
 
@@ -43,20 +43,20 @@ def compare_steps(
     seconds: float,
 ) -> Speed:
     """The second step's speed against the first's, once it is known well `enough` or time is up."""
-    builds: list[Build] = []
+    trials: list[Trial] = []
     start = perf_counter()
     gc.collect()  # or earlier models would be frozen too
     gc.freeze()  # or each collection would take a quarter of a second, going through torch
     try:
-        while len(builds) < MIN_BUILDS or not (
-            enough(summarise(builds).step) or perf_counter() - start >= seconds
+        while len(trials) < MIN_TRIALS or not (
+            enough(summarise(trials).step) or perf_counter() - start >= seconds
         ):
-            warm_up = 1 if builds else WARM_UP_STEPS
-            builds.append(time_pairs(*build(), MIN_PAIRS, BUILD_SECONDS, warm_up))
+            warm_up = 1 if trials else WARM_UP_STEPS
+            trials.append(time_pairs(*build(), MIN_PAIRS, TRIAL_SECONDS, warm_up))
             gc.collect()  # a model with a rule is in a cycle, and two may not fit in memory
     finally:
         gc.unfreeze()
-    return summarise(builds)
+    return summarise(trials)
 
 
 def timed_step(workload: Workload, attach: Attach | None = None) -> TimedStep:
@@ -90,21 +90,21 @@ def _move_weights(model: nn.Module, factor: float) -> None:
             weight.detach()[(0,) * weight.ndim].mul_(factor)
 
 
-def summarise(builds: Sequence[Build]) -> Speed:
-    """Speed-ups and median times from each build's pairs of (dense, rule)."""
-    pairs = [pair for build in builds for pair in build]
+def summarise(trials: Sequence[Trial]) -> Speed:
+    """Speed-ups and median times from each trial's pairs of (dense, rule)."""
+    pairs = [pair for trial in trials for pair in trial]
     return Speed(
-        backward=_speedup(builds, attrgetter("backward")),
-        step=_speedup(builds, attrgetter("total")),
+        backward=_speedup(trials, attrgetter("backward")),
+        step=_speedup(trials, attrgetter("total")),
         dense=_medians([dense for dense, _ in pairs]),
         rule=_medians([rule for _, rule in pairs]),
         pairs=len(pairs),
-        builds=len(builds),
+        builds=len(trials),
     )
 
 
-def _speedup(builds: Sequence[Build], time: Callable[[StepTimes], float]) -> Speedup:
-    ratios = [median(time(dense) / time(rule) for dense, rule in build) for build in builds]
+def _speedup(trials: Sequence[Trial], time: Callable[[StepTimes], float]) -> Speedup:
+    ratios = [median(time(dense) / time(rule) for dense, rule in trial) for trial in trials]
     return Speedup(*median_with_interval(ratios))
 
 

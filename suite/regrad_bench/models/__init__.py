@@ -11,8 +11,8 @@ from regrad_bench.errors import UserError
 from regrad_bench.models.custom import SHAPE, build_custom_model, shape_parameters
 from regrad_bench.models.small import lenet, mlp, small_cnn
 from regrad_bench.models.zoo import build_zoo_model, vgg11_bn_half, zoo_names
-from regrad_bench.plugins import find_plugin, split_name
-from regrad_bench.settings import parse_settings, settings_for
+from regrad_bench.plugins.arguments import parse_settings, settings_for
+from regrad_bench.plugins.loading import find_plugin, split_name
 
 __all__ = ["build_model", "check_model_name", "input_channels", "is_plugin_model", "model_names"]
 

@@ -10,7 +10,7 @@ import torch
 from torch import Tensor, nn
 
 from regrad_bench.errors import UserError
-from regrad_bench.plugins import call_plugin, describe_error
+from regrad_bench.plugins.loading import call_plugin, describe_error
 
 SHAPE = ("num_classes", "channels", "size")
 _TRIAL_IMAGES = 2  # one alone would not survive a squeeze()
@@ -51,7 +51,7 @@ def build_custom_model(
         raise UserError(f"{where} has no parameters.")
     if any(layer in _built for layer in layers):
         raise UserError(
-            f"{where} gives the same layers each time, so the rule and its dense twin would "
+            f"{where} gives the same layers each time, so the rule and its dense baseline would "
             "share them. Create them inside the function, or return a copy.deepcopy."
         )
     _built.update(layers)

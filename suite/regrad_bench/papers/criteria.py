@@ -4,13 +4,13 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from statistics import fmean, stdev
 
-from regrad_bench.attack.successes import successes_by_model
-from regrad_bench.papers.paper import Criterion, Finding, Verdict
+from regrad_bench.compare.significance import LEVEL, fraction_interval, mean_of, sign_test
+from regrad_bench.papers.attack.successes import successes_by_model
+from regrad_bench.papers.paper import ClaimVerdict, Criterion, Finding
 from regrad_bench.records import Record, RuleSpec, Scores, Speedup
-from regrad_bench.significance import LEVEL, mean_of, share_interval, sign_test
 
 FEWEST_SEEDS = 3
-SHARE_OF_SPEEDUP = 0.8  # of the paper's: the hardware is not theirs
+FRACTION_OF_SPEEDUP = 0.8  # of the paper's: the hardware is not theirs
 FEWEST_IMAGES, FEWEST_ITERATIONS, FEWEST_SUCCESSES = 50, 100, 5
 _ROUNDING = 1e-9  # a difference that is exactly the margin is within it
 
@@ -44,19 +44,19 @@ class Setting:
 
 
 def matches(ours: Setting, other: Setting, margin: float) -> Criterion:
-    def verdict(gains: Sequence[float]) -> Verdict:
-        return Verdict.HOLDS if fmean(gains) >= -margin - _ROUNDING else Verdict.FAILS
+    def verdict(gains: Sequence[float]) -> ClaimVerdict:
+        return ClaimVerdict.HOLDS if fmean(gains) >= -margin - _ROUNDING else ClaimVerdict.FAILS
 
     words = f"holds if the mean is at most {margin:g} points lower"
     return Criterion(words, lambda records: _compare(records, ours, other, verdict))
 
 
 def beats(ours: Setting, other: Setting) -> Criterion:
-    def verdict(gains: Sequence[float]) -> Verdict:
+    def verdict(gains: Sequence[float]) -> ClaimVerdict:
         gain = mean_of(gains)
         if gain.low > _ROUNDING:
-            return Verdict.HOLDS
-        return Verdict.IN_PART if gain.mean > _ROUNDING else Verdict.FAILS
+            return ClaimVerdict.HOLDS
+        return ClaimVerdict.IN_PART if gain.mean > _ROUNDING else ClaimVerdict.FAILS
 
     words = (
         "holds if the 95% t-interval of the gain, seed by seed, is above 0; "
@@ -71,26 +71,30 @@ def stays_under(ours: Setting, percent: float) -> Criterion:
             return _missing(records, ours)
         values = _percents(scores)
         if len(values) < FEWEST_SEEDS:
-            return Finding(_spread(values), Verdict.UNTESTED)
-        return Finding(_spread(values), Verdict.HOLDS if max(values) < percent else Verdict.FAILS)
+            return Finding(_spread(values), ClaimVerdict.UNTESTED)
+        return Finding(
+            _spread(values), ClaimVerdict.HOLDS if max(values) < percent else ClaimVerdict.FAILS
+        )
 
     return Criterion(f"holds if every seed ends under {percent:g}%", judge)
 
 
 def speeds_up_backward(
-    ours: Setting, published: float, share: float = SHARE_OF_SPEEDUP
+    ours: Setting, published: float, fraction: float = FRACTION_OF_SPEEDUP
 ) -> Criterion:
-    """It holds from `share` of the `published` speed-up."""
+    """It holds from `fraction` of the `published` speed-up."""
 
     def judge(records: Sequence[Record]) -> Finding:
         if not ((record := ours.find(records, "speed")) and record.speed):
             return _missing(records, ours)
         speedup = record.speed.backward
-        if speedup.low >= share * published:
-            return Finding(_times(speedup), Verdict.HOLDS)
-        return Finding(_times(speedup), Verdict.IN_PART if speedup.low > 1 else Verdict.FAILS)
+        if speedup.low >= fraction * published:
+            return Finding(_times(speedup), ClaimVerdict.HOLDS)
+        return Finding(
+            _times(speedup), ClaimVerdict.IN_PART if speedup.low > 1 else ClaimVerdict.FAILS
+        )
 
-    words = f"holds if the 95% interval is above {share * published:.3g}×; in part if above 1×"
+    words = f"holds if the 95% interval is above {fraction * published:.3g}×; in part if above 1×"
     return Criterion(words, judge)
 
 
@@ -102,8 +106,10 @@ def steps_faster(ours: Setting, other: Setting) -> Criterion:
         faster, slower = first.speed.step, second.speed.step
         text = f"{_times(faster)} against {_times(slower)}"
         if faster.low > slower.high:
-            return Finding(text, Verdict.HOLDS)
-        return Finding(text, Verdict.IN_PART if faster.median > slower.median else Verdict.FAILS)
+            return Finding(text, ClaimVerdict.HOLDS)
+        return Finding(
+            text, ClaimVerdict.IN_PART if faster.median > slower.median else ClaimVerdict.FAILS
+        )
 
     words = (
         "holds if the 95% interval of the step's speed-up is above the other's; "
@@ -127,12 +133,14 @@ def transfers_better(ours: Setting, other: Setting, victim: int, published: floa
         text = f"{_rate(ruled)} against {_rate(plain)}"
         too_small = attack.images < FEWEST_IMAGES or attack.iterations < FEWEST_ITERATIONS
         if too_small or max(sum(ruled), sum(plain)) < FEWEST_SUCCESSES:
-            return Finding(text, Verdict.UNTESTED)
+            return Finding(text, ClaimVerdict.UNTESTED)
         gain = 100 * (fmean(ruled) - fmean(plain))
         lead, p = sign_test(plain, ruled)
         if lead > 0 and p < LEVEL:
-            return Finding(text, Verdict.HOLDS if gain >= published / 2 else Verdict.IN_PART)
-        return Finding(text, Verdict.IN_PART if gain >= published / 2 else Verdict.FAILS)
+            return Finding(
+                text, ClaimVerdict.HOLDS if gain >= published / 2 else ClaimVerdict.IN_PART
+            )
+        return Finding(text, ClaimVerdict.IN_PART if gain >= published / 2 else ClaimVerdict.FAILS)
 
     words = (
         f"holds if the gain is at least {published / 2:g} points and a sign test over the images "
@@ -144,23 +152,23 @@ def transfers_better(ours: Setting, other: Setting, victim: int, published: floa
 
 def _missing(records: Sequence[Record], *settings: Setting) -> Finding:
     failed = [r.status for r in records if r.status != "ok" and any(s.fits(r) for s in settings)]
-    return Finding(f"a cell ended as `{failed[0]}`" if failed else "not run", Verdict.UNTESTED)
+    return Finding(f"a cell ended as `{failed[0]}`" if failed else "not run", ClaimVerdict.UNTESTED)
 
 
 def _compare(
     records: Sequence[Record],
     ours: Setting,
     other: Setting,
-    verdict: Callable[[Sequence[float]], Verdict],
+    verdict: Callable[[Sequence[float]], ClaimVerdict],
 ) -> Finding:
     first, second = ours.scores(records), other.scores(records)
     if not (first and second):
         return _missing(records, ours, other)
     text = f"{_spread(_percents(first))} against {_spread(_percents(second))}"
     if any(training.diverged for training in second.trainings):
-        return Finding(f"{text}, which diverged", Verdict.UNTESTED)
+        return Finding(f"{text}, which diverged", ClaimVerdict.UNTESTED)
     gains = [a - b for a, b in zip(_percents(first), _percents(second), strict=True)]
-    return Finding(text, verdict(gains) if len(gains) >= FEWEST_SEEDS else Verdict.UNTESTED)
+    return Finding(text, verdict(gains) if len(gains) >= FEWEST_SEEDS else ClaimVerdict.UNTESTED)
 
 
 def _percents(scores: Scores) -> list[float]:
@@ -172,7 +180,7 @@ def _spread(values: Sequence[float]) -> str:
 
 
 def _rate(successes: Sequence[float]) -> str:
-    low, high = share_interval(round(sum(successes)), len(successes))
+    low, high = fraction_interval(round(sum(successes)), len(successes))
     return f"{100 * fmean(successes):.1f}% ({100 * low:.1f}–{100 * high:.1f})"
 
 

@@ -1,6 +1,6 @@
 """Diversified weight pruning: does a pruned surrogate make targeted attacks transfer?"""
 
-from regrad_bench.grid import Block
+from regrad_bench.config.grid import Block
 from regrad_bench.papers.criteria import Setting, transfers_better
 from regrad_bench.papers.paper import Claim, Inputs, Paper, Scale
 
@@ -58,7 +58,7 @@ PAPER = Paper(
     ),
     changes=(
         "One ResNet-18 is attacked. It and the ResNet-50 have timm's `a1` weights.",
-        "We could not confirm the paper's prunable share and probability: 0.7 and 0.5 are ours.",
+        "We could not confirm the paper's prunable fraction and probability: 0.7 and 0.5 are ours.",
         "The attack is that of github.com/ZhengyuZhao/Targeted-Transfer: ε = 16/255, steps of "
         "2/255, the logit loss, momentum, a 5×5 smoothing kernel, and resizing with padding.",
     ),

@@ -2,7 +2,7 @@
 
 from dataclasses import replace
 
-from regrad_bench.grid import Block
+from regrad_bench.config.grid import Block
 from regrad_bench.papers.criteria import Setting, beats, matches, speeds_up_backward, steps_faster
 from regrad_bench.papers.paper import Claim, Inputs, Paper, Scale
 
@@ -118,7 +118,7 @@ PAPER = Paper(
             Claim(
                 f"there, k=64 reaches our own goal of {GOAL}×, with a {kind} weight gradient",
                 "no figure",
-                speeds_up_backward(_at(unified(64, row_sparse), WIDE_BATCH), GOAL, share=1),
+                speeds_up_backward(_at(unified(64, row_sparse), WIDE_BATCH), GOAL, fraction=1),
             )
             for kind, row_sparse in {"dense": False, "row-sparse": True}.items()
         ),

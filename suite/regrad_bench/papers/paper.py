@@ -5,14 +5,14 @@ from dataclasses import dataclass, field
 from enum import StrEnum
 from typing import Literal, NamedTuple
 
-from regrad_bench.grid import Block
+from regrad_bench.config.grid import Block
 from regrad_bench.records import Record
 
 Scale = Literal["quick", "standard", "full"]
 Inputs = Mapping[str, str | None]  # a name or a path, for each role such as "mnist"
 
 
-class Verdict(StrEnum):
+class ClaimVerdict(StrEnum):
     HOLDS = "holds"
     IN_PART = "holds in part"
     FAILS = "does not hold"
@@ -21,7 +21,7 @@ class Verdict(StrEnum):
 
 class Finding(NamedTuple):
     ours: str  # our figure, with its spread
-    verdict: Verdict
+    verdict: ClaimVerdict
 
 
 class Criterion(NamedTuple):

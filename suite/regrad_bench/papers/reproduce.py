@@ -8,18 +8,20 @@ from pathlib import Path
 import click
 from tabulate import tabulate
 
-from regrad_bench.attack.pretrained import pretrained_label
+from regrad_bench.core.atomic_write import atomic_write
+from regrad_bench.core.paths import typed_path
+from regrad_bench.core.privacy import folder_name
 from regrad_bench.data import DEFAULT_DATA
 from regrad_bench.errors import UserError, unknown
-from regrad_bench.jobs import Job, plan_jobs
+from regrad_bench.execution.planning import Job, plan_jobs
+from regrad_bench.execution.resuming import Progress
+from regrad_bench.execution.runs import Run
 from regrad_bench.papers import PAPERS
+from regrad_bench.papers.attack.pretrained import pretrained_label
 from regrad_bench.papers.paper import Inputs, Paper, Scale
 from regrad_bench.papers.verdicts import COLUMNS, VERDICTS_FILE, render_verdicts, verdict_rows
 from regrad_bench.records import Record
 from regrad_bench.report import write_report
-from regrad_bench.resuming import Progress
-from regrad_bench.runs import Run
-from regrad_bench.whole_file import named_when_whole
 
 
 def papers_named(names: Sequence[str]) -> list[Paper]:
@@ -68,15 +70,15 @@ def recorded_inputs(paper: Paper, given: Mapping[str, str]) -> dict[str, tuple[s
         return tuple(f"{role}={label(given[role])}" for role in roles if role in given)
 
     return {
-        "data": named(paper.data, lambda source: Path(source).resolve().name),
+        "data": named(paper.data, lambda source: folder_name(typed_path(source).resolve())),
         "weights": named(paper.weights, pretrained_label),
     }
 
 
-def rehearse(runs: Sequence[tuple[Paper, Run]]) -> None:
+def dry_run(runs: Sequence[tuple[Paper, Run]]) -> None:
     for paper, run in runs:
         click.echo(f"{_title(paper, run)}:\n")
-        run.rehearse(run.survey())
+        run.dry_run(run.status())
 
 
 def reproduce(runs: Sequence[tuple[Paper, Run]]) -> list[Record]:
@@ -85,7 +87,7 @@ def reproduce(runs: Sequence[tuple[Paper, Run]]) -> list[Record]:
     Every estimate comes first, so that missing data or weights show before hours are spent.
     """
     for _, run in runs:
-        run.survey()  # if one folder is refused, none has been touched
+        run.status()  # if one folder is refused, none has been touched
     with ExitStack() as folders:
         begun = [(paper, run, folders.enter_context(run.held())) for paper, run in runs]
         for paper, run, progress in begun:
@@ -102,7 +104,7 @@ def _finish(paper: Paper, run: Run, progress: Progress) -> list[Record]:
     click.echo(f"\nRecords go to {run.folder} as cells end. The same command resumes.")
     records, page = run.finish(progress), run.folder / VERDICTS_FILE
     write_report(run.folder)
-    with named_when_whole(page) as file:
+    with atomic_write(page) as file:
         file.write(render_verdicts(paper, records).encode())
     table = tabulate(verdict_rows(paper, records), COLUMNS, maxcolwidths=[40, 24, 24, None])
     click.echo(f"\n{table}\n\nVerdicts: {page}")

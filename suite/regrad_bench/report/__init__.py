@@ -5,7 +5,7 @@ from pathlib import Path
 
 from regrad_bench.errors import unknown
 from regrad_bench.records import read_records
-from regrad_bench.sharing import shareable
+from regrad_bench.report.sharing import shareable
 
 __all__ = ["EXPORTS", "write_report"]
 

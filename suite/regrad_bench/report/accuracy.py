@@ -15,7 +15,7 @@ ROW_HEIGHT = 0.3  # inches
 MACHINE = ("cpu", "threads")
 WITHIN = ("model", "batch", "rule", "layers", "method", "device", "dtype", *MACHINE, *RECIPE)
 NAME = ("model", "rule")  # every row starts with these
-TWIN: dict[str, Any] = {"color": style.DENSE, "marker": "d", "fillstyle": "none", "ls": "none"}
+BASELINE: dict[str, Any] = {"color": style.DENSE, "marker": "d", "fillstyle": "none", "ls": "none"}
 
 
 def accuracy_by_setting(records: Sequence[Record]) -> Figure | None:
@@ -24,8 +24,8 @@ def accuracy_by_setting(records: Sequence[Record]) -> Figure | None:
         return None
     groups, colours = grouped(trained, *WITHIN), style.rule_colours(records)
     note = "A dot for each seed. The bar and the number are their mean."
-    if any(map(_has_twin, trained)):
-        note += " A diamond is the mean of the dense twin."
+    if any(map(_has_baseline, trained)):
+        note += " A diamond is the mean of the dense baseline."
     note += style.cut_note(style.MAX_ROWS, max(map(len, groups)), "cells of a panel")
     groups = [group[: style.MAX_ROWS] for group in groups]
     height = 0.9 + ROW_HEIGHT * max(map(len, groups[: style.MAX_PANEL_ROWS]))
@@ -40,8 +40,8 @@ def accuracy_by_setting(records: Sequence[Record]) -> Figure | None:
             scores, rule = record.accuracy.rule, rule_words(record)
             values = [100 * training.test_accuracy for training in scores.trainings]
             axes.plot(values, [row] * len(values), "o", color=colours[rule], alpha=0.8)
-            if _has_twin(record):
-                axes.plot(100 * record.accuracy.dense.mean, row, markersize=8, **TWIN)
+            if _has_baseline(record):
+                axes.plot(100 * record.accuracy.dense.mean, row, markersize=8, **BASELINE)
             means.append(100 * scores.mean)
         axes.plot(means, range(len(group)), "|", color="black", markersize=13)
         style.write_values(axes, range(len(group)), [f"{mean:.2f}" for mean in means])
@@ -50,8 +50,8 @@ def accuracy_by_setting(records: Sequence[Record]) -> Figure | None:
     return figure
 
 
-def _has_twin(record: Record) -> bool:
-    """A pruned model's twin lacks the epochs of retraining, so it is no fair mark."""
+def _has_baseline(record: Record) -> bool:
+    """A pruned model's baseline lacks the epochs of retraining, so it is no fair mark."""
     return rule_words(record) != "dense" and record.pruning is None
 
 

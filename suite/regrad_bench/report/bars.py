@@ -61,10 +61,10 @@ def step_time(records: Sequence[Record]) -> Figure | None:
     dense = np.array([astuple(record.speed.dense) for record in rows.records if record.speed])
     rule = np.array([astuple(record.speed.rule) for record in rows.records if record.speed])
     for times, offset, backward in ((dense, -0.19, style.DENSE), (rule, 0.19, rows.colours)):
-        shares = times / dense.sum(1, keepdims=True)
-        starts = shares.cumsum(1) - shares
+        fractions = times / dense.sum(1, keepdims=True)
+        starts = fractions.cumsum(1) - fractions
         for part, colour in enumerate((FORWARD, backward, OPTIMIZER)):
-            axes.barh(rows.y + offset, shares[:, part], 0.34, starts[:, part], color=colour)
+            axes.barh(rows.y + offset, fractions[:, part], 0.34, starts[:, part], color=colour)
     axes.set(xlabel="time relative to the dense step (×)")
     totals = zip(1e3 * dense.sum(1), 1e3 * rule.sum(1), strict=True)
     style.write_values(axes, rows.y, [f"{old:,.1f} → {new:,.1f} ms" for old, new in totals])

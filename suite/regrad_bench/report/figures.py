@@ -21,7 +21,7 @@ FIGURES: dict[str, Callable[[Sequence[Record]], Figure | None]] = {
     "time_to_accuracy.png": frontier.time_to_accuracy,
     "pruning.png": rounds.pruning_by_round,
     "transfer.png": transfer.transfer_by_iteration,
-    "speedup_vs_kept.png": lines.speedup_by_share,
+    "speedup_vs_kept.png": lines.speedup_by_fraction,
     "step_time.png": bars.step_time,
     "memory.png": bars.peak_memory,
     "memory_vs_time.png": memory.peak_by_step_time,

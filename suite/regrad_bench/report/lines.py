@@ -24,17 +24,17 @@ PARTS = {"backward": "backward pass", "step": "whole step"}
 DENSE_POINT: dict[str, Any] = {"marker": "*", "markersize": 10, "linestyle": "none"}
 
 
-def speedup_by_share(records: Sequence[Record]) -> Figure | None:
+def speedup_by_fraction(records: Sequence[Record]) -> Figure | None:
     timed = [record for record in records if record.speed and _keep(record)]
     sweeps = [s for s in grouped(timed, "rule.keep") if len({_keep(r) for r in s}) > 1]
     groups = grouped([record for sweep in sweeps for record in sweep], "rule.keep", "method")
     if not groups:
         return None
     note = "Higher is faster. Medians with 95% intervals, selection included."
-    title, methods = "Speed-up against the share kept", style.method_styles(records)
+    title, methods = "Speed-up against the fraction kept", style.method_styles(records)
     figure, rows = panel_rows(title, note, groups, ("rule.keep", "method"), trained=False)
     for group, row in zip(groups, rows, strict=False):
-        shares = sorted({100 * _keep(record) for record in group})
+        fractions = sorted({100 * _keep(record) for record in group})
         for axes, (part, name) in zip(row, PARTS.items(), strict=True):
             style.dense_line(axes, vertical=False)
             for sweep in grouped(group, "rule.keep"):
@@ -47,8 +47,8 @@ def speedup_by_share(records: Sequence[Record]) -> Figure | None:
                     label=style.in_legend(sweep[0].cell.method),
                     **methods[sweep[0].cell.method],
                 )
-            style.log_axis(axes, shares)
-            axes.set(xlabel="share kept (%)", ylabel=f"{name} speed-up (×)")
+            style.log_axis(axes, fractions)
+            axes.set(xlabel="fraction kept (%)", ylabel=f"{name} speed-up (×)")
             axes.set_ylim(bottom=0)
         legend(row[-1])
     return figure
@@ -132,7 +132,7 @@ def accuracy_by_speedup(records: Sequence[Record]) -> Figure | None:
 
 
 def _keep(record: Record) -> float:
-    """0 if the rule has no share to put on a log axis. A user's own may mean anything by `keep`."""
+    """0 if the rule has no fraction for a log axis. A user's own may mean anything by `keep`."""
     keep = record.cell.rule.settings.get("keep", 0)
     return float(keep) if not isinstance(keep, str | bool) and 0 < keep <= 1 else 0
 

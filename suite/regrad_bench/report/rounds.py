@@ -14,7 +14,7 @@ from regrad_bench.report import style
 from regrad_bench.report.labels import rule_words
 from regrad_bench.report.panels import IN_LEGEND, comparable, legend, panel_rows
 
-# Each panel's label, and the column that it shows as a share of round 0's.
+# Each panel's label, and the column that it shows as a fraction of round 0's.
 COSTS = {
     "parameters": "parameters",
     "FLOPs": "flops",

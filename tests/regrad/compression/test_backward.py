@@ -5,7 +5,7 @@ from torch import nn
 import regrad
 from regrad.compression import packed
 from regrad_bench.measure.memory import footprint
-from regrad_bench.measure.workload import Batch
+from regrad_bench.tasks.workload import Batch
 
 
 @pytest.mark.parametrize("layout", [torch.contiguous_format, torch.channels_last])

@@ -15,7 +15,7 @@ import pytest
 import torch
 from PIL import Image
 
-from regrad_bench import whole_file
+from regrad_bench.core import atomic_write
 from regrad_bench.data import DataSource, cache, image_folder, resolve_data, streams
 from regrad_bench.data.loading import MEMORY_VARIABLE
 from regrad_bench.data.on_disk import ImagesOnDisk
@@ -50,7 +50,7 @@ def decodings(monkeypatch):
 @pytest.fixture(params=["unnamed", "draft"])
 def either_file_system(request, monkeypatch):
     if request.param == "draft":
-        monkeypatch.setattr(whole_file, "_open_unnamed", lambda folder: None)
+        monkeypatch.setattr(atomic_write, "_open_unnamed", lambda folder: None)
 
 
 def load(folder, size=8):
@@ -223,12 +223,12 @@ def test_a_disk_that_fills_up_keeps_nothing(folder, set_memory, decoded):
 
 
 def test_a_killed_writer_leaves_nothing(tmp_path):
-    if (probe := whole_file._open_unnamed(tmp_path)) is None:
+    if (probe := atomic_write._open_unnamed(tmp_path)) is None:
         pytest.skip("this file system has no unnamed files")
     probe.close()
     script = f"""
 import os, pathlib, runpy
-with runpy.run_path({whole_file.__file__!r})["named_when_whole"](pathlib.Path("a")) as file:
+with runpy.run_path({atomic_write.__file__!r})["atomic_write"](pathlib.Path("a")) as file:
     file.write(bytes(100_000))
     os.kill(os.getpid(), 9)
 """

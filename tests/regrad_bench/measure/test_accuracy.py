@@ -6,7 +6,7 @@ import torch
 
 import regrad
 from regrad_bench.measure.accuracy import evaluate, measure_accuracy, train
-from regrad_bench.trainings import Trainings
+from regrad_bench.measure.trainings import Trainings
 
 
 def test_training_learns_and_draws_its_curve(make_workload):
@@ -16,7 +16,7 @@ def test_training_learns_and_draws_its_curve(make_workload):
     assert training.curve[-1].train_loss < training.curve[0].train_loss / 2
 
 
-def test_a_random_rule_sees_the_same_weights_and_batches_as_its_twin(make_workload):
+def test_a_random_rule_sees_the_same_weights_and_batches_as_its_baseline(make_workload):
     def draw(*_):
         torch.rand(1)
 

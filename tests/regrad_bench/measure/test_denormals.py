@@ -5,7 +5,7 @@ from regrad_bench.measure.denormals import denormals_flushed
 
 
 def surviving():
-    """The share of denormals that outlast a product, which is split among all threads."""
+    """The fraction of denormals that outlast a product, which is split among all threads."""
     denormals = torch.ones(2**18, dtype=torch.int32).view(torch.float32)
     return ((denormals * 2).view(torch.int32) != 0).float().mean().item()
 

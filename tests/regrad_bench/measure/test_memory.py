@@ -3,7 +3,7 @@ import torch
 from torch import nn
 
 from regrad_bench.measure.memory import _from_cuda, footprint, measure_memory
-from regrad_bench.measure.workload import Batch
+from regrad_bench.tasks.workload import Batch
 
 FLOAT = 4
 ROWS, INPUTS, OUTPUTS = 32, 100, 200

@@ -6,11 +6,11 @@ import regrad
 from regrad_bench.data.augment import shift_and_flip
 from regrad_bench.errors import UserError
 from regrad_bench.measure import accuracy
-from regrad_bench.measure.optimizers import adam, rate_schedule
 from regrad_bench.models import build_model
-from regrad_bench.pruning import retraining
-from regrad_bench.pruning.settings import Prune
-from regrad_bench.rule_specs import build_rule, parse_rule
+from regrad_bench.tasks.optimizers import adam, rate_schedule
+from regrad_bench.treatments.catalog import build_rule, parse_rule
+from regrad_bench.treatments.pruning import retraining
+from regrad_bench.treatments.pruning.settings import Prune
 
 
 def test_adam_steps_a_sparse_weight_by_rows_and_the_rest_as_usual():

@@ -91,7 +91,7 @@ def test_each_build_has_new_models_and_the_last_are_gone(make_workload, few_pair
         regrad.apply(model, regrad.TopK(k=2), method="hooks")
 
     speed.measure_speed(make_workload(), attach)
-    assert alive == [0] * speed.MIN_BUILDS
+    assert alive == [0] * speed.MIN_TRIALS
     assert not gc.get_freeze_count()
 
 

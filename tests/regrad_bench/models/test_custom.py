@@ -3,10 +3,10 @@
 import pytest
 import torch
 
-from regrad_bench.cell import run_cell
 from regrad_bench.errors import UserError
+from regrad_bench.execution.cell import run_cell
+from regrad_bench.measure.trainings import Trainings
 from regrad_bench.models import build_model, check_model_name, input_channels
-from regrad_bench.trainings import Trainings
 
 MINE = """import collections, types
 import torch
@@ -111,7 +111,7 @@ def test_a_mistake_in_the_name_shows_before_anything_is_built(text, message):
         check_model_name(f"mine.py:{text}")
 
 
-def test_the_rule_and_its_twin_never_share_layers():
+def test_the_rule_and_its_baseline_never_share_layers():
     build("shared", channels=3)
     with pytest.raises(UserError, match="the same layers each time"):
         build("shared", channels=3)

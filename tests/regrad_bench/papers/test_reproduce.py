@@ -1,10 +1,13 @@
 import runpy
+import shutil
 from pathlib import Path
 
 import pytest
 
 from regrad_bench.papers import PAPERS
-from regrad_bench.papers.reproduce import plan
+from regrad_bench.papers.attack.images import find_targeted_images
+from regrad_bench.papers.attack.pretrained import pretrained_label
+from regrad_bench.papers.reproduce import plan, recorded_inputs
 from regrad_bench.records import RECORDS_FILE, read_records
 
 ROOT = Path(__file__).parents[3]
@@ -94,3 +97,11 @@ def test_the_page_of_verdicts_is_current():
     script = runpy.run_path(ROOT / "docs" / "papers.py")
     committed = script["PAGE"].read_text(encoding="utf-8")
     assert committed == script["page"](committed), "run python docs/papers.py"
+
+
+def test_a_home_folder_as_data_or_weights_shows_no_users_name(targeted, tmp_path, monkeypatch):
+    monkeypatch.setenv("HOME", str(home := shutil.copytree(targeted, tmp_path / "carol")))
+    assert find_targeted_images(str(home), 1).label == pretrained_label(str(home)) == "~"
+    for typed in (str(home), "~"):
+        recorded = recorded_inputs(PAPERS["dwp"], {"nips17": typed, "vit": typed})
+        assert recorded == {"data": ("nips17=~",), "weights": ("vit=~",)}

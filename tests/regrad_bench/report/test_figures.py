@@ -77,7 +77,7 @@ def test_the_recipe_is_named_beside_a_timing_only_if_nothing_else_differs(make_r
     assert row_labels(bars.speedup_by_method(records)) == ["resnet18", "mlp"]
 
 
-def test_time_and_memory_are_relative_to_the_dense_twin(make_record):
+def test_time_and_memory_are_relative_to_the_dense_baseline(make_record):
     def widths(draw):
         return [bar.get_width() for bar in draw([make_record()]).axes[0].patches]
 
@@ -93,8 +93,8 @@ def test_a_line_joins_only_cells_that_differ_in_the_share_kept(make_record):
         make_record(0.5, rule=RuleSpec("topk", {"k": 3})),
         make_record(0.5, method="hooks"),
     ]
-    assert lines.speedup_by_share([make_record(), *strangers]) is None
-    figure = lines.speedup_by_share([make_record(0.25), *strangers, make_record(0.1)])
+    assert lines.speedup_by_fraction([make_record(), *strangers]) is None
+    figure = lines.speedup_by_fraction([make_record(0.25), *strangers, make_record(0.1)])
     assert len(figure.axes) == 2
     assert series(figure.axes[0]) == [[[10, 5], [25, 2]]]
 
@@ -102,16 +102,16 @@ def test_a_line_joins_only_cells_that_differ_in_the_share_kept(make_record):
 @pytest.mark.parametrize("keeps", [("top", "half"), (0, 0.5), (10, 20)])
 def test_a_keep_that_is_no_share_has_no_line(make_record, keeps):
     records = [make_record(rule=RuleSpec("mine.py:Rule", {"keep": keep})) for keep in keeps]
-    assert lines.speedup_by_share(records) is None
+    assert lines.speedup_by_fraction(records) is None
 
 
-def test_accuracy_is_drawn_beside_its_own_dense_twin(make_record):
+def test_accuracy_is_drawn_beside_its_own_dense_baseline(make_record):
     figure = lines.accuracy_by_speedup([make_record(), make_record(0.1, data="mnist")])
     np.testing.assert_allclose(series(figure.axes[0]), [[[1, 90]], [[2, 82.5]]])
     np.testing.assert_allclose(series(figure.axes[3]), [[[1, 90]], [[1.5, 75]]])
 
 
-def test_a_shared_dense_twin_is_drawn_once_for_each_seed(make_record):
+def test_a_shared_dense_baseline_is_drawn_once_for_each_seed(make_record):
     figure = lines.training_curves([make_record(0.1), make_record(0.25)])
     colours = [line.get_color() for line in figure.axes[0].lines]
     assert (colours.count(style.DENSE), len(colours)) == (2, 6)
@@ -134,7 +134,7 @@ def test_two_methods_of_a_users_own_differ_and_keep_their_colours(make_record):
     records = [make_record(0.1, method="mine.py:B", measures=[])] + [
         make_record(keep, method=f"mine.py:{name}") for name in "AB" for keep in (0.1, 0.25)
     ]
-    sweeps = lines.speedup_by_share(records).axes[0].containers
+    sweeps = lines.speedup_by_fraction(records).axes[0].containers
     first, second = (to_rgba(sweep.lines[0].get_color()) for sweep in sweeps)
     shown = [bar.get_facecolor() for bar in bars.speedup_by_method(records).axes[0].patches]
     assert first != second
@@ -194,7 +194,7 @@ def test_accuracy_names_the_model_and_marks_the_mean_where_it_is(make_record):
     assert [label.get_text() for label in axes.child_axes[0].get_yticklabels()] == ["82.50"]
 
 
-def test_accuracy_has_one_scale_for_a_data_set_with_timed_cells_and_dense_twins(make_record):
+def test_accuracy_has_one_scale_for_a_data_set_with_timed_cells_and_dense_baselines(make_record):
     untimed = make_record(0.1, measures=["accuracy"], recipe=Recipe(9, 0.05, (0, 1)), batch=8)
     records = [make_record(), untimed, make_record(data="mnist")]
     axes, _ = FIGURES["accuracy.png"](records).axes
@@ -203,8 +203,8 @@ def test_accuracy_has_one_scale_for_a_data_set_with_timed_cells_and_dense_twins(
         "resnet18, topk, keep=0.1, batch 8, 9 epochs",
     ]
     assert "lr 0.05" in axes.figure.texts[1].get_text()
-    _, twin, seeds, *_ = axes.lines
-    assert twin.get_xydata().tolist() == [[90, 0]]
+    _, baseline, seeds, *_ = axes.lines
+    assert baseline.get_xydata().tolist() == [[90, 0]]
     assert seeds.get_color() == style.rule_colours(records)["topk, keep=0.1"]
     assert FIGURES["accuracy.png"]([make_record()]) is None
 

@@ -1,8 +1,8 @@
 import pytest
 
+from regrad_bench.execution.runner import run_jobs
 from regrad_bench.records import append_record, read_records
 from regrad_bench.report import memory, write_report
-from regrad_bench.runner import run_jobs
 
 
 def test_peak_is_drawn_against_the_time_of_a_step(make_record):

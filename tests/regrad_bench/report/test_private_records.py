@@ -4,7 +4,7 @@ from dataclasses import replace
 
 from regrad_bench.records import RuleSpec
 from regrad_bench.report import write_report
-from regrad_bench.sharing import shareable
+from regrad_bench.report.sharing import shareable
 
 
 def test_no_file_of_a_report_holds_what_its_records_should_not(make_run, make_record):

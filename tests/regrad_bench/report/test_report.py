@@ -40,7 +40,7 @@ def test_a_run_with_no_passing_cell_has_a_report_and_no_figures(tmp_path, make_r
     assert not list(tmp_path.glob("*.png"))
 
 
-def test_the_summary_has_intervals_dense_twins_and_blanks(tmp_path, make_record):
+def test_the_summary_has_intervals_dense_baselines_and_blanks(tmp_path, make_record):
     ok, failed = summary_rows([make_record(), make_record(status="error", reason="OOM")], tmp_path)
     expected = {
         "model": "resnet18",

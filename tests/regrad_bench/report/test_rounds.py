@@ -1,4 +1,4 @@
-"""Cells in which no method runs: pruning, and the dense peer."""
+"""Cells in which no method runs: pruning, and the dense baseline."""
 
 import pytest
 
@@ -54,11 +54,11 @@ def test_pruning_has_no_time_to_accuracy_since_its_steps_differ(make_pruned):
     assert figures.FIGURES["time_to_accuracy.png"](records) is None
 
 
-def test_a_dense_peer_is_not_shown_under_a_method(make_record, tmp_path, monkeypatch):
+def test_a_dense_baseline_is_not_shown_under_a_method(make_record, tmp_path, monkeypatch):
     drawn = {}
     monkeypatch.setattr(style, "save", lambda figure, path: drawn.update({path.name: figure}))
-    peer = make_record(rule=RuleSpec("dense", {"autocast": True}), measures=["speed"])
-    records = [make_record(measures=["speed"]), peer]
+    baseline = make_record(rule=RuleSpec("dense", {"autocast": True}), measures=["speed"])
+    records = [make_record(measures=["speed"]), baseline]
     figures.write_figures(records, tmp_path)
     labels = [label.get_text() for label in drawn["speedup.png"].axes[0].get_yticklabels()]
     assert labels == ["topk, keep=0.25, auto", "dense, autocast=True, stock autograd"]

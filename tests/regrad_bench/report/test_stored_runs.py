@@ -7,8 +7,8 @@ import pytest
 
 from regrad_bench.records import read_records
 from regrad_bench.report.markdown import render_markdown
+from regrad_bench.report.sharing import shareable
 from regrad_bench.report.summary import write_summary
-from regrad_bench.sharing import shareable
 
 RUNS = sorted(path.parent for path in Path(__file__).parents[3].glob("results/*/records.jsonl"))
 

@@ -1,0 +1,1 @@
+"""From flags and grids to the settings of cells. Importing it loads no torch."""

@@ -1,0 +1,1 @@
+"""Paths, files and text that every other package may use. It knows nothing of cells."""

@@ -1,0 +1,1 @@
+"""Running a grid: planning, workers, resuming, and local and Slurm pools."""

@@ -1,0 +1,133 @@
+"""The calls that a run hands to workers, and what they learn from each other's answers."""
+
+from collections import defaultdict
+from collections.abc import Callable, Iterable, Sequence
+from dataclasses import dataclass, replace
+from functools import partial
+from typing import Any
+
+import torch
+from torch.optim.optimizer import register_optimizer_step_post_hook
+
+from regrad_bench.config.options import Options
+from regrad_bench.execution.cell import run_cell
+from regrad_bench.execution.environment import on_this_machine
+from regrad_bench.execution.fork_server import report_progress
+from regrad_bench.execution.isolation import STALL_SECONDS
+from regrad_bench.execution.layouts import Choice, Layouts, choose_layout
+from regrad_bench.execution.planning import Job, is_plugin_data
+from regrad_bench.execution.worker import Limit, Worker, WorkerDied
+from regrad_bench.measure.trainings import Trainings, baseline_of
+from regrad_bench.records import Environment, Layout, Record
+
+_STALLED = Limit(
+    STALL_SECONDS,
+    "The cell went an hour without a training step, so it was taken to hang. "
+    "If it needs longer, give --timeout.",
+    renewed_by_progress=True,
+)
+
+
+@dataclass(frozen=True)
+class Call:
+    job: Job
+    function: Callable[..., Any]
+    args: tuple[Any, ...]
+    limit: Limit | None
+    preload: Callable[[], object] | None = None  # see `Worker.preload`
+
+    def run_in(self, worker: Worker) -> Any:
+        """The function's answer, or else the `WorkerDied`."""
+        worker.limit, worker.preload = self.limit, self.preload
+        try:
+            return worker.call(self.function, *self.args)
+        except WorkerDied as death:
+            return death
+
+
+class Calls:
+    """Makes a run's calls, so that no layout is chosen twice and no training is done twice."""
+
+    def __init__(
+        self,
+        jobs: Sequence[Job],
+        environment: Environment,
+        options: Options,
+        reused: Iterable[Record],
+        finished: Sequence[tuple[Job, Record]],
+    ) -> None:
+        self.layouts = Layouts(jobs, finished, options.layout)
+        self._environment, self._options = environment, options
+        self._reused = Trainings(reused)
+        # Not by cell alone, since two folders of images can have one name.
+        self._trained: dict[object, Trainings] = defaultdict(Trainings)
+        for job, record in finished:
+            self._trained[job.layout_key].add_record(record)
+
+    def for_layout(self, job: Job) -> Call:
+        timed = self.layouts.needs_timing(job)
+        return self._call(choose_layout, job, timed, self._environment.threads)
+
+    def for_cell(self, job: Job) -> Call:
+        choice = self.layouts.of(job)
+        assert choice
+        function = _run_on_a_node if self._options.slurm else run_cell
+        return self._call(function, job, choice.layout, self.known(job), self._environment)
+
+    def known(self, job: Job) -> Trainings:
+        return Trainings.of_cell(job.cell, self._reused, self._trained[job.layout_key])
+
+    def untrained_baselines(self, job: Job) -> list[Job]:
+        """For each seed that the cell still lacks, a job that runs neither its rule nor method."""
+        if "accuracy" not in job.measures or job.pruning:  # which needs the weights themselves
+            return []
+        cell, known = baseline_of(job.cell), self.known(job)
+        baseline = replace(job, measures=frozenset({"accuracy"}), plugins={"model": job.model})
+        return [
+            replace(baseline, cell=replace(cell, recipe=replace(cell.recipe, seeds=(seed,))))
+            for seed in cell.recipe.seeds
+            if not known.find(cell, seed)
+        ]
+
+    def record(self, job: Job, outcome: Record | WorkerDied) -> Record:
+        """The record for a call's outcome. Later calls get its trainings."""
+        if isinstance(outcome, WorkerDied):
+            environment = self._environment
+            if self._options.slurm:  # the node never said what it is
+                environment = replace(environment, cpu="unknown", isa=None)
+            outcome = Record(job.cell, "error", environment, str(outcome))
+        self._trained[job.layout_key].add_record(outcome)
+        choice = self.layouts.of(job)
+        if choice and not choice.layout and outcome.layout:  # it has run after all
+            self.layouts.settle(job, choice := Choice(outcome.layout, timed=False))
+        return replace(
+            outcome,
+            layout_timed=choice.timed if choice and outcome.layout else None,
+        )
+
+    def _call(self, function: Callable[..., Any], job: Job, *args: Any) -> Call:
+        """Watched, since the default limit is renewed by each training step."""
+        shares_data = not job.cell.attack and not is_plugin_data(job.source)
+        preload = partial(_load_data, job, self._environment.threads) if shares_data else None
+        return Call(job, _watched, (function, job, *args), self._limit(job), preload)
+
+    def _limit(self, job: Job) -> Limit | None:
+        seconds = self._options.timeout
+        if seconds is None:
+            return None if job.cell.attack else _STALLED  # an attack takes no training steps
+        return Limit(seconds, f"The cell ran past --timeout {seconds}.") if seconds else None
+
+
+def _load_data(job: Job, threads: int) -> None:
+    """The last set stays loaded, so a folder is not decoded again for each cell."""
+    torch.set_num_threads(threads)
+    job.workload()
+
+
+def _watched(function: Callable[..., Any], *args: Any) -> Any:
+    with register_optimizer_step_post_hook(lambda *_: report_progress()):
+        return function(*args)
+
+
+def _run_on_a_node(job: Job, layout: Layout | None, known: Trainings, where: Environment) -> Record:
+    return run_cell(job, layout, known, on_this_machine(where))

@@ -1,0 +1,54 @@
+"""What a record says about the code and the machine that made it."""
+
+import platform
+import re
+from contextlib import suppress
+from dataclasses import replace
+from datetime import UTC, datetime
+from importlib.metadata import version
+from pathlib import Path
+
+import torch
+
+import regrad
+from regrad_bench.execution.git_state import git_state
+from regrad_bench.records import Environment
+
+_PACKAGES = ("regrad", "torch", "torchvision", "numpy")
+
+
+def describe_environment(command: str, threads: int | None) -> Environment:
+    commit, dirty = git_state(Path(__file__).resolve().parent)
+    return Environment(
+        started=datetime.now(UTC).isoformat(timespec="seconds"),
+        command=command,
+        commit=commit,
+        dirty=dirty,
+        versions={"python": platform.python_version()} | {n: version(n) for n in _PACKAGES},
+        system=f"{platform.system()} {platform.machine()}",
+        cpu=_cpu_name(),
+        isa=regrad.cpu_kernel_isa(),
+        threads=threads or torch.get_num_threads(),
+    )
+
+
+def on_this_machine(environment: Environment) -> Environment:
+    """A run's environment, for a cell that is on another machine than the command."""
+    here = describe_environment(environment.command, environment.threads)
+    return replace(
+        environment, versions=here.versions, system=here.system, cpu=here.cpu, isa=here.isa
+    )
+
+
+def on_device(environment: Environment, device: str) -> Environment:
+    """The environment of a cell on `device`: with the GPU's name, if it is one."""
+    if torch.device(device).type != "cuda":
+        return environment
+    return replace(environment, gpu=torch.cuda.get_device_name(device))
+
+
+def _cpu_name() -> str:
+    with suppress(OSError):
+        if name := re.search(r"^model name\s*: (.+)$", Path("/proc/cpuinfo").read_text(), re.M):
+            return name[1]
+    return platform.processor() or platform.machine()

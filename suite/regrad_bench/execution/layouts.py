@@ -1,0 +1,82 @@
+"""Which memory layout cells run in. It changes their rounding, so noise should not choose it."""
+
+from collections.abc import Iterable, Sequence
+from dataclasses import replace
+from typing import NamedTuple
+
+from regrad_bench.execution.planning import Job
+from regrad_bench.measure import speed
+from regrad_bench.records import Layout, Record, Speedup
+from regrad_bench.tasks.workload import Workload, set_up_torch
+
+CLEAR_LEAD = 1.02  # what `contiguous` must gain, at the low end of the interval, to be taken
+MOST_SECONDS = 6.0  # after which a near tie is left at that
+
+
+class Choice(NamedTuple):
+    layout: Layout | None  # None: the model does not run, and its cell will say why
+    timed: bool
+
+
+class Layouts:
+    """One choice for all the cells that have the same dense step."""
+
+    def __init__(
+        self, jobs: Sequence[Job], finished: Iterable[tuple[Job, Record]], given: Layout | None
+    ) -> None:
+        self._timed = {job.layout_key for job in jobs if "speed" in job.measures}
+        self._given = given and Choice(given, timed=False)
+        self._chosen: dict[object, Choice] = {}
+        for job, record in finished:
+            # Before records said so, every layout was timed.
+            timed = record.layout_timed is not False
+            if record.layout and (timed or record.speed or not self.needs_timing(job)):
+                self._chosen[job.layout_key] = Choice(record.layout, timed)
+
+    def needs_timing(self, job: Job) -> bool:
+        return job.layout_key in self._timed
+
+    def of(self, job: Job) -> Choice | None:
+        """None until `choose_layout` has been asked."""
+        if job.cell.attack:  # a pretrained model comes in its own
+            return Choice(None, timed=False)
+        return self._given or self._chosen.get(job.layout_key)
+
+    def settle(self, job: Job, choice: Choice) -> None:
+        self._chosen[job.layout_key] = choice
+
+
+def choose_layout(job: Job, timed: bool, threads: int) -> Choice:
+    """The usual layout; but if speed is to be measured, `contiguous` where it is clearly faster."""
+    set_up_torch(threads)
+    try:
+        plain = job.workload()
+        usual = replace(plain, layout=usual_layout(plain))
+        if timed and usual.layout != plain.layout and _clearly_faster(plain, usual):
+            return Choice(plain.layout, timed)
+        return Choice(usual.layout, timed)
+    except Exception:
+        return Choice(None, timed)
+
+
+def usual_layout(workload: Workload) -> Layout:
+    """`channels_last` for a model that has 2D filters and can run in it."""
+    workload = replace(workload, layout="channels_last")
+    model, batch = workload.model(), workload.first_batch()
+    if not any(parameter.ndim == 4 for parameter in model.parameters()):
+        return "contiguous"
+    try:
+        batch.loss(model(batch.images)).backward()
+    except RuntimeError:  # as x.view(len(x), -1) raises
+        return "contiguous"
+    return "channels_last"
+
+
+def _clearly_faster(plain: Workload, usual: Workload) -> bool:
+    def decided(lead: Speedup) -> bool:
+        return not lead.low <= CLEAR_LEAD <= lead.high
+
+    def build() -> tuple[speed.TimedStep, speed.TimedStep]:
+        return speed.timed_step(usual), speed.timed_step(plain)
+
+    return speed.compare_steps(build, decided, MOST_SECONDS).step.low > CLEAR_LEAD

@@ -1,0 +1,101 @@
+"""Pretrained classifiers, by their name on the Hugging Face Hub or from a folder."""
+
+import re
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from regrad_bench.core.paths import typed_path
+from regrad_bench.core.privacy import folder_name
+from regrad_bench.errors import UserError
+from regrad_bench.papers.attack.preprocessing import Preprocessing, check_on_tensors, probe_image
+
+_HUB_NAME = re.compile(r"\w[\w.-]*(/\w[\w.-]*)?")
+_HOW_TO_GET = (
+    "Name an image classifier on huggingface.co, or a folder made by "
+    "`hf download NAME --local-dir FOLDER`."
+)
+
+
+class Pretrained(nn.Module):
+    """Maps images on the scale 0 to 1 to logits."""
+
+    def __init__(self, network: Any, preprocessing: Preprocessing) -> None:
+        super().__init__()
+        self.network, self.preprocessing = network, preprocessing
+        self.first_class = int(_starts_with_background(network.config))
+        self.num_classes: int = network.config.num_labels - self.first_class
+
+    def forward(self, images: Tensor) -> Tensor:
+        return self.network(pixel_values=self.preprocessing(images)).logits[:, self.first_class :]
+
+
+def pretrained_label(source: str) -> str:
+    """What a record calls the model: never a path."""
+    path = typed_path(source)
+    if path.is_dir():
+        return folder_name(path.resolve())
+    if path.exists() or not _HUB_NAME.fullmatch(source):
+        raise UserError(f"{source} is neither a folder nor a model's name. {_HOW_TO_GET}")
+    return source
+
+
+def load_pretrained(source: str, device: str, dtype: str) -> Pretrained:
+    """Frozen and in eval mode. Only safetensors weights are read, and no code comes with them."""
+    location = str(typed_path(source))
+    try:
+        import transformers
+
+        transformers.logging.disable_progress_bar()
+        transformers.logging.set_verbosity_error()
+        network, loading = transformers.AutoModelForImageClassification.from_pretrained(
+            location, use_safetensors=True, trust_remote_code=False, output_loading_info=True
+        )
+        processor = transformers.AutoImageProcessor.from_pretrained(
+            location, trust_remote_code=False
+        )
+    except ImportError as error:
+        raise UserError(
+            f"Pretrained models need transformers and timm: pip install 'regrad[papers]'. {error}"
+        ) from error
+    except Exception as error:  # the hub, the file system and safetensors each have their own
+        cause = str(error).strip().partition("\n")[0]
+        raise UserError(
+            f"Cannot load the pretrained model {source} ({cause}). {_HOW_TO_GET}"
+        ) from error
+    if missing := sorted(loading["missing_keys"]):
+        raise UserError(f"{source} has no weights for {missing[0]}, which would stay random.")
+    network.eval().requires_grad_(False)
+    try:
+        model = Pretrained(network, _preprocessing(network, processor)).eval()
+    except Exception as error:
+        cause = str(error).strip().partition("\n")[0]
+        raise UserError(
+            f"An attack cannot use {source} with its {type(processor).__name__}: {cause}"
+        ) from error
+    placement: Any = {"dtype": getattr(torch, dtype), "memory_format": torch.channels_last}
+    return model.to(device, **placement)
+
+
+def _preprocessing(network: Any, processor: Any) -> Preprocessing:
+    """Where timm says that a network takes any size, it takes the attack's, as in the papers."""
+    check_on_tensors(processor)
+    side = getattr(network.config, "image_size", None)
+    timm = getattr(network.config, "pretrained_cfg", None)
+    own = Preprocessing(processor, resizes=not timm or bool(timm.get("fixed_input_size")))
+    try:
+        network(pixel_values=own(probe_image()))
+    except ValueError:
+        if not isinstance(side, int):
+            raise
+        return Preprocessing(processor, resizes=False, side=side)  # it was saved with another size
+    return own
+
+
+def _starts_with_background(config: Any) -> bool:
+    """TensorFlow's ImageNet models have a class before the 1,000, whose first is the tench."""
+    if config.num_labels != 1001:
+        return False
+    first, second = (config.id2label[number].lower() for number in (0, 1))
+    return first in ("background", "label_0") or second.startswith(("tench", "n01440764"))

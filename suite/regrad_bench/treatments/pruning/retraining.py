@@ -1,0 +1,88 @@
+"""Train dense, then prune and retrain round by round, with one optimizer throughout."""
+
+import copy
+from dataclasses import dataclass, field, replace
+
+import torch
+from torch import nn
+
+import regrad
+from regrad_bench.measure.accuracy import evaluate, fit
+from regrad_bench.measure.trainings import baseline_of
+from regrad_bench.records import Training
+from regrad_bench.tasks.workload import Workload
+from regrad_bench.treatments.pruning.settings import Prune
+
+# What follows the dense training draws the same numbers whether or not that came from the cache,
+# and not those that made the initial weights.
+_SEED_OFFSET = 2**31
+
+
+@dataclass
+class History:
+    """One seed. Once it has diverged, every later round scores 0 and has no plan."""
+
+    trainings: list[Training]  # dense, then after each round; each curve continues the one before
+    unretrained: list[Training] = field(default_factory=list)  # straight after each round's pruning
+    plans: list[regrad.PruningPlan] = field(default_factory=list)
+
+
+@dataclass
+class _Learner:
+    """All that a training needs to go on."""
+
+    model: nn.Module
+    optimizer: torch.optim.Optimizer
+    order: torch.Generator
+
+    def train(self, workload: Workload, epochs: int, label: str, commit: str | None) -> Training:
+        training = fit(workload, self.model, self.optimizer, self.order, epochs, label)
+        return replace(training, commit=commit)
+
+    def forget(self) -> None:
+        for module in self.model.modules():
+            if reset := getattr(module, "reset_parameters", None):
+                reset()
+        self.optimizer.state.clear()
+
+
+# The last baseline's dense trainings by seed. Cells that differ only in how they prune share them.
+_TRAINED: dict[object, dict[int, tuple[_Learner, Training]]] = {}
+
+
+def _trained_dense(workload: Workload, seed: int, commit: str | None) -> tuple[_Learner, Training]:
+    baseline = repr(baseline_of(workload.cell)), workload.data, workload.layout
+    if baseline not in _TRAINED:
+        _TRAINED.clear()
+    by_seed = _TRAINED.setdefault(baseline, {})
+    if seed not in by_seed:
+        model = workload.model(None, seed)
+        learner = _Learner(model, workload.optimizer(model), torch.Generator().manual_seed(seed))
+        by_seed[seed] = (
+            learner,
+            learner.train(workload, workload.cell.recipe.epochs, "dense", commit),
+        )
+    return copy.deepcopy(by_seed[seed])
+
+
+def prune_and_retrain(workload: Workload, prune: Prune, seed: int, commit: str | None) -> History:
+    recipe = workload.cell.recipe
+    learner, dense = _trained_dense(workload, seed, commit)
+    torch.manual_seed(seed + _SEED_OFFSET)
+    history = History([dense])
+    for number in range(prune.rounds):
+        last = pruned = history.trainings[-1]
+        if not last.diverged:
+            history.plans.append(prune.one_round(workload, learner.model, learner.optimizer))
+            if prune.reinit:
+                learner.forget()
+            accuracy = evaluate(workload, learner.model, workload.data.test)
+            last = pruned = replace(last, test_accuracy=accuracy)
+            if prune.retrain:
+                more = learner.train(workload, prune.retrain, f"after round {number + 1}", commit)
+                start = recipe.epochs + number * prune.retrain
+                curve = (replace(point, epoch=start + point.epoch) for point in more.curve)
+                last = replace(more, curve=(*last.curve, *curve))
+        history.unretrained.append(pruned)
+        history.trainings.append(last)
+    return history

@@ -1,0 +1,104 @@
+"""Pruning cells, from their settings to their records."""
+
+import pytest
+
+import regrad
+from regrad_bench.data import DEFAULT_DATA
+from regrad_bench.errors import UserError
+from regrad_bench.execution.console import describe
+from regrad_bench.execution.runner import run_jobs
+from regrad_bench.measure.accuracy import train
+from regrad_bench.records import append_record, read_records
+from regrad_bench.treatments.catalog import parse_rule
+from regrad_bench.treatments.pruning.settings import CHOICES
+
+
+@pytest.fixture
+def run(make_jobs, environment, in_process):
+    def run(rule, **flags):
+        (record,) = run_jobs(make_jobs(rule=rule, **{"measure": [], **flags}), environment)
+        return record
+
+    return run
+
+
+def mlp_size(first, second):
+    weights = 64 * first + first * second + second * 4
+    return weights + first + second + 4, 2 * weights
+
+
+def sizes(record):
+    found = [record.pruning.dense, *(each.size for each in record.pruning.rounds)]
+    return [(size.parameters, size.flops) for size in found]
+
+
+def test_each_round_is_measured_and_the_last_stands_for_the_cell(run, make_workload, tmp_path):
+    record = run("prune:ratio=0.75,rounds=2", measure=["speed", "memory", "accuracy"], seeds=2)
+    assert (record.status, record.reason) == ("ok", "")
+    assert sizes(record) == [mlp_size(500, 500), mlp_size(250, 250), mlp_size(125, 125)]
+    first, last = record.pruning.rounds
+    assert (record.speed, record.memory) == (last.speed, last.memory)
+    assert last.memory.rule.peak_bytes < first.memory.rule.peak_bytes < last.memory.dense.peak_bytes
+    assert record.accuracy.rule.mean == last.accuracy.mean > 0.9
+    assert record.accuracy.steps == 3 * 9
+
+    dense, pruned = record.accuracy.dense.trainings[1], record.accuracy.rule.trainings[1]
+    assert dense == train(make_workload(), None, seed=1)
+    assert pruned.curve[:6] == dense.curve
+    assert [point.epoch for point in pruned.curve[5::6]] == [1, 2, 3]
+    append_record(tmp_path, record)
+    assert read_records(tmp_path) == [record]
+    assert "stock autograd: ok; parameters 0.09×" in describe(record)
+
+
+def test_retraining_wins_back_what_pruning_lost(run):
+    rule = "prune:ratio=0.98,criterion=random"
+    (retrained,) = run(f"{rule},retrain=4", measure=["accuracy"]).pruning.rounds
+    (plain,) = run(f"{rule},retrain=0", measure=["accuracy"]).pruning.rounds
+    assert plain.accuracy == plain.unretrained == retrained.unretrained
+    assert retrained.accuracy.mean > retrained.unretrained.mean + 0.2
+
+
+@pytest.mark.parametrize("criterion", CHOICES["criterion"])
+def test_every_criterion_passes_the_check(run, criterion):
+    record = run(f"prune:criterion={criterion},scope=global,round_to=8", model="small_cnn")
+    assert (record.status, len(record.check.layers)) == ("ok", 7)
+    assert record.pruning.last.parameters < record.pruning.dense.parameters
+
+
+def test_flat_backgrounds_under_max_pooling_pass_the_check(run):
+    record = run("prune:rounds=3", model="small_cnn", data=DEFAULT_DATA)
+    assert (record.status, record.reason) == ("ok", "")
+
+
+def test_a_glob_leaves_the_other_layers_and_the_output_whole(run):
+    assert sizes(run("prune", layers=["fc[23]"]))[1] == mlp_size(500, 250)
+
+
+def test_a_wrong_cut_is_caught_and_never_measured(run, monkeypatch):
+    prune_filters = regrad.prune_filters
+
+    def misaligned(model, *args, **kwargs):
+        plan = prune_filters(model, *args, **kwargs)
+        model.fc3.weight.data = model.fc3.weight.data.roll(1, 1)
+        return plan
+
+    monkeypatch.setattr(regrad, "prune_filters", misaligned)
+    record = run("prune", measure=["speed"])
+    assert (record.status, record.speed, record.pruning) == ("wrong", None, None)
+    assert [layer.name for layer in record.check.layers if layer.error > 0.01] == ["fc3"]
+
+
+def test_a_training_that_diverges_scores_0_in_every_round(run):
+    record = run("prune:rounds=2", measure=["accuracy"], lr=1e30)
+    assert record.status == "ok"
+    for each in record.pruning.rounds:
+        assert (each.accuracy.mean, each.accuracy.trainings[0].diverged) == (0, True)
+
+
+@pytest.mark.parametrize(
+    "setting", ["ratio=1", "ratio=x", "rounds=0", "rounds=101", "retrain=0.5", "criterion=l3"]
+)
+def test_a_bad_setting_is_named_before_anything_runs(setting):
+    with pytest.raises(UserError, match=f": {setting.partition('=')[0]} "):
+        parse_rule(f"prune:{setting}")
