@@ -36,7 +36,7 @@ torch.nn.modules.module.register_module_forward_pre_hook(count_calls)
 calls, fatal_call = 0, None
 run("alone")
 
-for number, share in enumerate(random.Random(0).sample(range(1, 60), KILLS)):
+for number, percent in enumerate(random.Random(0).sample(range(1, 60), KILLS)):
     if not (child := os.fork()):
         calls, fatal_call = 0, calls * percent // 100
         run("killed")
