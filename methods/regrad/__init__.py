@@ -4,13 +4,13 @@ from regrad.capturing.files import load_capture
 from regrad.capturing.recorder import capture
 from regrad.capturing.records import CallRecord, Capture
 from regrad.errors import Unsupported
-from regrad.handle import Handle, apply
+from regrad.runtime.handle import Handle, apply
 from regrad.kernels.cpu import cpu_kernel_isa
-from regrad.layers import select_layers
+from regrad.core.layers import select_layers
 from regrad.methods import method_names, register_method
 from regrad.methods.base import Call, Job
 from regrad.methods.custom import CustomMethod
-from regrad.ops import Gradients, Needs
+from regrad.core.ops import Gradients, Needs
 from regrad.overriding.block import override
 from regrad.pruning import PruningPlan, load_plan, prune_filters
 from regrad.rules import (

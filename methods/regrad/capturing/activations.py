@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 from torch.utils._python_dispatch import _disable_current_modes
 
-from regrad.nested import swapped
+from regrad.core.containers import swapped
 
 
 def copies(tensors: dict[str, Tensor]) -> dict[str, Tensor]:

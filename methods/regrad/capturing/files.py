@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 from regrad.capturing.records import CallRecord, Capture, Gradients
-from regrad.drafts import draft_of
+from regrad.core.atomic_write import draft_of
 
 FORMAT = "regrad.capture"
 VERSION = 1

@@ -7,7 +7,7 @@ from torch import Tensor, nn
 from torch.utils.hooks import RemovableHandle
 
 from regrad.capturing.assigning import Snapshot
-from regrad.capturing.passes import after_backward
+from regrad._torch.after_backward import after_backward
 from regrad.capturing.records import Capture
 from regrad.errors import Unsupported
 

@@ -14,14 +14,14 @@ from torch import Tensor, nn
 
 from regrad.capturing.activations import copies, with_gradient
 from regrad.capturing.parameters import ParameterGradients
-from regrad.capturing.passes import after_backward
+from regrad._torch.after_backward import after_backward
 from regrad.capturing.records import CallRecord, Capture, Gradients
-from regrad.capturing.taps import Taps
-from regrad.checkpointing import is_non_reentrant, is_reentrant, position
-from regrad.edited_call import LOOKING_AHEAD
+from regrad.capturing.gradient_hooks import Taps
+from regrad._torch.checkpointing import is_non_reentrant, is_reentrant, position
+from regrad.runtime.kinds.edited_call import LOOKING_AHEAD
 from regrad.errors import Unsupported
-from regrad.layers import Layers, label, select_modules
-from regrad.nested import tensors_by_path
+from regrad.core.layers import Layers, label, select_modules
+from regrad.core.containers import tensors_by_path
 
 
 @contextmanager

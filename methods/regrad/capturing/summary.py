@@ -10,7 +10,7 @@ from matplotlib.ticker import PercentFormatter
 from torch import Tensor
 
 from regrad.capturing.records import Capture
-from regrad.layers import label
+from regrad.core.layers import label
 
 _COLUMNS = ["layer", "call", "gradient", "tensor", "shape", "dtype"]
 _FIGURES = ["norm", "rms", "max_abs", "sparsity"]

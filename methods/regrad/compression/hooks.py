@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 from torch.autograd.graph import saved_tensors_hooks
 
-from regrad.selective_checkpoint import uncached
+from regrad._torch.dispatch import uncached
 
 
 def outer_hooks() -> Any:

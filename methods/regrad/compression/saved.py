@@ -13,8 +13,8 @@ from regrad.compression.backward import Unread
 from regrad.compression.hooks import check_version
 from regrad.compression.layout import has_no_gaps
 from regrad.compression.packed import Packed
-from regrad.layers import label
-from regrad.tensors import version_counter
+from regrad.core.layers import label
+from regrad.core.tensors import version_counter
 
 
 class Place(NamedTuple):

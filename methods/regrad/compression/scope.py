@@ -27,7 +27,7 @@ from regrad.compression.seeds import Seeds
 from regrad.compression.waiting import Waiting
 from regrad.errors import Unsupported
 from regrad.kernels.packing import Kernels
-from regrad.layers import label
+from regrad.core.layers import label
 
 _NODES_OF_ONE_OP = 3  # in place on a view: its own, one that copies it in, and the new view's
 

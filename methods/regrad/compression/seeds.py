@@ -10,7 +10,7 @@ from random import Random
 
 import torch
 
-from regrad.checkpointing import position
+from regrad._torch.checkpointing import position
 
 
 class Seeds:

@@ -7,7 +7,7 @@ from typing import NamedTuple
 from torch import nn
 
 from regrad.errors import Unsupported
-from regrad.layers import input_width, label
+from regrad.core.layers import input_width, label
 from regrad.methods import BUILT_IN, METHODS
 from regrad.methods.base import Job
 from regrad.methods.fused_cpu import NOT_BUILT

@@ -8,11 +8,11 @@ import torch
 from torch import Tensor, nn
 
 from regrad.errors import Unsupported
-from regrad.layers import is_linear
-from regrad.methods.taps import Change, tap_by_function
-from regrad.ops import Op
+from regrad.core.layers import is_linear
+from regrad.methods.gradient_hooks import Change, tap_by_function
+from regrad.core.ops import Op
 from regrad.rules.base import GradientRule, Pick, Rule, Selection, WeightRule
-from regrad.selective_checkpoint import uncached
+from regrad._torch.dispatch import uncached
 
 # Receives what a method selected, so that `verify` can replay it.
 Observer = Callable[[Selection], None]

@@ -6,7 +6,7 @@ from torch import Tensor
 
 from regrad.methods.base import OWN_CODE, Call, Job, refuse_second_order
 from regrad.methods.own_backward import OwnBackward
-from regrad.ops import Gradients, Needs
+from regrad.core.ops import Gradients, Needs
 
 
 class CustomMethod(OwnBackward):

@@ -8,7 +8,7 @@ from torch import Tensor
 from regrad.methods.base import Call, refuse_second_order
 from regrad.methods.function import Function
 from regrad.methods.own_backward import OwnBackward
-from regrad.ops import Gradients, Needs
+from regrad.core.ops import Gradients, Needs
 
 
 class Fused(OwnBackward):

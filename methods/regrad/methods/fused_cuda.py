@@ -13,7 +13,7 @@ from regrad.kernels import cuda
 from regrad.methods.base import OWN_CODE, Call, Job
 from regrad.methods.fused import Fused
 from regrad.methods.own_backward import gradients_by_pick
-from regrad.ops import ConvOp, Gradients, Needs
+from regrad.core.ops import ConvOp, Gradients, Needs
 from regrad.rules import Sample, TopK
 from regrad.rules.base import Pick, Selection
 

@@ -3,7 +3,7 @@
 from torch import Tensor, nn
 
 from regrad.errors import Unsupported
-from regrad.layers import as_batch
+from regrad.core.layers import as_batch
 from regrad.methods.base import (
     Call,
     Job,
@@ -14,10 +14,10 @@ from regrad.methods.base import (
     refuse_second_order,
     select,
 )
-from regrad.methods.taps import Change, before_backward, tap_by_hook
-from regrad.ops import Needs, sum_by_channel
+from regrad.methods.gradient_hooks import Change, before_backward, tap_by_hook
+from regrad.core.ops import Needs, sum_by_channel
 from regrad.rules.base import GradientRule
-from regrad.tensors import alias
+from regrad.core.tensors import alias
 
 
 class Hooks(Method):

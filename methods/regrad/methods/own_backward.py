@@ -8,8 +8,8 @@ import torch
 from torch import Tensor
 
 from regrad.methods.base import Call, Method, blank, masked, refuse_second_order
-from regrad.ops import Gradients, LinearOp, Needs, sum_by_channel, without_autocast
-from regrad.tensors import with_usual_strides
+from regrad.core.ops import Gradients, LinearOp, Needs, sum_by_channel, without_autocast
+from regrad.core.tensors import with_usual_strides
 
 T = TypeVar("T")
 

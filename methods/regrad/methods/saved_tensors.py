@@ -7,8 +7,8 @@ from torch.autograd.graph import saved_tensors_hooks
 
 from regrad.compression.hooks import check_version, outer_hooks
 from regrad.methods.base import Call, Job, Method, masked, refuse_second_order
-from regrad.ops import LinearOp
-from regrad.tensors import alias
+from regrad.core.ops import LinearOp
+from regrad.core.tensors import alias
 
 
 class _Packed(NamedTuple):

@@ -18,7 +18,7 @@ from torch.overrides import (
 )
 
 from regrad import intercept
-from regrad.checkpointing import WithoutCtx, dropping_hook, is_non_reentrant, is_reentrant, position
+from regrad._torch.checkpointing import WithoutCtx, dropping_hook, is_non_reentrant, is_reentrant, position
 from regrad.errors import Unsupported
 from regrad.overriding.composites import attention, python_body
 from regrad.overriding.decorating import decorate

@@ -11,9 +11,9 @@ from torch.utils._python_dispatch import _disable_current_modes
 from torch.utils._pytree import tree_leaves, tree_map_only
 
 from regrad.errors import Unsupported
-from regrad.ops import autocast_dtype
+from regrad.core.ops import autocast_dtype
 from regrad.overriding.spellings import Op, inputs_of, works_in_place
-from regrad.tensors import base_of, expands
+from regrad.core.tensors import base_of, expands
 
 Gradient: TypeAlias = Literal["identity"] | Callable[..., Any] | None
 

@@ -9,8 +9,8 @@ from weakref import WeakSet, ref
 from torch import Tensor
 from torch.autograd import Function
 
-from regrad.checkpointing import WithoutCtx, is_non_reentrant
-from regrad.nested import tensors_in
+from regrad._torch.checkpointing import WithoutCtx, is_non_reentrant
+from regrad.core.containers import tensors_in
 
 Scope: TypeAlias = Callable[[], AbstractContextManager[Any]]
 

@@ -10,9 +10,9 @@ import torch
 from torch import Tensor, nn
 
 from regrad.errors import near
-from regrad.layers import is_linear_layer, label
+from regrad.core.layers import is_linear_layer, label
 from regrad.pruning.cuts import Cut, check_cut
-from regrad.pruning.families import Family, Removal
+from regrad.pruning.dependency_groups import Family, Removal
 
 
 def lowest(scores: Mapping[Family, Tensor], ratio: float, scope: str, round_to: int) -> Removal:

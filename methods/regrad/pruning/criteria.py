@@ -7,9 +7,9 @@ from typing import Any, TypeAlias
 import torch
 from torch import Tensor, nn
 
-from regrad.layers import label
+from regrad.core.layers import label
 from regrad.pruning.cuts import ChannelNorm, weight_by_channel, width
-from regrad.pruning.families import Family, Member
+from regrad.pruning.dependency_groups import Family, Member
 from regrad.rules.base import check_choice
 
 Criterion: TypeAlias = str | Callable[[str, nn.Module], Tensor]

@@ -9,7 +9,7 @@ import torch
 from torch import Tensor, nn
 
 from regrad.errors import Unsupported
-from regrad.layers import is_linear, is_linear_layer, is_transposed_linear, label
+from regrad.core.layers import is_linear, is_linear_layer, is_transposed_linear, label
 
 Side = Literal["inputs", "outputs"]
 

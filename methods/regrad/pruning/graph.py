@@ -8,9 +8,9 @@ import torch_pruning
 from torch import nn
 
 from regrad.errors import Unsupported
-from regrad.layers import label
+from regrad.core.layers import label
 from regrad.pruning.cuts import Side, is_resizable, mixes_channels, width
-from regrad.pruning.families import Family, Member
+from regrad.pruning.dependency_groups import Family, Member
 from regrad.pruning.stand_in import Inputs
 from regrad.pruning.trace import Boundary, Trace
 

@@ -15,7 +15,7 @@ import torch
 from torch import Tensor, nn
 
 from regrad.errors import Unsupported
-from regrad.layers import label
+from regrad.core.layers import label
 from regrad.pruning.cuts import (
     UNCUT,
     Cut,
@@ -25,7 +25,7 @@ from regrad.pruning.cuts import (
     mixes_channels,
     without,
 )
-from regrad.pruning.families import Removal, cuts_for
+from regrad.pruning.dependency_groups import Removal, cuts_for
 from regrad.pruning.stand_in import Inputs, run, stand_in
 from regrad.pruning.surgery import resize
 from regrad.verification.tolerance import tolerance

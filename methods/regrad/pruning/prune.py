@@ -9,10 +9,10 @@ import torch
 from torch import nn
 
 from regrad.errors import Unsupported, near
-from regrad.layers import Layers, is_linear_layer, label, select_modules
+from regrad.core.layers import Layers, is_linear_layer, label, select_modules
 from regrad.pruning.choice import lowest, named, read_filters
 from regrad.pruning.criteria import Criterion, check_criterion, score
-from regrad.pruning.families import Family, cuts_for
+from regrad.pruning.dependency_groups import Family, cuts_for
 from regrad.pruning.history import history
 from regrad.pruning.holders import refuse_own_draws
 from regrad.pruning.plan import PruningPlan, carry_out, check_model

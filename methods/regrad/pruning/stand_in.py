@@ -15,9 +15,9 @@ from torch.nn import functional as F
 from torch.overrides import TorchFunctionMode
 from torch.utils._pytree import tree_leaves
 
-from regrad.copies import WITHOUT_RULES, call_on_copies, same_randomness
+from regrad.core.copies import WITHOUT_RULES, call_on_copies, same_randomness
 from regrad.errors import Unsupported
-from regrad.nested import tensors_in
+from regrad.core.containers import tensors_in
 from regrad.pruning.cuts import ChannelNorm
 
 Inputs = tuple[tuple[Any, ...], dict[str, Any]]  # args and kwargs

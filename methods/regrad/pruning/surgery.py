@@ -11,7 +11,7 @@ from torch import Tensor, nn, optim
 from torch.nn.utils import parametrize
 
 from regrad.errors import Unsupported
-from regrad.layers import label
+from regrad.core.layers import label
 from regrad.pruning.cuts import Cut, check_cut, cut_tensors, new_sizes, slicer
 from regrad.pruning.holders import HOOK_TABLES, Replacement
 

@@ -14,8 +14,8 @@ from torch.utils._pytree import tree_map_only
 from torch_pruning.dependency import index_mapping
 
 from regrad.errors import Unsupported
-from regrad.layers import is_transposed_linear
-from regrad.nested import map_tensors, tensors_in
+from regrad.core.layers import is_transposed_linear
+from regrad.core.containers import map_tensors, tensors_in
 from regrad.pruning.cuts import Convolution, has_shared_slope, is_resizable, mixes_channels
 from regrad.pruning.stand_in import Inputs, Steady, run, stand_in
 

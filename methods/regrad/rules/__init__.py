@@ -3,7 +3,7 @@
 from collections.abc import Mapping
 
 from regrad.rules.base import EditRule, Rule
-from regrad.rules.compress_saved import CompressSaved
+from regrad.compression.rule import CompressSaved
 from regrad.rules.mask import Mask
 from regrad.rules.pruned_weights import PrunedWeights
 from regrad.rules.sample import Sample

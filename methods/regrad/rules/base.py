@@ -9,10 +9,10 @@ import torch
 from torch import Tensor, nn
 from torch.nn.utils import parametrize
 
-from regrad.context import Context
+from regrad.core.context import Context
 from regrad.errors import Unsupported, near
-from regrad.layers import is_linear_layer, label
-from regrad.loss_scale import watch_scalers
+from regrad.core.layers import is_linear_layer, label
+from regrad.core.loss_scale import watch_scalers
 
 
 class Rule:

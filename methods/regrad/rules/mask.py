@@ -8,11 +8,11 @@ from typing import Any, Self
 import torch
 from torch import Tensor, nn
 
-from regrad.context import Context
-from regrad.layers import label, own_parameter
+from regrad.core.context import Context
+from regrad.core.layers import label, own_parameter
 from regrad.rules.base import GRADIENTS, EditRule, check_choice, check_mask_names, describe
-from regrad.selective_checkpoint import uncached
-from regrad.tensors import expands
+from regrad._torch.dispatch import uncached
+from regrad.core.tensors import expands
 
 Observer = Callable[[str, Tensor], None]
 

@@ -11,7 +11,7 @@ from torch.nn.parameter import is_lazy
 
 from regrad.rules.base import WeightRule, check_choice, check_mask_names, check_share
 from regrad.rules.weight_ranking import GlobalRanking, current_weight, refuse_sharded, smallest
-from regrad.selective_checkpoint import uncached
+from regrad._torch.dispatch import uncached
 
 
 @dataclass(frozen=True, eq=False)

@@ -10,7 +10,7 @@ from torch import Tensor
 
 from regrad.errors import Unsupported
 from regrad.rules.base import GradientRule, Pick, Selection, check_choice, check_share
-from regrad.vectorized import is_vectorized
+from regrad._torch.vectorized import is_vectorized
 
 # The running sums are whole numbers of 2⁻²⁴, so every order of summation gives the same sample.
 UNIT = 2**24

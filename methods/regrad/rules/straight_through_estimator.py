@@ -8,9 +8,9 @@ import torch
 from torch import Tensor
 
 from regrad.errors import Unsupported
-from regrad.layers import label
+from regrad.core.layers import label
 from regrad.rules.base import SubstituteRule, check_callable, check_choice, check_like
-from regrad.selective_checkpoint import uncached
+from regrad._torch.dispatch import uncached
 
 
 @dataclass(frozen=True)

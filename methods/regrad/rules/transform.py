@@ -5,7 +5,7 @@ from dataclasses import dataclass
 
 from torch import Tensor
 
-from regrad.context import Context
+from regrad.core.context import Context
 from regrad.rules.base import GRADIENTS, EditRule, check_callable, check_choice
 
 

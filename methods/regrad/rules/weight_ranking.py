@@ -13,8 +13,8 @@ from torch.nn.parameter import is_lazy
 from torch.nn.utils import parametrize
 
 from regrad.errors import Unsupported
-from regrad.layers import label, own_parameter
-from regrad.sharding import is_sharded
+from regrad.core.layers import label, own_parameter
+from regrad.core.sharding import is_sharded
 
 _MODULE_CALL = nn.Module._call_impl.__code__
 

@@ -6,7 +6,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor, nn
 
-from regrad.layers import select_layers
+from regrad.core.layers import select_layers
 from regrad.verification.operands import widened
 
 

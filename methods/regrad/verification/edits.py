@@ -12,11 +12,11 @@ import torch
 from torch import Tensor, nn
 from torch.autograd.graph import GradientEdge, get_gradient_edge
 
-from regrad.context import Context
-from regrad.copies import independent_copy, same_randomness
+from regrad.core.context import Context
+from regrad.core.copies import independent_copy, same_randomness
 from regrad.errors import Unsupported
-from regrad.handle import Handle
-from regrad.layers import is_stock
+from regrad.runtime.handle import Handle
+from regrad.core.layers import is_stock
 from regrad.rules.base import GRADIENTS, EditRule
 from regrad.rules.mask import Mask
 from regrad.verification.dense_call import dense_call

@@ -8,10 +8,10 @@ import torch
 from torch import Tensor, nn
 from torch.func import functional_call
 
-from regrad.copies import call_on_copies
-from regrad.intercept import Caught, intercept
-from regrad.layers import KnownMap, as_batch, is_stock, is_transposed_linear
-from regrad.nested import tensors_in
+from regrad.core.copies import call_on_copies
+from regrad.core.linear_map import Caught, intercept
+from regrad.core.layers import KnownMap, as_batch, is_stock, is_transposed_linear
+from regrad.core.containers import tensors_in
 from regrad.rules.base import GradientRule, Pick, Rule, Selection, WeightRule
 from regrad.verification.dense_call import reference_copies
 from regrad.verification.operands import Operands

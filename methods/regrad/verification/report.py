@@ -5,8 +5,8 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import NamedTuple
 
-from regrad.layers import label
-from regrad.table import table
+from regrad.core.layers import label
+from regrad.core.table import table
 
 # A gradient counts as far from dense below this cosine, or beyond this relative distance.
 _NEAR_COSINE, _NEAR_DISTANCE = 0.9, 0.5

@@ -6,10 +6,10 @@ from typing import NamedTuple
 
 from torch import Tensor, nn
 
-from regrad.attachment import Attachment
-from regrad.copies import independent_copy, same_randomness
-from regrad.handle import Handle
-from regrad.layers import as_batch, is_stock
+from regrad.runtime.attachment import Attachment
+from regrad.core.copies import independent_copy, same_randomness
+from regrad.runtime.handle import Handle
+from regrad.core.layers import as_batch, is_stock
 from regrad.rules.base import GradientRule, Selection, WeightRule
 from regrad.verification import bias
 from regrad.verification.recording import LayerCall

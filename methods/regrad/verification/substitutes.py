@@ -5,8 +5,8 @@ from copy import copy
 import torch
 from torch import Tensor, nn
 
-from regrad.copies import independent_copy, same_randomness
-from regrad.handle import Handle
+from regrad.core.copies import independent_copy, same_randomness
+from regrad.runtime.handle import Handle
 from regrad.rules import Stop, StraightThrough
 from regrad.verification.dense_call import dense_call
 from regrad.verification.operands import Operands

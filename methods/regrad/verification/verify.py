@@ -9,15 +9,15 @@ import torch
 from torch import Tensor, nn
 from torch.utils._pytree import tree_map_only
 
-from regrad.attachment import Attachment
-from regrad.copies import call_on_copies, detached, independent_copy, same_randomness
-from regrad.handle import Handle, apply, layers_for
-from regrad.layers import Layers, select_layers
-from regrad.nested import tensors_in
+from regrad.runtime.attachment import Attachment
+from regrad.core.copies import call_on_copies, detached, independent_copy, same_randomness
+from regrad.runtime.handle import Handle, apply, layers_for
+from regrad.core.layers import Layers, select_layers
+from regrad.core.containers import tensors_in
 from regrad.rules import CompressSaved, Stop, StraightThrough
 from regrad.rules.base import EditRule, GradientRule, Rule, SubstituteRule, WeightRule
-from regrad.unreached import used_without_call
-from regrad.verification.compression import check_compression
+from regrad.runtime.unreached import used_without_call
+from regrad.compression.check import check_compression
 from regrad.verification.distance import Step, alternate_signs, distance, whole_cosine
 from regrad.verification.edits import check_edit
 from regrad.verification.recording import LayerCall, record_calls

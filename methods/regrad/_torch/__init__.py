@@ -1,0 +1,1 @@
+"""What relies on torch's internals, and may break with a new release. Each part has a test."""

@@ -1,0 +1,1 @@
+"""Layers, ops and tensors: what every other part builds on."""

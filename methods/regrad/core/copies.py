@@ -1,0 +1,56 @@
+"""Run a model again without touching it, its inputs or the random state."""
+
+import copy
+import sys
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from regrad.errors import Unsupported
+from regrad.core.containers import map_tensors
+
+# In the memo of `deepcopy`, it leaves off the rules that a copy would carry.
+WITHOUT_RULES = object()
+
+
+def independent_copy(model: nn.Module) -> nn.Module:
+    """A deep copy with no rule, also where a hook computes a weight (`torch.nn.utils.prune`)."""
+    fsdp = sys.modules.get("torch.distributed.fsdp")
+    if fsdp and any(isinstance(module, fsdp.FSDPModule) for module in model.modules()):
+        raise Unsupported(
+            "this runs on copies of the model, and one that FSDP has sharded cannot be copied. "
+            "Call it before fully_shard"
+        )
+    computed = {
+        id(value): value.detach().clone()
+        for module in model.modules()
+        for value in vars(module).values()
+        if isinstance(value, Tensor) and not value.is_leaf
+    }
+    return copy.deepcopy(model, {**computed, WITHOUT_RULES: None})  # type: ignore[dict-item]
+
+
+def detached(inputs: Any, convert: Callable[[Tensor], Tensor] = torch.clone) -> Any:
+    """The same structure with new leaves, which need a gradient where the old tensors did."""
+    return map_tensors(lambda t: convert(t.detach()).requires_grad_(t.requires_grad), inputs)
+
+
+def call_on_copies(module: nn.Module, inputs: Any) -> Any:
+    """Call with `(args, kwargs)`, cloned because the module may work in place."""
+    args, kwargs = map_tensors(torch.clone, inputs)
+    return module(*args, **kwargs)
+
+
+@contextmanager
+def same_randomness() -> Iterator[None]:
+    """A block after which the random state is as before, so the next draws the same numbers."""
+    accelerator = torch.accelerator.current_accelerator(check_available=True)
+    kind = accelerator.type if accelerator else "cuda"
+    backend = torch.get_device_module(kind)
+    # Reading a generator would start a backend that holds no tensor yet. MPS needs no start.
+    in_use = accelerator is not None and getattr(backend, "is_initialized", lambda: True)()
+    with torch.random.fork_rng(range(backend.device_count() if in_use else 0), device_type=kind):
+        yield

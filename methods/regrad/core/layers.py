@@ -1,0 +1,170 @@
+"""Which modules of a model a rule goes on, and how rules see them."""
+
+from collections.abc import Callable, Sequence
+from fnmatch import fnmatchcase
+from functools import cache
+from typing import Any, TypeAlias
+
+from torch import Tensor, nn
+
+from regrad.core.attention import InProjection, projections_of
+from regrad.errors import near
+
+Selector: TypeAlias = str | type[nn.Module] | Callable[[str, nn.Module], bool]
+Layers: TypeAlias = Selector | Sequence[Selector] | None
+
+LINEAR_LAYERS = (
+    nn.Linear,
+    nn.Conv1d,
+    nn.Conv2d,
+    nn.Conv3d,
+    nn.ConvTranspose1d,
+    nn.ConvTranspose2d,
+    nn.ConvTranspose3d,
+)
+_BY_CODE = {(kind.forward, getattr(kind, "_conv_forward", None)): kind for kind in LINEAR_LAYERS}
+
+
+class KnownMap(nn.Module):
+    """A module that can state its linear map, as a stock layer's settings do."""
+
+    def linear_map(self, x: Tensor, weight: Tensor, bias: Tensor | None) -> Any:
+        raise NotImplementedError
+
+    def arrange(self, mask: Tensor) -> Tensor:
+        """A mask of the module's weight, for the weight in that map."""
+        raise NotImplementedError
+
+
+def select_layers(model: nn.Module, layers: Layers = None) -> dict[str, nn.Module]:
+    """The layers that `layers` picks, by name, in the order of `named_modules()`.
+
+    A glob with wildcards picks among Linear layers and convolutions, so "layer3.*" does not put
+    a rule on a block and again on everything in it. An exact name, a type or a function picks
+    any module. Each selector in a list must match something. The input projection of an
+    `nn.MultiheadAttention` counts as its Linear layer "in_proj".
+    """
+    return _select(model, layers, with_projections=True)
+
+
+def select_modules(model: nn.Module, layers: Layers = None) -> dict[str, nn.Module]:
+    """As `select_layers`, but only among the model's real modules."""
+    return _select(model, layers, with_projections=False)
+
+
+def _select(model: nn.Module, layers: Layers, with_projections: bool) -> dict[str, nn.Module]:
+    if not isinstance(model, nn.Module):
+        raise TypeError(f"model must be a torch.nn.Module, not {type(model).__name__}")
+    # A shared module answers to each of its names, and is returned under the first.
+    named: dict[str, nn.Module] = {}
+    projections = cache(projections_of)
+    for name, module in model.named_modules(remove_duplicate=False):
+        named[name] = module
+        if with_projections and isinstance(module, nn.MultiheadAttention):
+            named |= {child_name(name, key): x for key, x in projections(module).items()}
+    picked: list[nn.Module]
+    if layers is None:
+        picked = list(filter(is_linear_layer, named.values()))
+        if not picked:
+            raise ValueError("the model has no Linear layer or convolution; pass layers=")
+    else:
+        selectors = layers if isinstance(layers, list | tuple) else [layers]
+        if not selectors:
+            raise ValueError("layers is empty; pass None for every Linear layer and convolution")
+        picked = [module for selector in selectors for module in _matches(selector, named)]
+    first = {id(module): name for name, module in reversed(named.items())}
+    names = {first[id(module)] for module in picked}
+    return {name: module for name, module in named.items() if name in names}
+
+
+def _matches(selector: object, named: dict[str, nn.Module]) -> list[nn.Module]:
+    if isinstance(selector, str):
+        if selector in named:
+            return [named[selector]]
+        linear = [name for name, module in named.items() if is_linear_layer(module)]
+        found = [named[name] for name in linear if fnmatchcase(name, selector)]
+        wanted, hint = repr(selector), near(selector, linear or named)
+    elif isinstance(selector, type):
+        found = [
+            module
+            for module in named.values()
+            if isinstance(module, selector) or (selector is nn.Linear and is_linear(module))
+        ]
+        types = sorted({type(module).__name__ for module in named.values()})
+        wanted, hint = f"the type {selector.__name__}", near(selector.__name__, types)
+    elif callable(selector) and not isinstance(selector, nn.Module):
+        found = [module for name, module in named.items() if selector(name, module)]
+        wanted, hint = "the function given as layers", near("", filter(None, named))
+    else:
+        raise TypeError(
+            "layers takes a glob, a module type, fn(name, module) or a list of those, "
+            f"not {type(selector).__name__}"
+        )
+    if not found:
+        raise ValueError(f"no layer matches {wanted}. {hint}".rstrip())
+    return found
+
+
+def is_linear_layer(module: nn.Module) -> bool:
+    """Whether it is a Linear layer or a convolution."""
+    return isinstance(module, LINEAR_LAYERS) or is_transposed_linear(module)
+
+
+def is_linear(module: nn.Module) -> bool:
+    return isinstance(module, nn.Linear) or is_transposed_linear(module)
+
+
+def is_transposed_linear(module: nn.Module) -> bool:
+    """GPT-2's `Conv1D`: a Linear layer whose weight is (inputs, outputs)."""
+    return "nf" in vars(module) and any(kind.__name__ == "Conv1D" for kind in type(module).__mro__)
+
+
+def input_width(layer: Any) -> int:
+    """The input features or channels of a Linear layer or convolution."""
+    if is_transposed_linear(layer):
+        weight = own_parameter(layer, "weight")
+        return layer.nx if weight is None else len(weight)
+    return layer.in_features if isinstance(layer, nn.Linear) else layer.in_channels
+
+
+def is_stock(layer: nn.Module) -> bool:
+    """Whether the class computes its output by torch's own linear map and nothing more."""
+    kind = type(layer)
+    stock = _BY_CODE.get((kind.forward, getattr(kind, "_conv_forward", None)))
+    if stock is not None:
+        return isinstance(layer, stock)
+    if is_transposed_linear(layer):
+        return kind.forward.__module__ == "transformers.pytorch_utils"
+    return isinstance(layer, KnownMap)
+
+
+def own_parameter(layer: nn.Module, name: str) -> nn.Parameter | None:
+    """The registered "weight" or "bias"; None if the layer has none, or computes it."""
+    if isinstance(layer, InProjection):
+        return own_parameter(layer.attention, layer.attributes.get(name, ""))
+    return dict(layer._parameters.items()).get(name)  # a ScriptModule's has no `get`
+
+
+def as_batch(layer: nn.Module, output: Tensor) -> Tensor:
+    """A module's output as rules see it: (examples, channels, *positions)."""
+    if is_linear(layer) or output.dim() == 1:
+        return output.reshape(output.shape[:-1].numel(), output.shape[-1])
+    if isinstance(layer, nn.modules.conv._ConvNd) and output.dim() == len(layer.kernel_size) + 1:
+        return output.unsqueeze(0)
+    return output
+
+
+def host_of(layer: nn.Module) -> tuple[nn.Module, dict[str, str]]:
+    """The real module that holds the layer's "weight" and "bias", and its names for them."""
+    if isinstance(layer, InProjection):
+        return layer.attention, layer.attributes
+    return layer, {"weight": "weight", "bias": "bias"}
+
+
+def child_name(parent: str, key: str) -> str:
+    return f"{parent}.{key}" if parent else key
+
+
+def label(name: str) -> str:
+    """A layer's name as tables show it; the model itself has the empty name."""
+    return name or "(model)"

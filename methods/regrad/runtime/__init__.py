@@ -1,0 +1,1 @@
+"""`apply`, the handle, and the way from a layer's call to its rules."""

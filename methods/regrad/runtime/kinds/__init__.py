@@ -1,0 +1,1 @@
+"""How each built-in kind of rule runs."""

@@ -1,0 +1,119 @@
+"""Where one handle's rule sits in a model, also after the model has changed."""
+
+from collections.abc import Callable, Iterator
+from dataclasses import replace
+from weakref import WeakKeyDictionary
+
+import torch
+from torch import nn
+
+from regrad.runtime.attachment import Attachment
+from regrad.errors import Unsupported
+from regrad.runtime.follower import Follower
+from regrad.core.layers import child_name, label
+from regrad.runtime.plan import Request
+from regrad.runtime.unreached import check_first_graph
+
+
+class Placement:
+    """A layer that has been replaced keeps the rule too, since it may come back."""
+
+    def __init__(
+        self,
+        owner: object,
+        model: nn.Module,
+        layers: dict[str, nn.Module],
+        renew: Callable[[], None],
+    ) -> None:
+        """`renew` sets the owner's rule again, on the layers as they are then."""
+        self.layers = layers
+        self._owner, self._model, self._renew = owner, model, renew
+        self._names: WeakKeyDictionary[Attachment, str] = WeakKeyDictionary()
+        self._inside: WeakKeyDictionary[Attachment, str] = WeakKeyDictionary()
+        self._follower = Follower(model, self._follow)
+        self._watching: object = None
+        self.end_graph_check: Callable[[], None] = lambda: None
+        self.attachments = {name: Attachment.of(layer) for name, layer in layers.items()}
+        self._names.update({each: name for name, each in self.attachments.items()})
+
+    def set(
+        self, request_for: Callable[[str], Request], commit: Callable[[Request], Request]
+    ) -> None:
+        """Put a request on every layer, or on none if one refuses. `commit` may still edit it."""
+        requests = {each: request_for(name) for each, name in self._names.items()}
+        choices = {each: each.check(self._owner, requests[each]) for each in requests}
+        for each, request in requests.items():
+            each.set(self._owner, commit(request), choices[each])
+        before, self._inside = self._inside, WeakKeyDictionary()
+        for name, each, request in self._inside_blocks():
+            self._inside[each] = name
+            each.set(self._owner, replace(request, name=name, inside_block=True))
+        for each in set(before) - set(self._inside) - set(self._names):
+            each.drop(self._owner)
+        self._watch()
+
+    def update(self, **changes: object) -> None:
+        if changes.get("paused") is False:
+            self._follower.check()
+        for each in self._all():
+            each.set(self._owner, replace(each.requests[self._owner], **changes))  # type: ignore[arg-type]
+        self._watch()
+
+    def remove(self) -> None:
+        self._follower.stop()
+        self.end_graph_check()
+        for each in self._all():
+            each.drop(self._owner)
+
+    def _all(self) -> list[Attachment]:
+        return [each for each in (*self._names, *self._inside) if self._owner in each.requests]
+
+    def _inside_blocks(self) -> Iterator[tuple[str, Attachment, Request]]:
+        """A model can be entered by any method, so a rule on a block is on all of its parts too."""
+        seen = {each.layer for each in self._names}
+        for block, attachment in self.attachments.items():
+            request = attachment.requests[self._owner]
+            for name, module in attachment.layer.named_modules() if request.compressor else ():
+                has_forward = type(module).forward is not nn.Module.forward
+                scripted = isinstance(module, torch.jit.ScriptModule)
+                if module not in seen and has_forward and not scripted:
+                    seen.add(module)
+                    yield child_name(block, name), Attachment.of(module), request
+
+    def _watch(self) -> None:
+        request = next(iter(self.attachments.values())).requests[self._owner]
+        wanted = not request.paused and (request.rule.changes_forward, bool(request.compressor))
+        if wanted == self._watching:
+            return
+        self._watching = wanted
+        self.end_graph_check()
+        if not wanted:
+            self._follower.stop()
+            return
+        self._follower.watch(self._all())
+        if not request.compressor:
+            self.end_graph_check = check_first_graph(self._model, [*self.attachments.values()])
+
+    def _follow(self) -> None:
+        known = {each.layer for each in self._names}
+        found = self._follower.successors([(name, x.layer) for x, name in self._names.items()])
+        added = {Attachment.of(layer): name for name, layer in found if layer not in known}
+        added = {each: name for each, name in added.items() if each not in self._names}
+        before = dict(self.attachments)
+        self._place(before | {name: each for each, name in added.items()})
+        self._names.update(added)
+        self._watching = None
+        try:
+            self._renew()
+        except (Unsupported, ValueError) as error:
+            for each in added:
+                del self._names[each]
+            self._place(before)
+            names = ", ".join(repr(label(name)) for name in added.values())
+            raise Unsupported(
+                f"the rule cannot follow to what has replaced layer {names}: {error}"
+            ) from error
+
+    def _place(self, attachments: dict[str, Attachment]) -> None:
+        self.attachments = attachments
+        self.layers.update({name: each.layer for name, each in attachments.items()})
