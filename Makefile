@@ -33,10 +33,11 @@ test-oldest: ## Run the tests on the lowest versions that pyproject.toml allows,
 	.venv-oldest/bin/pip install --editable '.[dev]' --constraint .venv-oldest/pins.txt
 	$(MAKE) test BIN=.venv-oldest/bin READY=
 
-lint: $(READY) ## Run ruff and mypy
+lint: $(READY) ## Run ruff, mypy and import-linter
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
+	$(BIN)/lint-imports --no-cache
 
 microbench: $(READY) ## Time single layers with pytest-benchmark
 	$(BIN)/pytest -q tests/benchmarks --benchmark-enable --benchmark-warmup=on \

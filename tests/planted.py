@@ -44,28 +44,28 @@ FAULTS = {
 
 
 class TapIgnored(Function):
-    def tap(self, tensor, change, kept):
+    def hook_gradient(self, tensor, change, kept):
         return tensor.view_as(tensor)
 
 
 class TapAppliedTwice(Function):
-    def tap(self, tensor, change, kept):
-        return super().tap(super().tap(tensor, change, kept), change, kept)
+    def hook_gradient(self, tensor, change, kept):
+        return super().hook_gradient(super().hook_gradient(tensor, change, kept), change, kept)
 
 
 class TapOffBefore(Function):
-    def tap(self, tensor, change, kept):
-        return super().tap(tensor, lambda grad, x: change(1.01 * grad, x), kept)
+    def hook_gradient(self, tensor, change, kept):
+        return super().hook_gradient(tensor, lambda grad, x: change(1.01 * grad, x), kept)
 
 
 class TapOffAfter(Function):
-    def tap(self, tensor, change, kept):
-        return super().tap(tensor, lambda grad, x: 1.01 * change(grad, x), kept)
+    def hook_gradient(self, tensor, change, kept):
+        return super().hook_gradient(tensor, lambda grad, x: 1.01 * change(grad, x), kept)
 
 
 class TapKeepsAnotherInput(Function):
-    def tap(self, tensor, change, kept):
-        return super().tap(tensor, change, kept if kept is None else kept.flip(0))
+    def hook_gradient(self, tensor, change, kept):
+        return super().hook_gradient(tensor, change, kept if kept is None else kept.flip(0))
 
 
 # For Mask, Transform and a user's own rule.

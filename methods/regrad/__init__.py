@@ -1,21 +1,22 @@
 """Change what PyTorch's backward pass computes, and check it against dense autograd."""
 
-from regrad.capturing.files import load_capture
+from collections.abc import Mapping
+
+from regrad import _old_pickles  # noqa: F401
+from regrad.capturing.call_record import CallRecord
 from regrad.capturing.recorder import capture
-from regrad.capturing.records import CallRecord, Capture
-from regrad.errors import Unsupported
-from regrad.runtime.handle import Handle, apply
-from regrad.kernels.cpu import cpu_kernel_isa
+from regrad.capturing.records import Capture, load_capture
+from regrad.compression import CompressSaved
 from regrad.core.layers import select_layers
+from regrad.core.ops import Gradients, Needs
+from regrad.errors import Unsupported
+from regrad.kernels.cpu import cpu_kernel_isa
 from regrad.methods import method_names, register_method
 from regrad.methods.base import Call, Job
 from regrad.methods.custom import CustomMethod
-from regrad.core.ops import Gradients, Needs
 from regrad.overriding.block import override
 from regrad.pruning import PruningPlan, load_plan, prune_filters
 from regrad.rules import (
-    RULES,
-    CompressSaved,
     EditRule,
     Mask,
     PrunedWeights,
@@ -27,6 +28,7 @@ from regrad.rules import (
     Transform,
     straight_through,
 )
+from regrad.runtime.handle import Handle, apply
 from regrad.verification.report import LayerCheck, Report
 from regrad.verification.verify import verify
 
@@ -67,3 +69,14 @@ __all__ = [
     "straight_through",
     "verify",
 ]
+
+RULES: Mapping[str, type[Rule]] = {
+    "topk": TopK,
+    "sample": Sample,
+    "pruned_weights": PrunedWeights,
+    "mask": Mask,
+    "transform": Transform,
+    "straight_through": StraightThrough,
+    "stop": Stop,
+    "compress_saved": CompressSaved,
+}

@@ -13,7 +13,7 @@ import torch
 from torch.autograd import Function
 from torch.autograd.function import BackwardCFunction
 
-from regrad.compression.hooks import outer_hooks
+from regrad._torch.autograd import outer_hooks
 
 _CHECKPOINT = "torch.utils.checkpoint"
 
@@ -30,6 +30,11 @@ class WithoutCtx(NamedTuple):
     """A region in a Function that has `setup_context`, so that its `forward` gets no ctx."""
 
     frame: FrameType
+
+    @property
+    def variables(self) -> list[Any]:
+        """The arguments first."""
+        return list(self.frame.f_locals.values())
 
     def made(self, node: Any) -> bool:
         return _forward_code(getattr(node, "_forward_cls", Function)) is self.frame.f_code

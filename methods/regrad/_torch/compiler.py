@@ -1,39 +1,43 @@
-"""Tracers and compilers, which would record a layer without its rule."""
+"""Keeping code out of `torch.compile`, without importing it: that takes seconds."""
 
 import sys
 from collections.abc import Callable
 from functools import cache
-from typing import TypeVar
+from typing import Any, TypeVar
 
 import torch
 from torch import nn
 
-from regrad.errors import Unsupported
-from regrad.core.layers import label
-
 T = TypeVar("T")
+R = TypeVar("R")
+
+never_compiled = torch._disable_dynamo  # a decorator that imports the compiler at the first call
 
 
-def at_trace_time(function: Callable[[T], None]) -> Callable[[T], None]:
-    """`torch.compile` runs it while tracing, and compiles nothing of it."""
+def compiler_is_loaded() -> bool:
+    """If not, nothing can have been compiled."""
+    return "torch._dynamo" in sys.modules
+
+
+def uncompiled(function: Callable[..., Any]) -> Callable[..., Any]:
+    """The compiler may skip a frame, yet trace what that calls."""
+    return torch.compiler.disable(function) if compiler_is_loaded() else function
+
+
+def at_trace_time(function: Callable[[T], R]) -> Callable[[T], R]:
+    """`torch.compile` runs it while tracing, and takes its result for a constant."""
     disabled = cache(lambda: torch.compiler.disable(function))
 
-    def run(argument: T) -> None:
-        # Importing the compiler takes seconds, and without it nothing is compiled.
-        (disabled() if "torch._dynamo" in sys.modules else function)(argument)
+    def run(argument: T) -> R:
+        return (disabled() if compiler_is_loaded() else function)(argument)
 
     vars(run)["_dynamo_marked_constant"] = True  # as torch.compiler.assume_constant_result does
     return run
 
 
-def refuse_tracing(name: str, *, always: bool = False) -> None:
-    by_others = torch.compiler.is_exporting() or torch.jit.is_tracing()
-    if always or by_others or (not torch.compiler.is_compiling() and _fx_is_tracing()):
-        raise Unsupported(
-            f"layer {label(name)!r} has a rule, which an exported or traced graph cannot hold. "
-            "Remove or pause the rule first"
-        )
-
-
-def _fx_is_tracing() -> bool:
-    return nn.Module.__call__.__code__.co_name == "module_call_wrapper"
+def is_tracing() -> bool:
+    """Whether `torch.export`, `torch.jit.trace` or `torch.fx` is recording a graph."""
+    if torch.compiler.is_exporting() or torch.jit.is_tracing():
+        return True
+    compiling = torch.compiler.is_compiling()
+    return not compiling and nn.Module.__call__.__code__.co_name == "module_call_wrapper"

@@ -4,14 +4,14 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch.utils._python_dispatch import _disable_current_modes
 
+from regrad._torch.dispatch import without_dispatch_modes
 from regrad.core.containers import swapped
 
 
 def copies(tensors: dict[str, Tensor]) -> dict[str, Tensor]:
     """Later ops may write to the tensors themselves."""
-    with _disable_current_modes():  # a selective checkpoint counts ops, and repeats no copy
+    with without_dispatch_modes():  # a selective checkpoint counts ops, and repeats no copy
         return {path: tensor.detach().clone() for path, tensor in tensors.items()}
 
 

@@ -8,7 +8,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from regrad.capturing.records import CallRecord, Capture, Gradients
+from regrad.capturing.call_record import CallRecord, Calls, GradientsByName
 from regrad.core.atomic_write import draft_of
 
 FORMAT = "regrad.capture"
@@ -16,7 +16,7 @@ VERSION = 1
 _ACTIVATIONS = ("outputs", "inputs")  # optional in a record
 
 
-def save(capture: Capture, path: str | PathLike[str]) -> None:
+def save(calls: Calls, params: dict[str, Tensor], path: str | PathLike[str]) -> None:
     from safetensors import SafetensorError
     from safetensors.torch import save_file
 
@@ -44,9 +44,9 @@ def save(capture: Capture, path: str | PathLike[str]) -> None:
             }
             for call, record in enumerate(records)
         ]
-        for name, records in capture.items()
+        for name, records in calls.items()
     }
-    index = json.dumps({"layers": layers, "params": store("params", capture.params)})
+    index = json.dumps({"layers": layers, "params": store("params", params)})
     with draft_of(path) as draft:
         draft.touch()
         usual_mode = draft.stat().st_mode  # safetensors would let only the owner read it
@@ -57,8 +57,7 @@ def save(capture: Capture, path: str | PathLike[str]) -> None:
         draft.chmod(usual_mode)
 
 
-def load_capture(path: str | PathLike[str]) -> Capture:
-    """Read a file that `Capture.save` wrote. Its tensors come back on the CPU."""
+def load(path: str | PathLike[str]) -> tuple[Calls, dict[str, Tensor]]:
     from safetensors import SafetensorError, safe_open
 
     with Path(path).open("rb") as raw:
@@ -77,7 +76,7 @@ def load_capture(path: str | PathLike[str]) -> Capture:
     except SafetensorError as error:
         raise ValueError(f"{path} is cut short or damaged: {error}") from error
 
-    def fetch(keys: dict[str, str | None]) -> Gradients:
+    def fetch(keys: dict[str, str | None]) -> GradientsByName:
         return {name: None if key is None else tensors[key] for name, key in keys.items()}
 
     def record(keys: dict[str, Any]) -> CallRecord:
@@ -93,7 +92,7 @@ def load_capture(path: str | PathLike[str]) -> Capture:
         params = {name: grad for name, grad in fetch(index["params"]).items() if grad is not None}
     except (AttributeError, KeyError, RecursionError, TypeError, ValueError) as error:
         raise ValueError(f"{path} is damaged: its index cannot be read ({error!r})") from error
-    return Capture(calls, params)
+    return calls, params
 
 
 def _check_format(path: object, metadata: dict[str, str]) -> None:

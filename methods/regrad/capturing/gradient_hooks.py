@@ -12,9 +12,10 @@ from typing import Any
 import torch
 from torch import Tensor
 from torch.autograd.graph import get_gradient_edge
-from torch.utils._pytree import tree_map_only
 from torch.utils.hooks import RemovableHandle
 
+from regrad._torch.autograd import next_node_number
+from regrad._torch.pytree import tree_map_only
 from regrad.core.containers import tensors_by_path
 from regrad.core.tensors import base_of, version_counter
 
@@ -53,12 +54,12 @@ class _Input:
         self.base_edge = _edge(tensor._base) if _is_writable_view(tensor) else None
 
 
-class Taps:
+class GradientHooks:
     """Made just before a call. It holds the call's graph, so drop it after `attach`."""
 
     def __init__(self, inputs: dict[str, Tensor]) -> None:
         self._inputs = [_Input(path, x) for path, x in inputs.items() if x.requires_grad]
-        self._first_node = torch.autograd._get_sequence_nr()
+        self._first_node = next_node_number()
 
     def passes_through(self, tensor: Tensor) -> bool:
         """Whether the call returned a tensor that it did not make, and others may be using."""
@@ -137,7 +138,7 @@ class Taps:
 
     def _made(self, node: Any) -> bool:
         # A leaf's accumulator has the highest number of all.
-        now = torch.autograd._get_sequence_nr()
+        now = next_node_number()
         return node is not None and self._first_node <= node._sequence_nr() < now
 
 

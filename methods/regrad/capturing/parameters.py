@@ -6,8 +6,9 @@ import torch
 from torch import Tensor, nn
 from torch.utils.hooks import RemovableHandle
 
+from regrad._torch.autograd import after_backward, backward_pass_id
+from regrad._torch.compiler import never_compiled
 from regrad.capturing.assigning import Snapshot
-from regrad._torch.after_backward import after_backward
 from regrad.capturing.records import Capture
 from regrad.errors import Unsupported
 
@@ -36,11 +37,11 @@ class ParameterGradients:
             for key in [key for key in hooks if key != handle.id]:
                 hooks[key] = hooks.pop(key)
 
-    @torch._disable_dynamo
+    @never_compiled
     def _accumulated(self, parameter: Tensor) -> None:
         if parameter not in self._names:  # pruning hands a parameter's hooks on
             raise Unsupported("a parameter was replaced inside capture; prune outside its block")
-        if self._last_pass != (now := torch._C._current_graph_task_id()):
+        if self._last_pass != (now := backward_pass_id()):
             self._last_pass = now
             after_backward(self._finish)
         if parameter.grad is not None:
@@ -48,7 +49,7 @@ class ParameterGradients:
             self._arrived[parameter] = snapshot, parameter._version
             self._capture._store(self._names[parameter], snapshot)
 
-    @torch._disable_dynamo
+    @never_compiled
     def _finish(self) -> None:
         """Averaging or a hook may have changed a gradient since it arrived."""
         if not self._arrived:

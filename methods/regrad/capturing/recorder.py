@@ -12,16 +12,19 @@ from weakref import WeakKeyDictionary, finalize
 import torch
 from torch import Tensor, nn
 
-from regrad.capturing.activations import copies, with_gradient
-from regrad.capturing.parameters import ParameterGradients
-from regrad._torch.after_backward import after_backward
-from regrad.capturing.records import CallRecord, Capture, Gradients
-from regrad.capturing.gradient_hooks import Taps
+from regrad._torch.autograd import after_backward, in_backward
 from regrad._torch.checkpointing import is_non_reentrant, is_reentrant, position
-from regrad.runtime.kinds.edited_call import LOOKING_AHEAD
-from regrad.errors import Unsupported
-from regrad.core.layers import Layers, label, select_modules
+from regrad._torch.compiler import never_compiled
+from regrad._torch.dispatch import in_functorch_transform, is_vectorized
+from regrad.capturing.activations import copies, with_gradient
+from regrad.capturing.call_record import CallRecord, GradientsByName
+from regrad.capturing.gradient_hooks import GradientHooks
+from regrad.capturing.parameters import ParameterGradients
+from regrad.capturing.records import Capture
 from regrad.core.containers import tensors_by_path
+from regrad.core.layers import Layers, label, select_modules
+from regrad.errors import Unsupported
+from regrad.runtime.kinds.edited_call import LOOKING_AHEAD
 
 
 @contextmanager
@@ -36,7 +39,7 @@ def capture(
     """
     if not isinstance(activations, bool):
         raise TypeError(f"activations must be True or False, not {activations!r}")
-    recorder = _Recorder(select_modules(model, layers), activations)
+    recorder = _CaptureRecorder(select_modules(model, layers), activations)
     try:
         recorder.watch()
         yield recorder.capture
@@ -44,7 +47,7 @@ def capture(
         recorder.close()
 
 
-class _Recorder:
+class _CaptureRecorder:
     def __init__(self, layers: dict[str, nn.Module], activations: bool) -> None:
         self.capture = Capture({name: [] for name in layers}, {})
         self._layers, self._activations = layers, activations
@@ -54,7 +57,7 @@ class _Recorder:
         self._open: dict[tuple[int, str], list[_OpenCall]] = defaultdict(list)
         # For each reentrant checkpoint, the records of its first pass, which has no gradients.
         self._awaited: WeakKeyDictionary[Any, dict[str, deque[CallRecord]]] = WeakKeyDictionary()
-        self._provisional: list[tuple[Gradients, str, Tensor | None]] = []
+        self._provisional: list[tuple[GradientsByName, str, Tensor | None]] = []
 
     def watch(self) -> None:
         self._watching = True
@@ -80,35 +83,35 @@ class _Recorder:
         self._watching = False
         self._on_model.close()
 
-    @torch._disable_dynamo
+    @never_compiled
     def _resume(self, *_: object) -> None:
         """Watch the model for the length of a backward pass that comes after the block."""
-        if self._waits and not self._watching and torch._C._current_graph_task_id() != -1:
+        if self._waits and not self._watching and in_backward():
             self.watch()
             callback = partial(self._unwatch)
             finalize(callback, self._unwatch)  # a pass that fails drops its callbacks
             after_backward(callback)
 
     def _before(self, name: str, names: list[str], _: nn.Module, args: Any, kwargs: Any) -> Any:
-        if torch._C._are_functorch_transforms_active():
+        if in_functorch_transform():
             raise Unsupported(f"layer {label(name)!r}: capture does not work under torch.func")
         tracked, inputs = torch.is_grad_enabled(), _inputs(names, args, kwargs)
         if self._activations and tracked:
             args, kwargs = with_gradient((args, kwargs), inputs)
             inputs = _inputs(names, args, kwargs)
         kept = copies(inputs) if self._activations else {}
-        call = _OpenCall(list(inputs), kept, Taps(inputs if tracked else {}))
+        call = _OpenCall(list(inputs), kept, GradientHooks(inputs if tracked else {}))
         self._open[threading.get_ident(), name].append(call)
         return args, kwargs
 
     def _after(self, name: str, _: nn.Module, __: Any, output: Any) -> Any:
-        paths, inputs, taps = self._open[threading.get_ident(), name].pop()
+        paths, inputs, hooks = self._open[threading.get_ident(), name].pop()
         tracked = torch.is_grad_enabled()
         if self._activations and tracked:
             output = with_gradient(output, dict(tensors_by_path(output, "output")))
-        output = taps.own_outputs(output) if tracked else output
+        output = hooks.own_outputs(output) if tracked else output
         outputs = dict(tensors_by_path(output, "output"))
-        if tracked and (not outputs or any(map(taps.passes_through, outputs.values()))):
+        if tracked and (not outputs or any(map(hooks.passes_through, outputs.values()))):
             raise Unsupported(
                 f"layer {label(name)!r} returns a {type(output).__name__}, in which capture cannot "
                 "reach the tensors. Leave it out of layers=, or return a tuple or a dict"
@@ -117,7 +120,7 @@ class _Recorder:
         new = CallRecord(dict.fromkeys(outputs), dict.fromkeys(paths), kept, inputs)
         if (record := self._record(name, new)) and tracked:
             sinks = (partial(self._add, name, g) for g in (record.grad_outputs, record.grad_inputs))
-            for handle in taps.attach(outputs, *sinks):
+            for handle in hooks.attach(outputs, *sinks):
                 self._on_graph.enter_context(handle)
         return output
 
@@ -148,11 +151,11 @@ class _Recorder:
         self._resume()  # the repeat must build the same graph, which the hooks have a part in
         return function(*args, **kwargs)
 
-    @torch._disable_dynamo
-    def _add(self, name: str, gradients: Gradients, path: str, grad: Tensor) -> None:
+    @never_compiled
+    def _add(self, name: str, gradients: GradientsByName, path: str, grad: Tensor) -> None:
         if LOOKING_AHEAD.get():
             return
-        if torch._C._functorch.is_legacy_batchedtensor(grad):
+        if is_vectorized(grad):
             raise Unsupported(f"layer {label(name)!r}: capture does not take batched gradients")
         self._got_gradient = True
         self._resume()
@@ -170,7 +173,7 @@ class _Recorder:
 class _OpenCall(NamedTuple):
     paths: list[str]
     inputs: dict[str, Tensor]
-    taps: Taps
+    hooks: GradientHooks
 
 
 def _inputs(names: list[str], args: Any, kwargs: dict[str, Any]) -> dict[str, Tensor]:
@@ -190,7 +193,7 @@ class _Hook:
     def __init__(self, function: Callable[..., Any] | None = None) -> None:
         self._function = function
 
-    @torch._disable_dynamo
+    @never_compiled
     def __call__(self, *args: Any) -> Any:
         return self._function(*args) if self._function else None
 
@@ -204,14 +207,14 @@ class _Eager:
     def __init__(self) -> None:
         self._lock, self._users, self._stance = threading.Lock(), 0, ExitStack()
 
-    @torch._disable_dynamo
+    @never_compiled
     def __enter__(self) -> None:
         with self._lock:
             if not self._users:
                 self._stance.enter_context(torch.compiler.set_stance("force_eager"))
             self._users += 1
 
-    @torch._disable_dynamo
+    @never_compiled
     def __exit__(self, *_: object) -> None:
         with self._lock:
             self._users -= 1

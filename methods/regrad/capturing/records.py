@@ -1,54 +1,19 @@
 """What a capture holds, and what can be done with it."""
 
 from collections.abc import Iterator, Mapping
-from dataclasses import dataclass, field
 from os import PathLike
 from typing import TYPE_CHECKING, Any
 
 from torch import Tensor, nn
 
+from regrad.capturing import files
 from regrad.capturing.assigning import Snapshot, assign
+from regrad.capturing.call_record import CallRecord, Calls
 from regrad.errors import near
 
 if TYPE_CHECKING:
     from matplotlib.figure import Figure
     from pandas import DataFrame
-
-Gradients = dict[str, Tensor | None]
-
-
-@dataclass(frozen=True, eq=False)
-class CallRecord:
-    """The gradients of one call of a layer, for each tensor that it returned and took.
-
-    A gradient is None if the tensor needs none, or if none reached it. The tensors themselves are
-    kept with `activations=True`.
-    """
-
-    grad_outputs: Gradients
-    grad_inputs: Gradients
-    outputs: dict[str, Tensor] = field(default_factory=dict)
-    inputs: dict[str, Tensor] = field(default_factory=dict)
-
-    @property
-    def output(self) -> Tensor | None:
-        """A copy of the first tensor that the call returned."""
-        return next(iter(self.outputs.values()), None)
-
-    @property
-    def input(self) -> Tensor | None:
-        """A copy of the call's first tensor argument, as it was before the call."""
-        return next(iter(self.inputs.values()), None)
-
-    @property
-    def grad_output(self) -> Tensor | None:
-        """dL/dy, for the first tensor that the call returned."""
-        return next(iter(self.grad_outputs.values()), None)
-
-    @property
-    def grad_input(self) -> Tensor | None:
-        """This call's own share of dL/dx, for its first tensor argument."""
-        return next(iter(self.grad_inputs.values()), None)
 
 
 class _Params(dict[str, Tensor]):
@@ -60,7 +25,7 @@ class _Params(dict[str, Tensor]):
 class Capture(Mapping[str, list[CallRecord]]):
     """Each layer's name, with a record for each of its calls in forward order."""
 
-    def __init__(self, calls: dict[str, list[CallRecord]], params: dict[str, Tensor]) -> None:
+    def __init__(self, calls: Calls, params: dict[str, Tensor]) -> None:
         self._calls, self._params = calls, _Params(params)
         self._snapshots: dict[str, Snapshot] = {}
         self._uncopied: dict[str, Tensor] = {}  # snapshots that `params` has no copy of yet
@@ -99,23 +64,26 @@ class Capture(Mapping[str, list[CallRecord]]):
 
     def save(self, path: str | PathLike[str]) -> None:
         """Write a safetensors file, which `regrad.load_capture` reads."""
-        from regrad.capturing.files import save
-
-        save(self, path)
+        files.save(self._calls, self.params, path)
 
     def to_pandas(self) -> "DataFrame":
-        """A row for each gradient, with its size and its share of zeros."""
-        from regrad.capturing.summary import to_pandas
+        """A row for each gradient, with its size and its fraction of zeros."""
+        from regrad.capturing import summary  # imports pandas
 
-        return to_pandas(self)
+        return summary.to_pandas(self._calls, self.params)
 
     def plot(self) -> "Figure":
         """A matplotlib figure of gradient size and sparsity by layer."""
-        from regrad.capturing.summary import plot
+        from regrad.capturing import summary
 
-        return plot(self)
+        return summary.plot(self._calls, self.params)
 
     def _store(self, name: str, snapshot: Snapshot) -> None:
         self._snapshots[name] = snapshot
         self._uncopied.pop(name, None)  # the order is that of the latest stores
         self._uncopied[name] = snapshot.value
+
+
+def load_capture(path: str | PathLike[str]) -> Capture:
+    """Read a file that `Capture.save` wrote. Its tensors come back on the CPU."""
+    return Capture(*files.load(path))

@@ -9,7 +9,7 @@ from matplotlib.figure import Figure
 from matplotlib.ticker import PercentFormatter
 from torch import Tensor
 
-from regrad.capturing.records import Capture
+from regrad.capturing.call_record import Calls
 from regrad.core.layers import label
 
 _COLUMNS = ["layer", "call", "gradient", "tensor", "shape", "dtype"]
@@ -24,21 +24,21 @@ _ROW_INCHES = 0.17
 _MOST_ROWS = 1000
 
 
-def to_pandas(capture: Capture) -> pd.DataFrame:
+def to_pandas(calls: Calls, params: dict[str, Tensor]) -> pd.DataFrame:
     rows = [
         (*where, tuple(grad.shape), str(grad.dtype).removeprefix("torch."), *_figures(grad))
-        for *where, grad in _gradients(capture)
+        for *where, grad in _gradients(calls, params)
         if grad is not None
     ]
     return pd.DataFrame(rows, columns=_COLUMNS + _FIGURES).astype({"call": "Int64"})
 
 
-def plot(capture: Capture) -> Figure:
-    table = to_pandas(capture)
+def plot(calls: Calls, params: dict[str, Tensor]) -> Figure:
+    table = to_pandas(calls, params)
     if table.empty:
         raise ValueError("the capture holds no gradient to plot")
     present = set(table.layer)
-    layers = [name for name in dict.fromkeys([*capture, *table.layer]) if name in present]
+    layers = [name for name in dict.fromkeys([*calls, *table.layer]) if name in present]
     if len(layers) > _MOST_ROWS:
         raise ValueError(f"a plot takes up to {_MOST_ROWS} layers, not {len(layers)}; use layers=")
     table["row"] = table.layer.map({name: row for row, name in enumerate(layers)})
@@ -54,7 +54,7 @@ def plot(capture: Capture) -> Figure:
     if size.dataLim.x1 > 0:
         size.set_xscale("log")
     size.set_xlabel("gradient size (root mean square)")
-    sparsity.set(xlabel="sparsity (share of zeros)", xlim=(-0.03, 1.03))
+    sparsity.set(xlabel="sparsity (fraction of zeros)", xlim=(-0.03, 1.03))
     sparsity.xaxis.set_major_formatter(PercentFormatter(1))
     names = [_row_name(name, table[table.layer == name]) for name in layers]
     size.set_yticks(range(len(layers)), names, size=8, parse_math=False)
@@ -75,16 +75,18 @@ def _row_name(name: str, rows: pd.DataFrame) -> str:
     return f"{name} (all zero)" if (rows.max_abs == 0).all() else name
 
 
-def _gradients(capture: Capture) -> Iterator[tuple[str, int | None, str, str, Tensor | None]]:
-    for layer, records in capture.items():
+def _gradients(
+    calls: Calls, params: dict[str, Tensor]
+) -> Iterator[tuple[str, int | None, str, str, Tensor | None]]:
+    for layer, records in calls.items():
         for call, record in enumerate(records):
             for path, grad in record.grad_outputs.items():
                 yield layer, call, "grad_output", path, grad
             for path, grad in record.grad_inputs.items():
                 yield layer, call, "grad_input", path, grad
-    for name, grad in capture.params.items():
+    for name, grad in params.items():
         owner = name.rpartition(".")[0]
-        while owner and owner not in capture:
+        while owner and owner not in calls:
             owner = owner.rpartition(".")[0]
         yield owner, None, "param", name.removeprefix(f"{owner}."), grad
 

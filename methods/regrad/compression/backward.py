@@ -1,7 +1,7 @@
 """Backward passes that read a packed tensor slice by slice, and never hold all of it.
 
-The graph stays torch's own. Unpacking gives a node an `Unread` tensor, which has no values, and
-the node's one call of its backward op lands here.
+The graph stays torch's own. Unpacking gives a node a `LazyPackedTensor`, which has no values,
+and the node's one call of its backward op lands here.
 """
 
 from collections.abc import Callable
@@ -9,8 +9,9 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch.utils._pytree import tree_map_only
 
+from regrad._torch.dispatch import no_torch_function
+from regrad._torch.pytree import tree_map_only
 from regrad.compression.codecs import Bitmap, Blank, Standardized
 from regrad.compression.layout import filling, flat, working_dtype
 from regrad.compression.packed import Packed
@@ -19,27 +20,33 @@ aten = torch.ops.aten
 _MANY = 4
 
 
-class Unread(Tensor):
+class LazyPackedTensor(Tensor):
     packed: Packed
-    __torch_function__ = torch._C._disabled_torch_function_impl  # type: ignore[assignment]
+    __torch_function__ = no_torch_function  # type: ignore[assignment]
 
-    def __new__(cls, packed: Packed) -> "Unread":
+    def __new__(cls, packed: Packed) -> "LazyPackedTensor":
         strides = torch.empty_permuted(packed.shape, packed.order, device="meta").stride()
-        unread = Tensor._make_wrapper_subclass(
+        lazy = Tensor._make_wrapper_subclass(
             cls, packed.shape, strides, dtype=packed.dtype, device=packed.device
         )
-        unread.packed = packed
-        return unread
+        lazy.packed = packed
+        return lazy
 
     @classmethod
     def __torch_dispatch__(cls, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:  # type: ignore[override]
         if op is aten.detach.default:
-            return Unread(args[0].packed)
-        if op in _IN_SLICES and isinstance(args[1], Unread) and len(args[0]) == len(args[1]):
+            return LazyPackedTensor(args[0].packed)
+        if (
+            op in _IN_SLICES
+            and isinstance(args[1], LazyPackedTensor)
+            and len(args[0]) == len(args[1])
+        ):
             with torch.autocast(args[1].device.type, enabled=False):
                 if (found := _IN_SLICES[op](op, args[0], args[1].packed, *args[2:])) is not None:
                     return found
-        args, kwargs = tree_map_only(Unread, lambda x: x.packed.decode(), (args, kwargs or {}))
+        args, kwargs = tree_map_only(
+            LazyPackedTensor, lambda x: x.packed.decode(), (args, kwargs or {})
+        )
         return op(*args, **kwargs)
 
 
@@ -114,7 +121,7 @@ def _convolution(op: Any, grad: Tensor, x: Packed, weight: Tensor, *rest: Any) -
 
 def _pool(op: Any, grad: Tensor, x: Packed, *rest: Any) -> Tensor | None:
     """The stock op on a few examples at a time. Max pooling's last argument is its indices."""
-    indices = rest[-1].packed if rest and isinstance(rest[-1], Unread) else None
+    indices = rest[-1].packed if rest and isinstance(rest[-1], LazyPackedTensor) else None
     if not isinstance(x.codec, Blank) or (indices is None and rest and torch.is_tensor(rest[-1])):
         return None
     result, slicing = x.empty(), indices or x

@@ -12,32 +12,32 @@ from torch import Tensor
 
 from regrad.compression.graph import Node
 from regrad.compression.packed import Packed
+from regrad.compression.rounding_check import storage_problem
+from regrad.compression.rule import CompressSaved
 from regrad.compression.saved import Saved
 from regrad.core.copies import same_randomness
-from regrad.runtime.handle import Handle
 from regrad.kernels.packing import stock
+from regrad.runtime.handle import Handle
+from regrad.verification.checks import CHECKS, Checked
 from regrad.verification.distance import Step
 from regrad.verification.operands import Operands, has_float64
 from regrad.verification.report import Finding
-from regrad.compression.rounding_check import storage_problem
 from regrad.verification.tolerance import judge, tolerance
 
 Grads = Sequence[Tensor | None]
 
 
-def check_compression(
-    handle: Handle, step: Callable[[], Step], dense: Step
-) -> tuple[Step, dict[str, Finding], list[str]]:
-    """The step with the rule, what was found in each layer, and the layers never called."""
-    assert handle._compressor
+@CHECKS.register(CompressSaved)
+def check_compression(handle: Handle, step: Callable[[], Step], dense: Step) -> Checked:
+    compressor = handle._group.shared
     with ExitStack() as hooks:
-        handle._compressor.witness = witness = _Witness(hooks)
+        compressor.witness = witness = _Witness(hooks)
         ours = step()
     # On a GPU, two dense passes may differ too.
     pairs = [(a, b) for a, b in zip(ours.outputs, dense.outputs, strict=True) if a.is_cpu]
     exact = all(((a == b) | (a != a) & (b != b)).all() for a, b in pairs)
     overall = "" if exact else "the output is not the dense one"
-    if not witness.errors and handle._compressor.codec:
+    if not witness.errors and compressor.codec:
         overall = overall or "nothing was compressed: no op that the rule knows saved an activation"
     bypassed = [name for name, attachment in handle._attachments.items() if not attachment.called]
     found = {
@@ -50,7 +50,7 @@ def check_compression(
         for name, method in handle.methods.items()
         if name not in bypassed
     }
-    return ours, found, bypassed
+    return Checked(ours, found, bypassed)
 
 
 class _Witness:

@@ -4,15 +4,13 @@ from collections.abc import Callable
 from itertools import islice
 from typing import Any
 
-import torch
 from torch import Tensor, nn
 
+from regrad._torch.autograd import SHOWS_PACKED, next_node_number
 from regrad.compression.saved import Saved
+from regrad.methods import own_backward
 
 Node = Any  # torch.autograd.graph.Node, whose saved attributes differ by op
-
-# Older versions of torch, 2.9 among them, show what a hook packed only by unpacking it.
-SHOWS_PACKED = hasattr(torch._C._autograd.SavedTensor, "data")
 
 _LOOKUPS = ("EmbeddingBackward0", "EmbeddingBagBackward0")
 _MAPS = (
@@ -21,12 +19,20 @@ _MAPS = (
     "LinearBackward0",
     "MmBackward0",
     "BmmBackward0",
-    "_ReplacedBackward",
+    own_backward.NODE_NAME,
 )
 _LONGEST_PARAMETRISATION = _LONGEST_HEAD = 32  # nodes
 # The start of a node's name. The first nears a bound without reaching it; the second mixes values.
 _SATURATING = ("Sigmoid", "Softmax", "SafeSoftmax", "Tanh", "ExpBackward", "Softplus", "Elu")
-_MIXING = ("Convolution", "Addmm", "Mm", "_Replaced", "NativeBatch", "NativeLayer", "NativeGroup")
+_MIXING = (
+    "Convolution",
+    "Addmm",
+    "Mm",
+    own_backward.NODE_NAME,
+    "NativeBatch",
+    "NativeLayer",
+    "NativeGroup",
+)
 
 
 class Found(Exception):
@@ -40,7 +46,7 @@ def unwrapped(node: Node) -> Node:
 
 def saver_of(tensor: Tensor) -> int:
     """The number of the node that is saving `tensor`: the newest, but for a clone that it made."""
-    newest, maker = torch.autograd._get_sequence_nr() - 1, tensor.grad_fn
+    newest, maker = next_node_number() - 1, tensor.grad_fn
     return newest - bool(
         maker and (maker.name(), maker._sequence_nr()) == ("CloneBackward0", newest)
     )

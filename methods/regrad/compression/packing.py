@@ -6,10 +6,10 @@ from importlib import import_module
 import torch
 from torch import Tensor, nn
 
+from regrad.core.layers import label
 from regrad.errors import Unsupported
 from regrad.kernels import cuda
 from regrad.kernels.packing import Kernels, cpu
-from regrad.core.layers import label
 from regrad.methods.auto import Choice
 from regrad.methods.fused_cpu import NOT_BUILT
 

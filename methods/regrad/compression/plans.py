@@ -18,6 +18,7 @@ from regrad.compression.codecs import Bitmap, Blank, Codec, Logits, Offsets, Sta
 from regrad.compression.graph import Node, makes_weight, may_be_probability, saved_by
 from regrad.compression.layout import memory_order, working_dtype
 from regrad.compression.saved import Saved
+from regrad.methods import own_backward
 
 
 class Form(NamedTuple):
@@ -30,12 +31,12 @@ class Form(NamedTuple):
     mend: Callable[[Tensor], Tensor] | None = None  # of the decoded tensor
 
 
-Plan = Callable[[Node], Iterator[Form]]
+StoragePlan = Callable[[Node], Iterator[Form]]
 _STATISTICS = ("result1", "result2")  # a norm's mean and invstd
 
 
 class Entry(NamedTuple):
-    plan: Plan
+    plan: StoragePlan
     last: str | None  # the last output that it reads, which is saved only after the op has run
 
 
@@ -205,7 +206,7 @@ def _max_pool(node: Node, dims: int) -> Iterator[Form]:
     yield from _pool(node)
 
 
-def _each(names: str, plan: Plan, last: str | None = None) -> dict[str, Entry]:
+def _each(names: str, plan: StoragePlan, last: str | None = None) -> dict[str, Entry]:
     """The name of autograd's node is the op's with "Backward0", or another number, after it."""
     full = (name if "Backward" in name else f"{name}Backward0" for name in names.split())
     return dict.fromkeys(full, Entry(plan, last))
@@ -213,7 +214,7 @@ def _each(names: str, plan: Plan, last: str | None = None) -> dict[str, Entry]:
 
 PLANS: dict[str, Entry] = {
     **_each("Convolution", _convolution),
-    **_each("_ReplacedBackward", _layer_with_rule),
+    **_each(own_backward.NODE_NAME, _layer_with_rule),
     **_each("Addmm", partial(_product, slots=("mat1", "mat2"))),
     **_each("Mm Bmm", partial(_product, slots=("self", "mat2"))),
     **_each("Baddbmm", partial(_product, slots=("batch1", "batch2"))),

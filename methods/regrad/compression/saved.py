@@ -6,15 +6,14 @@ from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
-from torch._subclasses import FakeTensor
 from torch.multiprocessing.reductions import StorageWeakRef
 
-from regrad.compression.backward import Unread
-from regrad.compression.hooks import check_version
+from regrad._torch.dispatch import has_storage, is_fake
+from regrad.compression.backward import LazyPackedTensor
 from regrad.compression.layout import has_no_gaps
 from regrad.compression.packed import Packed
 from regrad.core.layers import label
-from regrad.core.tensors import version_counter
+from regrad.core.tensors import check_version, version_counter
 
 
 class Place(NamedTuple):
@@ -36,7 +35,7 @@ class Place(NamedTuple):
             or tensor.is_meta
             or tensor.is_neg()
             or tensor.is_inference()
-            or not (tensor.dim() and tensor.numel() and torch._C._has_storage(tensor))
+            or not (tensor.dim() and tensor.numel() and has_storage(tensor))
         ):
             return None
         extent = tensor.numel() if has_no_gaps(tensor) else (tensor.shape, tensor.stride())
@@ -57,7 +56,7 @@ class Saved:
         self.place = Place.of(tensor)
         self.parameter = isinstance(tensor, nn.Parameter) or isinstance(tensor._base, nn.Parameter)
         self.needs_grad, self.dtype = tensor.requires_grad, tensor.dtype
-        self.unreadable = _has_own_ops(tensor) and not isinstance(tensor, FakeTensor)
+        self.unreadable = _has_own_ops(tensor) and not is_fake(tensor)
         self.whole: Tensor | None = tensor.detach()
         self.packed: Packed | None = None
         self.shrunk = self._in_slices = False
@@ -111,7 +110,7 @@ class Saved:
             return found
         # A backward pass that is recorded for create_graph must be made of stock ops.
         if self._in_slices and found.order[0] == 0 and not torch.is_grad_enabled():
-            return Unread(found)
+            return LazyPackedTensor(found)
         return self.as_saved(found.decode())
 
     def as_saved(self, decoded: Tensor) -> Tensor:

@@ -13,21 +13,22 @@ from weakref import WeakValueDictionary
 
 import torch
 from torch import Tensor
-from torch.utils._pytree import tree_leaves
 
+from regrad._torch.autograd import next_node_number, outer_hooks, own_hooks
+from regrad._torch.dispatch import own_ops
+from regrad._torch.pytree import tree_leaves
 from regrad.compression import graph
 from regrad.compression.codecs import Codec, Logits, Quantized
 from regrad.compression.graph import Found, Node, makes_weight, new_nodes, saved_by, unwrapped
-from regrad.compression.hooks import outer_hooks, own_hooks, own_ops
 from regrad.compression.layout import memory_order
 from regrad.compression.packed import Packed
 from regrad.compression.plans import PLANS, Form
 from regrad.compression.saved import Place, Saved
 from regrad.compression.seeds import Seeds
 from regrad.compression.waiting import Waiting
+from regrad.core.layers import label
 from regrad.errors import Unsupported
 from regrad.kernels.packing import Kernels
-from regrad.core.layers import label
 
 _NODES_OF_ONE_OP = 3  # in place on a view: its own, one that copies it in, and the new view's
 
@@ -85,7 +86,7 @@ class _Scope:
     ) -> None:
         self.saved: WeakValueDictionary[int, Saved] = WeakValueDictionary()
         self._owner, self._layer, self._seeds, self._packed = owner, layer, seeds, packed
-        self._numbers, self._first = count(), torch.autograd._get_sequence_nr()
+        self._numbers, self._first = count(), next_node_number()
         self._seen: set[int] = set()
         self._savers: set[int] = set()  # the nodes that are safe to unpack from
         self._unfinished: list[Node] = []
@@ -158,7 +159,7 @@ class _Scope:
             return
         plan, last = PLANS[name]
         if last and saved_by(node, last) is None:
-            if node._sequence_nr() >= torch.autograd._get_sequence_nr() - _NODES_OF_ONE_OP:
+            if node._sequence_nr() >= next_node_number() - _NODES_OF_ONE_OP:
                 self._unfinished.append(node)  # this very save may be its output
             return
         for form in list(plan(node)):

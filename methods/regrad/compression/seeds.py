@@ -10,6 +10,7 @@ from random import Random
 
 import torch
 
+from regrad._torch.autograd import in_backward
 from regrad._torch.checkpointing import position
 
 
@@ -21,7 +22,7 @@ class Seeds:
 
     def for_call(self, layer: str) -> Random:
         state = _state()
-        if torch._C._current_graph_task_id() == -1:  # no recomputation
+        if not in_backward():  # no recomputation
             if self._start is None or layer in self._called:
                 self._start, self._called = state, set()
             self._called.add(layer)

@@ -17,21 +17,21 @@ _STEEP = {f"{name}Backward0": 0 for name in _STEEP_NEAR_ZERO.split()} | {
 # The statistics of a norm that is written by hand. They average rounding errors out.
 _AVERAGES = ("MeanBackward", "VarBackward", "StdBackward", "LinalgVectorNormBackward")
 
-Entries = list[tuple[Node, Form]]
+WaitingForms = list[tuple[Node, Form]]
 
 
 class Waiting:
     def __init__(self, first: int) -> None:
         """`first` is the number of the scope's first node."""
         self._first = first
-        self._forms: dict[int, Entries] = {}
+        self._forms: dict[int, WaitingForms] = {}
         self._settled: set[int] = set()  # layers, and what lies behind them
         self._guarded: set[int] = set()
 
     def add(self, node: Node, form: Form) -> None:
         self._forms.setdefault(node._sequence_nr(), []).append((node, form))
 
-    def behind_layer(self, layer: Node) -> Entries:
+    def behind_layer(self, layer: Node) -> WaitingForms:
         """Take out what has gone into the layer, oldest first."""
         behind = new_nodes([layer], self._first, self._settled) if self._forms else []
         self._settled.add(layer._sequence_nr())
@@ -43,14 +43,14 @@ class Waiting:
             ends = [node.next_functions[edge][0]]
             self._take(new_nodes(ends, self._first, self._guarded, self._ends_guard))
 
-    def rest(self) -> Entries:
+    def rest(self) -> WaitingForms:
         """What no layer has followed, oldest first."""
         return [entry for number in sorted(self._forms) for entry in self._forms[number]]
 
     def _ends_guard(self, node: Node) -> bool:
         return node._sequence_nr() in self._settled or node.name().startswith(_AVERAGES)
 
-    def _take(self, nodes: list[Node]) -> Entries:
+    def _take(self, nodes: list[Node]) -> WaitingForms:
         numbers = (unwrapped(node)._sequence_nr() for node in nodes)
         return [entry for number in numbers for entry in self._forms.pop(number, ())]
 

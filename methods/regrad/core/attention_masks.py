@@ -7,8 +7,8 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from regrad.core.containers import tensors_in
 from regrad._torch.dispatch import uncached
+from regrad.core.containers import tensors_in
 
 _BIASES = ("attn_bias", "attention_bias")
 

@@ -5,7 +5,8 @@ from dataclasses import fields, is_dataclass
 from typing import Any
 
 from torch import Tensor
-from torch.utils._pytree import tree_leaves, tree_map_only
+
+from regrad._torch.pytree import tree_leaves, tree_map_only
 
 
 def tensors_by_path(value: object, path: str) -> Iterator[tuple[str, Tensor]]:

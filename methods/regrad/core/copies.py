@@ -9,8 +9,8 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from regrad.errors import Unsupported
 from regrad.core.containers import map_tensors
+from regrad.errors import Unsupported
 
 # In the memo of `deepcopy`, it leaves off the rules that a copy would carry.
 WITHOUT_RULES = object()

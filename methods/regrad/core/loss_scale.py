@@ -14,10 +14,11 @@ import torch
 from torch import Tensor
 from torch.amp import GradScaler
 from torch.overrides import TorchFunctionMode
-from torch.utils._pytree import tree_leaves, tree_map_only
 
-from regrad.errors import Unsupported
+from regrad._torch.autograd import at_end_of_pass, backward_pass_id
+from regrad._torch.pytree import tree_leaves, tree_map_only
 from regrad.core.containers import tensors_in
+from regrad.errors import Unsupported
 
 
 @dataclass
@@ -66,10 +67,10 @@ def _announcing(scale: Callable[..., Any]) -> Callable[..., Any]:
 
 
 def _begin(scaler: GradScaler, factor: Tensor, _: object) -> None:
-    task = torch._C._current_graph_task_id()
+    task = backward_pass_id()
     if (known := _passes.get(task)) is None:
         _passes[task] = begun = _ScaledPass(task, threading.get_ident(), scaler, factor)
-        torch.autograd.Variable._execution_engine.queue_callback(begun.end)
+        at_end_of_pass(begun.end)
     elif known.scaler is not scaler and float(known.factor) != float(factor):
         known.mixed = True
 
@@ -83,7 +84,7 @@ class LossScale:
         """The scale of a gradient of the running pass, or None if it has none."""
         if not _passes:
             return None
-        found = _passes.get(torch._C._current_graph_task_id()) or _enclosing_pass(grad)
+        found = _passes.get(backward_pass_id()) or _enclosing_pass(grad)
         if found is not None and found.mixed:
             raise Unsupported(
                 "this backward pass has losses that two GradScalers scaled differently, so a "

@@ -38,3 +38,13 @@ def with_usual_strides(tensor: Tensor) -> Tensor:
         return tensor
     last = tensor.movedim(1, -1)
     return last.view(-1).view(last.shape).movedim(-1, 1) if last.is_contiguous() else tensor
+
+
+def check_version(layer: str, tensor: Tensor, saved_at: int) -> None:
+    """Autograd's own check, which is off for what a saved-tensor hook has packed."""
+    if tensor._version != saved_at:
+        raise RuntimeError(
+            "one of the variables needed for gradient computation has been modified by an inplace "
+            f"operation: a tensor saved by layer {layer!r} is at version {tensor._version}; "
+            f"expected version {saved_at} instead"
+        )

@@ -1,47 +1,6 @@
-"""How autograd is made to compute a rule: one mechanism a file."""
+"""How autograd is made to compute a rule: one mechanism a file. `auto.py` chooses."""
 
-from contextlib import ExitStack
+from regrad.methods import sparse_ranking
+from regrad.methods.names import METHODS, method_names, register_method
 
-from regrad.methods.base import Method
-from regrad.methods.function import Function
-from regrad.methods.fused_cpu import FusedCpu, FusedSelect
-from regrad.methods.fused_cuda import FusedCuda
-from regrad.methods.hooks import Hooks
-from regrad.methods.saved_tensors import SavedTensors
-
-METHODS: dict[str, Method] = {
-    "hooks": Hooks(),
-    "function": Function(),
-    "saved_tensors": SavedTensors(),
-    "fused_cpu": FusedCpu(),
-    "fused_select": FusedSelect(),
-    "fused_cuda": FusedCuda(),
-}
-BUILT_IN = tuple(METHODS)
-
-
-def method_names() -> list[str]:
-    """Every name that `method=` takes."""
-    return [*METHODS, "auto"]
-
-
-def register_method(name: str, method: Method) -> ExitStack:
-    """Let `method=name` run a method of your own: for good, or to the end of a `with` block.
-
-    `auto` never chooses it. A name that was registered before now means the new method.
-    """
-    if not isinstance(name, str):
-        raise TypeError(f"register_method takes a name and then the method, not {name!r} first")
-    if name in (*BUILT_IN, "auto"):
-        raise ValueError(f"{name!r} is a built-in method; choose another name")
-    if not isinstance(method, Method):
-        raise TypeError(
-            f"method must be an instance of your subclass of regrad.CustomMethod, not {method!r}"
-        )
-    undo = ExitStack()
-    if name in METHODS:
-        undo.callback(METHODS.update, {name: METHODS[name]})
-    else:
-        undo.callback(METHODS.pop, name, None)
-    METHODS[name] = method
-    return undo
+__all__ = ["METHODS", "method_names", "register_method", "sparse_ranking"]

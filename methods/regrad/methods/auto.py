@@ -1,30 +1,16 @@
 """Which method a layer gets."""
 
 import warnings
+from collections.abc import Callable
 from functools import cache
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
-from torch import nn
-
+from regrad.core.layers import label
+from regrad.core.registry import Registry
 from regrad.errors import Unsupported
-from regrad.core.layers import input_width, label
-from regrad.methods import BUILT_IN, METHODS
 from regrad.methods.base import Job
 from regrad.methods.fused_cpu import NOT_BUILT
-from regrad.rules import Sample, TopK
-
-# The kernel takes about twice dense's time for each entry, so it wins up to this share...
-_SPARSE = 0.5
-# ...or up to this one, where the input has too few channels to fill a vector.
-_NARROW, _SPARSE_IF_NARROW = 16, 0.2
-# With groups it is scalar: an entry costs the group's input channels, plus this many to find them.
-_GROUPED_OVERHEAD = 3
-# With fewer rows, a Linear layer's time goes into moving its weight, which the kernel does twice.
-_FEWEST_ROWS = 32
-# Gathering whole channels pays from this many input channels, unless very few are kept.
-_WIDE, _FEW_CHANNELS = 32, 0.15
-# Where the GPU kernels save arithmetic. They have been timed in half precision only.
-_WHOLE = ("channel", "position")
+from regrad.methods.names import BUILT_IN, METHODS
 
 
 class Choice(NamedTuple):
@@ -34,6 +20,14 @@ class Choice(NamedTuple):
     @staticmethod
     def by_name(method: str) -> "Choice":
         return Choice(method, "asked for by name")
+
+
+# For a type of rule: the methods to try on a job, fastest first.
+RANKINGS: Registry[Callable[[Any, Job], list[Choice]]] = Registry()
+STOCK_OPS = [
+    Choice("function", "stock ops, with no work repeated"),
+    Choice("hooks", "reaches any layer"),
+]
 
 
 def choose(name: str, job: Job, asked: str) -> Choice:
@@ -56,40 +50,10 @@ def choose(name: str, job: Job, asked: str) -> Choice:
 
 
 def _by_speed(job: Job) -> list[Choice]:
-    """The methods, fastest first. tests/benchmarks/test_methods.py shows where the limits lie."""
-    stock_ops = [
-        Choice("function", "stock ops, with no work repeated"),
-        Choice("hooks", "reaches any layer"),
-    ]
-    if job.sparse_rows:
-        return [Choice("function", "gives dL/dW as sparse rows")]
-    rule = job.gradient_rule
-    if not isinstance(rule, TopK | Sample) or not job.stock:
-        return stock_ops
-    if job.device.type == "cuda" and job.dtype.itemsize == 2 and rule.scope in _WHOLE:
-        return [Choice("fused_cuda", "multiplies the kept channels or positions alone"), *stock_ops]
-    if job.device.type != "cpu":
-        return stock_ops
-    sparse = Choice("fused_cpu", "computes from the kept entries alone")
-    dense = [Choice("fused_select", "the sparse kernel would be slower"), *stock_ops]
-    share = rule.share(job.grad_shape)
-
-    linear = job.is_linear
-    groups = getattr(job.layer, "groups", 1)
-    width = input_width(job.layer) // groups
-    if linear and rule.scope == "position":
-        return [Choice("function", "runs the stock backward on the kept rows"), *dense]
-    if linear and job.grad_shape and job.grad_shape[0] < _FEWEST_ROWS:
-        return dense
-    if rule.scope == "channel":
-        kernel_wins = isinstance(job.layer, nn.Conv2d) and groups == 1 and share <= _FEW_CHANNELS
-        if width >= _WIDE and not kernel_wins:
-            return [Choice("function", "runs the stock backward on the kept channels"), *dense]
-    if groups > 1:  # a share of 0 is unknown, and a variance budget mostly keeps too much
-        pays = 0 < share <= _SPARSE / (width + _GROUPED_OVERHEAD)
-    else:
-        pays = share <= (_SPARSE if width >= _NARROW else _SPARSE_IF_NARROW)
-    return [sparse, *dense] if pays else dense
+    for rule in job.rules:
+        if ranking := RANKINGS.find(rule):
+            return ranking(rule, job)
+    return STOCK_OPS
 
 
 @cache

@@ -7,12 +7,12 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor, nn
 
-from regrad.errors import Unsupported
-from regrad.core.layers import is_linear
-from regrad.methods.gradient_hooks import Change, tap_by_function
-from regrad.core.ops import Op
-from regrad.rules.base import GradientRule, Pick, Rule, Selection, WeightRule
 from regrad._torch.dispatch import uncached
+from regrad.core.layers import is_linear
+from regrad.core.ops import Op
+from regrad.errors import Unsupported
+from regrad.methods.gradient_hooks import Change, hook_by_function
+from regrad.rules.base import GradientRule, Pick, Rule, Selection, WeightRule
 
 # Receives what a method selected, so that `verify` can replay it.
 Observer = Callable[[Selection], None]
@@ -31,7 +31,9 @@ class Job:
     dtype: torch.dtype
     device: torch.device
     grad_shape: torch.Size | None  # of dL/dy, roughly; None before the first call
-    around: tuple[Rule, ...] = ()  # rules that act outside the linear map, through `Method.tap`
+    around: tuple[
+        Rule, ...
+    ] = ()  # rules that act outside the linear map, through `Method.hook_gradient`
 
     @property
     def rules(self) -> list[Rule]:
@@ -70,7 +72,7 @@ class Call:
     @property
     def exact_bias(self) -> bool:
         """Whether dL/db follows from the whole dL/dy; otherwise from what is kept for dL/dW."""
-        return self.rule is None or self.rule.treats_bias_apart
+        return self.rule is None or self.rule.exact_bias_grad
 
     def on(self, x: Tensor, weight: Tensor) -> "Call":
         """As a backward pass sees it: with these two tensors and no other."""
@@ -102,9 +104,9 @@ class Method(ABC):
         """Whether `torch.compile` can put both passes of a call on this input in its graph."""
         return False
 
-    def tap(self, tensor: Tensor, change: Change, kept: Tensor | None) -> Tensor:
+    def hook_gradient(self, tensor: Tensor, change: Change, kept: Tensor | None) -> Tensor:
         """An alias whose gradient goes through `change`. Nothing may modify the alias in place."""
-        return tap_by_function(tensor, change, kept)
+        return hook_by_function(tensor, change, kept)
 
 
 def masked(weight: Tensor, mask: Tensor | None) -> Tensor:

@@ -4,9 +4,9 @@ from abc import abstractmethod
 
 from torch import Tensor
 
+from regrad.core.ops import Gradients, Needs
 from regrad.methods.base import OWN_CODE, Call, Job, refuse_second_order
 from regrad.methods.own_backward import OwnBackward
-from regrad.core.ops import Gradients, Needs
 
 
 class CustomMethod(OwnBackward):

@@ -6,10 +6,10 @@ from functools import partial
 import torch
 from torch import Tensor, nn
 
+from regrad.core.huge_pages import zeros_like
+from regrad.core.ops import ConvOp, Gradients, LinearOp, Needs
 from regrad.methods.base import OWN_CODE, Call, Job
 from regrad.methods.own_backward import OwnBackward, gradients_by_pick
-from regrad.core.ops import ConvOp, Gradients, LinearOp, Needs
-from regrad.core.huge_pages import zeros_like
 from regrad.rules.base import Pick
 
 

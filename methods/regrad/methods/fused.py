@@ -5,10 +5,10 @@ from abc import abstractmethod
 import torch
 from torch import Tensor
 
+from regrad.core.ops import Gradients, Needs
 from regrad.methods.base import Call, refuse_second_order
 from regrad.methods.function import Function
 from regrad.methods.own_backward import OwnBackward
-from regrad.core.ops import Gradients, Needs
 
 
 class Fused(OwnBackward):

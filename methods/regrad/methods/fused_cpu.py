@@ -7,11 +7,12 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from regrad.core.ops import ConvOp, Gradients, Needs
+from regrad.core.registry import Registry
 from regrad.kernels import cpu
 from regrad.methods.base import OWN_CODE, Call, Job
 from regrad.methods.fused import Fused
 from regrad.methods.own_backward import gradients_by_pick
-from regrad.core.ops import ConvOp, Gradients, Needs
 from regrad.rules import Sample, TopK
 from regrad.rules.base import Pick, Selection
 
@@ -20,21 +21,22 @@ _DTYPES = (torch.float32, torch.bfloat16, torch.float16)
 NOT_BUILT = "the CPU kernel could not be built"
 
 
-def _top_k(rule: TopK, grad: Tensor) -> list[cpu.Selector]:
-    return [cpu.Selector(rule.scope, rule.count(rule.candidates(grad.shape)))] * 2
-
-
-def _sample(rule: Sample, grad: Tensor) -> list[cpu.Selector]:
-    draw = rule.draw(grad)
-    for_input, for_weight = (cpu.Selector(rule.scope, 0, *draw, *each) for each in rule.budgets)
-    return [for_input, for_weight if rule.treats_weight_apart else for_input]
-
-
 # How to select for dL/dx and dL/dW. By exact type: a subclass may have changed the mathematics.
-_SELECTORS: dict[type, Callable[[Any, Tensor], list[cpu.Selector]]] = {
-    TopK: _top_k,
-    Sample: _sample,
-}
+SELECTORS: Registry[Callable[[Any, Tensor], list[cpu.SelectionArgs]]] = Registry()
+
+
+@SELECTORS.register(TopK)
+def _top_k(rule: TopK, grad: Tensor) -> list[cpu.SelectionArgs]:
+    return [cpu.SelectionArgs(rule.scope, rule.count(rule.candidates(grad.shape)))] * 2
+
+
+@SELECTORS.register(Sample)
+def _sample(rule: Sample, grad: Tensor) -> list[cpu.SelectionArgs]:
+    draw = rule.draw(grad)
+    for_input, for_weight = (
+        cpu.SelectionArgs(rule.scope, 0, *draw, *each) for each in rule.budgets
+    )
+    return [for_input, for_weight if rule.separate_weight_grad else for_input]
 
 
 class FusedSelect(Fused):
@@ -49,7 +51,7 @@ class FusedSelect(Fused):
         return f"{NOT_BUILT}: {kernel}" if isinstance(kernel, cpu.BuildError) else None
 
     def _refusal_of_layer(self, job: Job) -> str | None:
-        if type(job.gradient_rule) not in _SELECTORS:
+        if type(job.gradient_rule) not in SELECTORS.by_type:
             return "the kernel selects entries of dL/dy, and only by TopK or Sample"
         if not job.stock:
             return OWN_CODE
@@ -64,13 +66,13 @@ class FusedSelect(Fused):
 
     def by_kernel(self, call: Call, grad: Tensor, needs: Needs) -> Gradients:
         wide = grad.float()
-        selectors = _SELECTORS[type(call.rule)](call.rule, wide)
+        selectors = SELECTORS.by_type[type(call.rule)](call.rule, wide)
         if call.observer:
             picks = {id(each): Pick(cpu.select(wide, each) != 0) for each in selectors}
             call.observer(Selection(*(picks[id(each)] for each in selectors)))
         return gradients_by_pick(call, grad, needs, selectors, partial(self._selected, call, wide))
 
-    def _selected(self, call: Call, grad: Tensor, by: cpu.Selector, needs: Needs) -> Gradients:
+    def _selected(self, call: Call, grad: Tensor, by: cpu.SelectionArgs, needs: Needs) -> Gradients:
         sparse = cpu.select(grad, by).to(call.weight.dtype)
         return call.op.backward(sparse, call.input, call.weight, needs)
 
@@ -83,10 +85,10 @@ class FusedCpu(FusedSelect):
             return f"the kernel takes Linear and Conv2d, not {type(job.layer).__name__}"
         return None
 
-    def _selected(self, call: Call, grad: Tensor, by: cpu.Selector, needs: Needs) -> Gradients:
+    def _selected(self, call: Call, grad: Tensor, by: cpu.SelectionArgs, needs: Needs) -> Gradients:
         op = call.op
         window = (
-            cpu.Window(op.stride, op.padding, op.dilation, op.groups)
+            cpu.ConvSettings(op.stride, op.padding, op.dilation, op.groups)
             if isinstance(op, ConvOp)
             else None
         )

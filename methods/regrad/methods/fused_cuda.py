@@ -8,12 +8,13 @@ from typing import Any
 
 from torch import Tensor, nn
 
+from regrad.core.ops import ConvOp, Gradients, Needs
+from regrad.core.registry import Registry
 from regrad.errors import Unsupported
 from regrad.kernels import cuda
 from regrad.methods.base import OWN_CODE, Call, Job
 from regrad.methods.fused import Fused
 from regrad.methods.own_backward import gradients_by_pick
-from regrad.core.ops import ConvOp, Gradients, Needs
 from regrad.rules import Sample, TopK
 from regrad.rules.base import Pick, Selection
 
@@ -22,6 +23,10 @@ from regrad.rules.base import Pick, Selection
 class _Kept:
     backward: Callable[..., list[Tensor]]  # a backward op, with the selection filled in
     mask: Callable[[], Tensor]  # only an observer asks for it
+
+
+# What is kept for dL/dx and dL/dW. By exact type: a subclass may have changed the mathematics.
+SELECTIONS: Registry[Callable[[Any, Tensor], list[_Kept]]] = Registry()
 
 
 def _ops() -> ModuleType:
@@ -34,6 +39,7 @@ def _entries(sparse: Tensor) -> _Kept:
     return _Kept(partial(_ops().channel_backward, sparse, None, sparse.shape[1]), sparse.bool)
 
 
+@SELECTIONS.register(TopK)
 def _top_k(rule: TopK, grad: Tensor) -> list[_Kept]:
     k = rule.count(rule.candidates(grad.shape))
     if rule.scope != "channel":
@@ -46,6 +52,7 @@ def _top_k(rule: TopK, grad: Tensor) -> list[_Kept]:
     return [_Kept(partial(_ops().channel_backward, grad, order, k), mask)] * 2
 
 
+@SELECTIONS.register(Sample)
 def _sample(rule: Sample, grad: Tensor) -> list[_Kept]:
     draw = rule.draw(grad)
 
@@ -60,15 +67,11 @@ def _sample(rule: Sample, grad: Tensor) -> list[_Kept]:
     return [found[budget] for budget in rule.budgets]
 
 
-# What is kept for dL/dx and dL/dW. By exact type: a subclass may have changed the mathematics.
-_SELECTIONS: dict[type, Callable[[Any, Tensor], list[_Kept]]] = {TopK: _top_k, Sample: _sample}
-
-
 class FusedCuda(Fused):
     kernel = "fused_cuda"
 
     def refusal(self, job: Job) -> str | None:
-        if type(job.gradient_rule) not in _SELECTIONS:
+        if type(job.gradient_rule) not in SELECTIONS.by_type:
             return "the kernels select from dL/dy, and only by TopK or Sample"
         if not job.stock:
             return OWN_CODE
@@ -80,7 +83,7 @@ class FusedCuda(Fused):
 
     def by_kernel(self, call: Call, grad: Tensor, needs: Needs) -> Gradients:
         try:
-            kept = _SELECTIONS[type(call.rule)](call.rule, grad)
+            kept = SELECTIONS.by_type[type(call.rule)](call.rule, grad)
             if call.observer:
                 picks = {each: Pick(each.mask()) for each in set(kept)}
                 call.observer(Selection(*(picks[each] for each in kept)))

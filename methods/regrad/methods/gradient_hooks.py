@@ -6,22 +6,23 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from regrad._torch.autograd import retains_graph
 from regrad.core.tensors import alias, with_usual_strides
 
 # (gradient, the kept tensor) -> gradient. The caller checks that one for changes in place.
 Change = Callable[[Tensor, Tensor | None], Tensor]
 
 
-def tap_by_hook(tensor: Tensor, change: Change, kept: Tensor | None) -> Tensor:
+def hook_on_alias(tensor: Tensor, change: Change, kept: Tensor | None) -> Tensor:
     # The alias has no other user, so the hook sees this use alone.
-    return tap_in_place(alias(tensor), change, kept)
+    return hook_in_place(alias(tensor), change, kept)
 
 
-def tap_in_place(tensor: Tensor, change: Change, kept: Tensor | None) -> Tensor:
+def hook_in_place(tensor: Tensor, change: Change, kept: Tensor | None) -> Tensor:
     def hook(grad: Tensor) -> Tensor:
         nonlocal kept
         given = kept
-        if not torch._C._autograd._get_current_graph_task_keep_graph():
+        if not retains_graph():
             kept = None  # as autograd frees what it saved
         return change(grad, given)
 
@@ -41,11 +42,11 @@ def _handed_on(grad: Tensor | None) -> Tensor | None:
     return grad if grad is None else with_usual_strides(grad)
 
 
-def tap_by_function(tensor: Tensor, change: Change, kept: Tensor | None) -> Tensor:
-    return _Tap.apply(tensor, change, kept)
+def hook_by_function(tensor: Tensor, change: Change, kept: Tensor | None) -> Tensor:
+    return _GradientHook.apply(tensor, change, kept)
 
 
-class _Tap(torch.autograd.Function):
+class _GradientHook(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, tensor: Tensor, change: Change, kept: Tensor | None) -> Tensor:
         ctx.change = change

@@ -2,8 +2,10 @@
 
 from torch import Tensor, nn
 
-from regrad.errors import Unsupported
 from regrad.core.layers import as_batch
+from regrad.core.ops import Needs, sum_by_channel
+from regrad.core.tensors import alias
+from regrad.errors import Unsupported
 from regrad.methods.base import (
     Call,
     Job,
@@ -14,10 +16,8 @@ from regrad.methods.base import (
     refuse_second_order,
     select,
 )
-from regrad.methods.gradient_hooks import Change, before_backward, tap_by_hook
-from regrad.core.ops import Needs, sum_by_channel
+from regrad.methods.gradient_hooks import Change, before_backward, hook_on_alias
 from regrad.rules.base import GradientRule
-from regrad.core.tensors import alias
 
 
 class Hooks(Method):
@@ -28,12 +28,12 @@ class Hooks(Method):
         if rule is None or job.stock:
             return None
         has_bias = any("bias" in name for name, _ in job.layer.named_parameters())
-        if rule.treats_weight_apart or (rule.treats_bias_apart and has_bias):
+        if rule.separate_weight_grad or (rule.exact_bias_grad and has_bias):
             return "only a stock Linear layer or convolution lets each gradient have its own dL/dy"
         return None
 
-    def tap(self, tensor: Tensor, change: Change, kept: Tensor | None) -> Tensor:
-        return tap_by_hook(tensor, change, kept)
+    def hook_gradient(self, tensor: Tensor, change: Change, kept: Tensor | None) -> Tensor:
+        return hook_on_alias(tensor, change, kept)
 
     def run(self, call: Call) -> Tensor:
         # The hooks hold no tensor of the forward pass but the weight, so backward frees the rest.
@@ -42,14 +42,12 @@ class Hooks(Method):
         redone: dict[str, Tensor | None] = {}
 
         # An alias has no other user, so a hook on it replaces the gradient of this call alone.
-        two_picks = bool(rule and rule.treats_weight_apart)
+        two_picks = bool(rule and rule.separate_weight_grad)
         redo_input = (mask is not None or two_picks) and x.requires_grad
         if redo_input:
             x = alias(x)
             before_backward(x, lambda _: redone.pop("input"))
-        redo_bias = bool(
-            rule and rule.treats_bias_apart and bias is not None and bias.requires_grad
-        )
+        redo_bias = bool(rule and rule.exact_bias_grad and bias is not None and bias.requires_grad)
         if bias is not None and redo_bias:
             bias = alias(bias)
             before_backward(bias, lambda _: redone.pop("bias"))

@@ -7,9 +7,10 @@ from typing import Any, TypeVar
 import torch
 from torch import Tensor
 
-from regrad.methods.base import Call, Method, blank, masked, refuse_second_order
+from regrad._torch.autograd import node_name
 from regrad.core.ops import Gradients, LinearOp, Needs, sum_by_channel, without_autocast
 from regrad.core.tensors import with_usual_strides
+from regrad.methods.base import Call, Method, blank, masked, refuse_second_order
 
 T = TypeVar("T")
 
@@ -76,6 +77,9 @@ class _Replaced(torch.autograd.Function):
                 return dx, dw, db, None, None
             dx, dw, db = ctx.method.backward(call, grad, needs)
         return dx if dx is None else with_usual_strides(dx), dw, db, None, None
+
+
+NODE_NAME = node_name(_Replaced)  # by which CompressSaved knows a layer that has a rule
 
 
 def _first_order_only(output: Tensor, name: str) -> Tensor:

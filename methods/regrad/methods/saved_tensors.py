@@ -5,10 +5,10 @@ from typing import NamedTuple
 from torch import Tensor
 from torch.autograd.graph import saved_tensors_hooks
 
-from regrad.compression.hooks import check_version, outer_hooks
-from regrad.methods.base import Call, Job, Method, masked, refuse_second_order
+from regrad._torch.autograd import outer_hooks
 from regrad.core.ops import LinearOp
-from regrad.core.tensors import alias
+from regrad.core.tensors import alias, check_version
+from regrad.methods.base import Call, Job, Method, masked, refuse_second_order
 
 
 class _Packed(NamedTuple):

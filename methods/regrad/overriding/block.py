@@ -1,36 +1,41 @@
 """`override`, and the torch function mode that sees the ops in its block."""
 
-import sys
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
 from functools import partial
-from pathlib import Path
-from types import FrameType
 from typing import Any, NamedTuple, TypeVar
 
 import torch
 from torch import Tensor
-from torch.overrides import (
-    TorchFunctionMode,
-    _get_current_function_mode_stack,
-    _pop_mode,
-    _push_mode,
-)
+from torch.overrides import TorchFunctionMode
 
-from regrad import intercept
-from regrad._torch.checkpointing import WithoutCtx, dropping_hook, is_non_reentrant, is_reentrant, position
+from regrad._torch.autograd import backward_pass_id
+from regrad._torch.checkpointing import (
+    WithoutCtx,
+    dropping_hook,
+    is_non_reentrant,
+    is_reentrant,
+    position,
+)
+from regrad._torch.compiler import never_compiled
+from regrad._torch.dispatch import (
+    function_modes,
+    in_functorch_transform,
+    pop_mode,
+    push_mode,
+    python_body,
+)
+from regrad._torch.stack import module_that_called_the_op
+from regrad.core import linear_map
 from regrad.errors import Unsupported
-from regrad.overriding.composites import attention, python_body
+from regrad.overriding.composites import attention
 from regrad.overriding.decorating import decorate
 from regrad.overriding.gradient import Gradient, run
 from regrad.overriding.recomputation import AwaitedNodes, follow
-from regrad.overriding.spellings import Op, check_op, name_of, names_of_call
+from regrad.overriding.spellings import TorchOp, check_op, name_of, names_of_call
 
 _Function = TypeVar("_Function", bound=Callable[..., Any])
 Table = dict[str, Gradient]
-
-_HERE = str(Path(__file__).parent / "_")[:-1]
-_REGRAD = str(Path(__file__).parents[1] / "_")[:-1]
 
 
 class override:
@@ -41,24 +46,24 @@ class override:
     Blocks nest, and each applies to its own thread.
     """
 
-    def __init__(self, gradients: Mapping[Op, Gradient]) -> None:
+    def __init__(self, gradients: Mapping[TorchOp, Gradient]) -> None:
         self._table = _table(gradients)
 
     def __call__(self, function: _Function) -> _Function:
         return decorate(function, partial(_Resumable, self._table))
 
-    @torch._disable_dynamo
+    @never_compiled
     def __enter__(self) -> None:
         _Block(self._table, _innermost()).__enter__()
 
-    @torch._disable_dynamo
+    @never_compiled
     def __exit__(self, *_: object) -> None:
         # The state is on torch's stack of modes, so one object can serve several threads at once.
-        _get_current_function_mode_stack()[-1].__exit__(None, None, None)
+        function_modes()[-1].__exit__(None, None, None)
 
 
-@torch._disable_dynamo
-def _table(gradients: Mapping[Op, Gradient]) -> Table:
+@never_compiled
+def _table(gradients: Mapping[TorchOp, Gradient]) -> Table:
     if not isinstance(gradients, Mapping):
         raise TypeError(
             'override takes a dict such as {torch.round: "identity"}, '
@@ -98,7 +103,7 @@ class _Block(TorchFunctionMode):
         self._entered: list[_Entered] = [here, *outer._entered] if outer else [here]
         self._awaited: AwaitedNodes = outer._awaited if outer else AwaitedNodes()
         self._shadowed = False
-        self.backward_pass = torch._C._current_graph_task_id()
+        self.backward_pass = backward_pass_id()
 
     def __enter__(self) -> "_Block":
         if self._outer:
@@ -112,11 +117,11 @@ class _Block(TorchFunctionMode):
         if self._outer:
             self._outer._shadowed = False
 
-    @torch._disable_dynamo
+    @never_compiled
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs = kwargs or {}
         # A backward pass that starts in the block is not part of it.
-        if self._shadowed or self.backward_pass != torch._C._current_graph_task_id():
+        if self._shadowed or self.backward_pass != backward_pass_id():
             return func(*args, **kwargs)
         if self._awaited.scopes:
             self._awaited.settle(position().regions)
@@ -145,7 +150,7 @@ class _Block(TorchFunctionMode):
         if body is None:
             return func(*args, **kwargs)
         # Other modes, and then subclasses, get the whole call first. It comes back here after them.
-        if _get_current_function_mode_stack():
+        if function_modes():
             with _beneath_other_modes(self):
                 return func(*args, **kwargs)
         # A rule's own subclass would replay the whole call later, out of this block's sight.
@@ -158,7 +163,7 @@ class _Block(TorchFunctionMode):
 
     def _run(self, name: str, func: Any, args: Any, kwargs: dict[str, Any]) -> Any:
         tracing = torch.jit.is_tracing() or torch.compiler.is_exporting()
-        if tracing or torch._C._are_functorch_transforms_active():
+        if tracing or in_functorch_transform():
             raise Unsupported(f"override of {name}: torch.func, export and tracing cannot hold it")
         return run(name, self._table[name], func, args, kwargs)
 
@@ -195,49 +200,49 @@ class _Resumable:
     def __init__(self, table: Table) -> None:
         self._waiting: list[Table | TorchFunctionMode] = [table]
 
-    @torch._disable_dynamo
+    @never_compiled
     def __enter__(self) -> None:
         own, *inner = self._waiting
         self._block = self._resume(own)
         for mode in inner:
             self._resume(mode)
 
-    @torch._disable_dynamo
+    @never_compiled
     def __exit__(self, *_: object) -> None:
-        modes = _get_current_function_mode_stack()
+        modes = function_modes()
         modes = modes[modes.index(self._block) :]
         for mode in reversed(modes):
             if isinstance(mode, _Block):
                 mode.__exit__(None, None, None)
             else:
-                _pop_mode()
+                pop_mode()
         self._waiting = [mode.own_table if isinstance(mode, _Block) else mode for mode in modes]
 
     @staticmethod
     def _resume(mode: Table | TorchFunctionMode) -> TorchFunctionMode:
         if isinstance(mode, dict):
             return _Block(mode, _innermost()).__enter__()
-        _push_mode(mode)
+        push_mode(mode)
         return mode
 
 
 @contextmanager
 def _beneath_other_modes(mode: TorchFunctionMode) -> Iterator[None]:
-    others = [_pop_mode() for _ in _get_current_function_mode_stack()][::-1]
+    others = [pop_mode() for _ in function_modes()][::-1]
     for each in (mode, *others):
-        _push_mode(each)
+        push_mode(each)
     try:
         yield
     finally:
         for _ in (mode, *others):
-            _pop_mode()
+            pop_mode()
         for each in others:
-            _push_mode(each)
+            push_mode(each)
 
 
 def _innermost() -> _Block | None:
-    now = torch._C._current_graph_task_id()
-    modes = reversed(_get_current_function_mode_stack())
+    now = backward_pass_id()
+    modes = reversed(function_modes())
     return next((m for m in modes if isinstance(m, _Block) and m.backward_pass == now), None)
 
 
@@ -251,17 +256,6 @@ def _conv_name(args: Any) -> str | None:
 
 def _called_by_a_rule() -> bool:
     """Whether the op is regrad's own arithmetic, which must keep its stock gradient."""
-    frame: FrameType | None = sys._getframe(1)
-    while frame and _hands_on(frame):
-        frame = frame.f_back
-    # intercept.py only makes the calls that the layer's own code would.
-    file = frame.f_code.co_filename if frame else ""
-    return file.startswith(_REGRAD) and file != intercept.__file__
-
-
-def _hands_on(frame: FrameType) -> bool:
-    code, module = frame.f_code, frame.f_globals.get("__name__", "")
-    if code.co_name == "multi_head_attention_forward":  # the model's code, whoever runs it
-        return False
-    in_torch = module.startswith("torch.") and not module.startswith("torch.nn.modules.")
-    return in_torch or code.co_name == "__torch_function__" or code.co_filename.startswith(_HERE)
+    module = module_that_called_the_op(handing_on="regrad.overriding.")
+    # linear_map.py only makes the calls that the layer's own code would.
+    return module.startswith("regrad.") and module != linear_map.__name__

@@ -1,33 +1,14 @@
-"""Ops that consist of other ops. A mode sees only the outermost, unless it runs the body itself."""
+"""Fused attention written out, so that its softmax can have another gradient."""
 
 import math
 from collections.abc import Callable
-from types import FunctionType
 from typing import Any
 
 import torch
 from torch import Tensor
 
+from regrad._torch.dispatch import stock_attention
 from regrad.errors import Unsupported
-from regrad.overriding.spellings import Op
-
-_MODULES = ("torch.nn.functional", "torch.functional")
-_NO_DISPATCH = dict.fromkeys(
-    ("has_torch_function", "has_torch_function_unary", "has_torch_function_variadic"),
-    lambda *_: False,
-)
-
-
-def python_body(op: Op) -> Op | None:
-    """One of torch's Python functions, without the dispatch to modes that it starts with."""
-    if not isinstance(op, FunctionType) or op.__globals__.get("__name__") not in _MODULES:
-        return None
-    if _NO_DISPATCH.keys().isdisjoint(op.__code__.co_names):
-        return None
-    scope = op.__globals__ | _NO_DISPATCH
-    body = FunctionType(op.__code__, scope, op.__name__, op.__defaults__, op.__closure__)
-    body.__kwdefaults__ = op.__kwdefaults__
-    return body
 
 
 def attention(
@@ -48,7 +29,7 @@ def attention(
     # No fused kernel tells which weights it dropped, so with dropout the formula gives the value.
     stock = None
     if not dropout_p:
-        stock = torch._C._nn.scaled_dot_product_attention(
+        stock = stock_attention(
             query, key, value, attn_mask, 0.0, is_causal, scale=scale, enable_gqa=enable_gqa
         ).detach()
     if enable_gqa:

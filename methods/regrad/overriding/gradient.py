@@ -7,18 +7,18 @@ from typing import Any, Literal, TypeAlias
 
 import torch
 from torch import Tensor
-from torch.utils._python_dispatch import _disable_current_modes
-from torch.utils._pytree import tree_leaves, tree_map_only
 
-from regrad.errors import Unsupported
+from regrad._torch.dispatch import without_dispatch_modes
+from regrad._torch.pytree import tree_leaves, tree_map_only
 from regrad.core.ops import autocast_dtype
-from regrad.overriding.spellings import Op, inputs_of, works_in_place
 from regrad.core.tensors import base_of, expands
+from regrad.errors import Unsupported
+from regrad.overriding.spellings import TorchOp, inputs_of, works_in_place
 
 Gradient: TypeAlias = Literal["identity"] | Callable[..., Any] | None
 
 
-def run(name: str, gradient: Gradient, op: Op, args: Any, kwargs: dict[str, Any]) -> Any:
+def run(name: str, gradient: Gradient, op: TorchOp, args: Any, kwargs: dict[str, Any]) -> Any:
     if not torch.is_grad_enabled() or not any(map(_tracked, tree_leaves((args, kwargs)))):
         return op(*args, **kwargs)
     inputs = inputs_of(op, args, kwargs)
@@ -43,7 +43,7 @@ def run(name: str, gradient: Gradient, op: Op, args: Any, kwargs: dict[str, Any]
     value = target.detach().clone()
     if gradient is not None:
         value = _connect(name, gradient, value, inputs)
-    with _disable_current_modes():  # or selective checkpointing may keep the write, and skip it
+    with without_dispatch_modes():  # or selective checkpointing may keep the write, and skip it
         _replace_history(target, value)
     return target
 

@@ -8,11 +8,12 @@ from typing import Any
 import torch
 from torch import Tensor
 from torch.overrides import get_testing_overrides, resolve_name
-from torch.utils._pytree import tree_leaves
 
+from regrad._torch.dispatch import OPS_MODULE, OpOverload, OpOverloadPacket
+from regrad._torch.pytree import tree_leaves
 from regrad.errors import Unsupported
 
-Op = Callable[..., Any]
+TorchOp = Callable[..., Any]
 
 _ALIASES = {
     "abs": "absolute",
@@ -68,7 +69,7 @@ _AUGMENTED = {"iadd", "isub", "imul", "idiv", "itruediv", "ifloordiv", "imod", "
 _FUNCTIONAL_ORDER = {"batch_norm", "instance_norm", "embedding", "embedding_bag"}
 
 
-def name_of(op: Op) -> str:
+def name_of(op: TorchOp) -> str:
     """The name that all spellings of the op share."""
     word = _word(op)
     return _NAMES.get(word, word)
@@ -76,7 +77,7 @@ def name_of(op: Op) -> str:
 
 def check_op(op: object) -> None:
     """Refuse what is not an op, since no call of it would ever be seen."""
-    if isinstance(op, torch._ops.OpOverload | torch._ops.OpOverloadPacket):
+    if isinstance(op, OpOverload | OpOverloadPacket):
         return
     if not (
         callable(op)
@@ -89,7 +90,7 @@ def check_op(op: object) -> None:
         )
 
 
-def names_of_call(op: Op, args: tuple[Any, ...], kwargs: dict[str, Any]) -> tuple[str, ...]:
+def names_of_call(op: TorchOp, args: tuple[Any, ...], kwargs: dict[str, Any]) -> tuple[str, ...]:
     """The ops that this call is one of, the most specific first."""
     name = name_of(op)
     if name == "hardtanh" and (kwargs.get("min_val"), kwargs.get("max_val")) == (0, 6):
@@ -101,7 +102,7 @@ def names_of_call(op: Op, args: tuple[Any, ...], kwargs: dict[str, Any]) -> tupl
     return (name,)
 
 
-def inputs_of(op: Op, args: tuple[Any, ...], kwargs: dict[str, Any]) -> list[Any]:
+def inputs_of(op: TorchOp, args: tuple[Any, ...], kwargs: dict[str, Any]) -> list[Any]:
     """The call's tensors in the op's own order. Both operands of arithmetic count, as numbers."""
     name = name_of(op)
     if name in _FUNCTIONAL_ORDER and not inspect.isfunction(op):
@@ -118,7 +119,7 @@ def inputs_of(op: Op, args: tuple[Any, ...], kwargs: dict[str, Any]) -> list[Any
     return [value for value in tree_leaves(values) if isinstance(value, Tensor)]
 
 
-def works_in_place(op: Op, kwargs: dict[str, Any]) -> bool:
+def works_in_place(op: TorchOp, kwargs: dict[str, Any]) -> bool:
     written = _written(op)
     if written.endswith("_") and not written.endswith("__"):
         if _changes_geometry(written):
@@ -130,14 +131,14 @@ def works_in_place(op: Op, kwargs: dict[str, Any]) -> bool:
     return bool(kwargs.get("inplace")) or _word(op) in _AUGMENTED
 
 
-def _written(op: Op) -> str:
+def _written(op: TorchOp) -> str:
     return getattr(op, "__name__", "").partition(".")[0]  # an overload is named "round.default"
 
 
-def _word(op: Op) -> str:
+def _word(op: TorchOp) -> str:
     namespace = getattr(op, "__module__", None) or ""
-    if namespace.startswith("torch._ops.") and namespace != "torch._ops.aten":
-        return f"{namespace.removeprefix('torch._ops.')}::{_written(op)}"
+    if namespace.startswith(OPS_MODULE) and namespace != f"{OPS_MODULE}aten":
+        return f"{namespace.removeprefix(OPS_MODULE)}::{_written(op)}"
     return _written(op).strip("_").removeprefix("special_").removeprefix("foreach_")
 
 
@@ -151,14 +152,14 @@ def _changes_geometry(written: str) -> bool:
     return any(torch.Tag.inplace_view in overload.tags for overload in _overloads(written))
 
 
-def _parameters(op: Op, keywords: list[str]) -> list[str]:
+def _parameters(op: TorchOp, keywords: list[str]) -> list[str]:
     """The op's parameter names in order. Built-in ops have them only in their schemas."""
     if inspect.isfunction(op):
         return list(inspect.signature(op).parameters)
     packet: Any = getattr(op, "overloadpacket", op)
     overloads = (
         [getattr(packet, overload) for overload in packet.overloads()]
-        if isinstance(packet, torch._ops.OpOverloadPacket)
+        if isinstance(packet, OpOverloadPacket)
         else _overloads(_written(op))
     )
     orders = [

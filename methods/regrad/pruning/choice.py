@@ -9,48 +9,50 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from regrad.errors import near
 from regrad.core.layers import is_linear_layer, label
+from regrad.errors import near
 from regrad.pruning.cuts import Cut, check_cut
-from regrad.pruning.dependency_groups import Family, Removal
+from regrad.pruning.dependency_groups import DependencyGroup, Removal
 
 
-def lowest(scores: Mapping[Family, Tensor], ratio: float, scope: str, round_to: int) -> Removal:
-    """The share `ratio` of lowest scores. Ties go to the lower index, and no family is emptied."""
-    steps = {family: _steps(family, values) for family, values in scores.items()}
+def lowest(
+    scores: Mapping[DependencyGroup, Tensor], ratio: float, scope: str, round_to: int
+) -> Removal:
+    """The fraction `ratio` of lowest scores. Ties go to the lower index, and none is emptied."""
+    steps = {group: _steps(group, values) for group, values in scores.items()}
     if scope == "layer":
-        counts = {family: ratio * family.size for family in steps}
+        counts = {group: ratio * group.size for group in steps}
     else:
         counts = _global_counts(steps, scores, ratio)
     removal = {}
-    for family, rows in steps.items():
-        count = _feasible(counts[family], family.size, rows.shape[1], round_to)
-        removal[family] = rows.flatten()[:count]
+    for group, rows in steps.items():
+        count = _feasible(counts[group], group.size, rows.shape[1], round_to)
+        removal[group] = rows.flatten()[:count]
     return removal
 
 
-def _steps(family: Family, scores: Tensor) -> Tensor:
-    """The channels from the lowest up, in rows that take the same share of every group."""
-    strata = family.strata()
+def _steps(group: DependencyGroup, scores: Tensor) -> Tensor:
+    """The channels from the lowest up, in rows that take the same fraction of every stratum."""
+    strata = group.strata()
     rows = math.gcd(*map(len, strata))
     ranked = [channels[scores[channels].argsort(stable=True)] for channels in strata]
     return torch.cat([channels.view(rows, -1) for channels in ranked], dim=1)
 
 
 def _global_counts(
-    steps: Mapping[Family, Tensor], scores: Mapping[Family, Tensor], ratio: float
-) -> dict[Family, float]:
+    steps: Mapping[DependencyGroup, Tensor], scores: Mapping[DependencyGroup, Tensor], ratio: float
+) -> dict[DependencyGroup, float]:
     offers = [
-        (value, family)
-        for family, rows in steps.items()
-        for value in scores[family][rows[:-1]].mean(1).tolist()
+        (value, group)
+        for group, rows in steps.items()
+        for value in scores[group][rows[:-1]].mean(1).tolist()
     ]
-    left = ratio * sum(family.size for family in steps)
+    left = ratio * sum(group.size for group in steps)
     counts = dict.fromkeys(steps, 0.0)
-    for _, family in sorted(offers, key=operator.itemgetter(0)):
-        if left < (step := steps[family].shape[1]) / 2:
+    for _, group in sorted(offers, key=operator.itemgetter(0)):
+        if left < (step := steps[group].shape[1]) / 2:
             break
-        counts[family] += step
+        counts[group] += step
         left -= step
     return counts
 
@@ -95,17 +97,17 @@ def _indices(name: str, given: Any) -> list[int]:
     raise TypeError(f"the filters of layer {label(name)!r} must be a list of integer indices")
 
 
-def named(families: Sequence[Family], filters: Mapping[str, Sequence[int]]) -> Removal:
+def named(groups: Sequence[DependencyGroup], filters: Mapping[str, Sequence[int]]) -> Removal:
     """The channels that hold the given filters."""
     removal = {}
-    for family in families:
+    for group in groups:
         channels = torch.cat(
             [
                 member.channels[torch.isin(member.indices, torch.tensor(filters[member.name]))]
-                for member in family.members
+                for member in group.members
                 if member.side == "outputs" and member.name in filters
             ]
         )
         if len(channels):
-            removal[family] = channels
+            removal[group] = channels
     return removal

@@ -8,8 +8,8 @@ from typing import Any, Literal
 import torch
 from torch import Tensor, nn
 
-from regrad.errors import Unsupported
 from regrad.core.layers import is_linear, is_linear_layer, is_transposed_linear, label
+from regrad.errors import Unsupported
 
 Side = Literal["inputs", "outputs"]
 

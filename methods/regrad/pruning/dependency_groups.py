@@ -12,7 +12,7 @@ from regrad.pruning.cuts import Cut, Side, groups, width
 
 
 class Member(NamedTuple):
-    """One side of a layer. Its `indices[i]` goes when the family's channel `channels[i]` does."""
+    """One side of a layer. Its `indices[i]` goes when the group's channel `channels[i]` does."""
 
     name: str
     layer: nn.Module
@@ -26,7 +26,7 @@ class Member(NamedTuple):
 
 
 @dataclass(eq=False)
-class Family:
+class DependencyGroup:
     """Filters of the layer `name`, and all that is added to them, scales them or reads them."""
 
     name: str
@@ -46,15 +46,15 @@ class Family:
         return [(stratum == number).nonzero()[:, 0] for number in range(int(stratum.max()) + 1)]
 
 
-Removal = dict[Family, Tensor]
-"""The channels that each family loses."""
+Removal = dict[DependencyGroup, Tensor]
+"""The channels that each group loses."""
 
 
 def cuts_for(removal: Removal) -> dict[str, Cut]:
     """The same by layer."""
     lost: dict[str, dict[Side, set[int]]] = defaultdict(lambda: {"inputs": set(), "outputs": set()})
-    for family, channels in removal.items():
-        for member in family.members:
+    for group, channels in removal.items():
+        for member in group.members:
             if indices := member.indices[torch.isin(member.channels, channels)].tolist():
                 lost[member.name][member.side].update(indices)
     return {

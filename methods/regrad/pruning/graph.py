@@ -7,10 +7,10 @@ import torch
 import torch_pruning
 from torch import nn
 
-from regrad.errors import Unsupported
 from regrad.core.layers import label
+from regrad.errors import Unsupported
 from regrad.pruning.cuts import Side, is_resizable, mixes_channels, width
-from regrad.pruning.dependency_groups import Family, Member
+from regrad.pruning.dependency_groups import DependencyGroup, Member
 from regrad.pruning.stand_in import Inputs
 from regrad.pruning.trace import Boundary, Trace
 
@@ -45,60 +45,60 @@ class Graph:
                 dependency.index_mapping.append(self._within_limits)
                 self._edges += 1
 
-    def families(self, names: Iterable[str]) -> list[Family]:
-        """Families that hold each filter of these layers once. Raises at the first obstacle."""
-        families = []
+    def dependency_groups(self, names: Iterable[str]) -> list[DependencyGroup]:
+        """They hold each filter of these layers once. Raises at the first obstacle."""
+        groups = []
         seen: dict[str, set[int]] = {name: set() for name in names}
         # Narrow layers first: a wide one may be added to a concatenation of several.
         for name in sorted(seen, key=lambda name: width(self._layers[name], "outputs")):
             filters = range(width(self._layers[name], "outputs"))
             if rest := [index for index in filters if index not in seen[name]]:
-                families.append(family := self._family(name, rest))
-                if family.obstacle and not family.fixed:
+                groups.append(group := self._group_of(name, rest))
+                if group.obstacle and not group.fixed:
                     raise Unsupported(
                         f"the filters of layer {label(name)!r} cannot be removed: "
-                        f"{family.obstacle}. Choose other layers with layers="
+                        f"{group.obstacle}. Choose other layers with layers="
                     )
-                for member in family.members:
+                for member in group.members:
                     if member.side == "outputs" and member.name in seen:
                         seen[member.name].update(member.indices.tolist())
         order = list(self._layers)
-        return sorted(families, key=lambda family: order.index(family.name))
+        return sorted(groups, key=lambda group: order.index(group.name))
 
-    def _family(self, name: str, filters: list[int]) -> Family:
+    def _group_of(self, name: str, filters: list[int]) -> DependencyGroup:
         root = Member(
             name, self._layers[name], "outputs", torch.tensor(filters), torch.arange(len(filters))
         )
-        family = Family(name, len(filters), [root])
+        group = DependencyGroup(name, len(filters), [root])
         twin = self._twins[name]
         if width(twin, "outputs") == 1:
-            family.fixed = "it would be left with no filter"
+            group.fixed = "it would be left with no filter"
         elif name not in self._called:
-            family.fixed = "it is not called on the example"
+            group.fixed = "it is not called on the example"
         elif twin not in self._graph.module2node:
-            family.obstacle = "no gradient leads from the output to it, so it cannot be traced"
+            group.obstacle = "no gradient leads from the output to it, so it cannot be traced"
         else:
             self._steps_left = _SLACK * self._edges
             prune = self._graph.get_pruner_of_module(twin).prune_out_channels
             try:
                 _, *items = self._graph.get_pruning_group(twin, prune, filters)
             except (ArithmeticError, LookupError, TypeError):  # from its index maps, or our limits
-                family.obstacle = _LOST
-                return family
+                group.obstacle = _LOST
+                return group
             channels = {index: channel for channel, index in enumerate(filters)}
             for item in items:
-                self._add(family, item, channels)
-        return family
+                self._add(group, item, channels)
+        return group
 
-    def _add(self, family: Family, item: Any, channels: dict[int, int]) -> None:
+    def _add(self, group: DependencyGroup, item: Any, channels: dict[int, int]) -> None:
         twin = item.dep.target.module
         if isinstance(twin, Boundary) and not twin.broadcast:
-            family.fixed = f"its filters are tied to the model's {twin.end}, whose shape stays"
+            group.fixed = f"its filters are tied to the model's {twin.end}, whose shape stays"
         if (name := self._names.get(twin)) is None:
             return
         layer = self._layers[name]
         if not is_resizable(layer):
-            family.obstacle = (
+            group.obstacle = (
                 f"its channels pass through {name!r}, a {type(layer).__name__}, which would "
                 "compute something else without them"
             )
@@ -113,10 +113,10 @@ class Graph:
         if not (
             min(item.idxs) >= 0 and max(item.idxs) < size and set(item.root_idxs) <= channels.keys()
         ):
-            family.obstacle = family.obstacle or _LOST
+            group.obstacle = group.obstacle or _LOST
             return
         owners = torch.tensor([channels[index] for index in item.root_idxs])
-        family.members.append(Member(name, layer, side, torch.tensor(item.idxs), owners))
+        group.members.append(Member(name, layer, side, torch.tensor(item.idxs), owners))
 
     def _within_limits(self, indices: list[Any]) -> list[Any]:
         self._steps_left -= 1

@@ -10,13 +10,13 @@ from torch import nn
 from torch.optim import Optimizer
 
 from regrad.core.atomic_write import draft_of
-from regrad.errors import near
 from regrad.core.layers import label
+from regrad.core.table import table
+from regrad.errors import near
 from regrad.pruning.cuts import UNCUT, Cut
 from regrad.pruning.history import History, Shapes, history, remember, shapes_of
 from regrad.pruning.holders import refuse_wrapper, retire
 from regrad.pruning.surgery import Optimizers, read_optimizers, resize
-from regrad.core.table import table
 
 FORMAT_VERSION = 1
 MAX_BYTES = 64 * 2**20

@@ -14,8 +14,8 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from regrad.errors import Unsupported
 from regrad.core.layers import label
+from regrad.errors import Unsupported
 from regrad.pruning.cuts import (
     UNCUT,
     Cut,
@@ -34,8 +34,8 @@ from regrad.verification.tolerance import tolerance
 def prove(model: nn.Module, runs: Sequence[tuple[Inputs, bool]], removal: Removal) -> None:
     """Raise `Unsupported`, naming a layer to blame, unless the removal is right in every run."""
 
-    def fault_of(families: Sequence[Any]) -> str | None:
-        cuts = cuts_for({family: removal[family] for family in families})
+    def fault_of(groups: Sequence[Any]) -> str | None:
+        cuts = cuts_for({group: removal[group] for group in groups})
         return next(filter(None, (_fault(model, *each, cuts) for each in runs)), None)
 
     suspects = list(removal)

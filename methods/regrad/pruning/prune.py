@@ -8,11 +8,11 @@ from typing import Any, Literal
 import torch
 from torch import nn
 
-from regrad.errors import Unsupported, near
 from regrad.core.layers import Layers, is_linear_layer, label, select_modules
+from regrad.errors import Unsupported, near
 from regrad.pruning.choice import lowest, named, read_filters
 from regrad.pruning.criteria import Criterion, check_criterion, score
-from regrad.pruning.dependency_groups import Family, cuts_for
+from regrad.pruning.dependency_groups import DependencyGroup, cuts_for
 from regrad.pruning.history import history
 from regrad.pruning.holders import refuse_own_draws
 from regrad.pruning.plan import PruningPlan, carry_out, check_model
@@ -37,7 +37,7 @@ def prune_filters(
     round_to: int = 1,
     unused: str | Sequence[str] = (),
 ) -> PruningPlan:
-    """Remove the lowest-ranked share `ratio` of filters, or `filters`, with what depends on them.
+    """Remove the lowest fraction `ratio` of filters, or `filters`, with what depends on them.
 
     `example` is a small input, a tuple of inputs or a dict of keyword inputs, or a list of such
     examples. They must reach every layer but those that `unused` names. `criterion` is "l1", "l2",
@@ -60,16 +60,16 @@ def prune_filters(
 
     with only_stand_ins_run(model):
         graph = Graph(model, examples)
-    families = graph.families(names)
+    groups = graph.dependency_groups(names)
     if given is not None:
-        removal = named(families, given)
+        removal = named(groups, given)
         _check_free(list(removal))
     else:
         assert ratio is not None
         asked = layers if isinstance(layers, list | tuple) else [layers]
-        families = [f for f in families if not f.fixed or f.name in asked] or families
-        _check_free(families)
-        removal = lowest({f: score(f, criterion) for f in families}, ratio, scope, round_to)
+        groups = [f for f in groups if not f.fixed or f.name in asked] or groups
+        _check_free(groups)
+        removal = lowest({f: score(f, criterion) for f in groups}, ratio, scope, round_to)
 
     found = cuts_for(removal)
     cuts = {name: found[name] for name, _ in model.named_modules() if name in found}
@@ -98,7 +98,7 @@ def _check_settings(
     if isinstance(ratio, bool) or not isinstance(ratio, Real):
         raise TypeError(f"ratio must be a number, not {ratio!r}")
     if not 0 <= float(ratio) < 1:
-        raise ValueError(f"ratio is the share of filters to remove, in [0, 1), not {ratio!r}")
+        raise ValueError(f"ratio is the fraction of filters to remove, in [0, 1), not {ratio!r}")
     if isinstance(round_to, bool) or not isinstance(round_to, Integral) or round_to < 1:
         raise ValueError(f"round_to must be a positive integer, not {round_to!r}")
     check_criterion(criterion)
@@ -116,13 +116,13 @@ def _chosen(model: nn.Module, layers: Layers) -> list[str]:
     return list(chosen)
 
 
-def _check_free(families: Sequence[Family]) -> None:
-    for family in families:
-        if family.fixed:
+def _check_free(groups: Sequence[DependencyGroup]) -> None:
+    for group in groups:
+        if group.fixed:
             raise ValueError(
-                f"the filters of layer {label(family.name)!r} cannot be removed: {family.fixed}"
+                f"the filters of layer {label(group.name)!r} cannot be removed: {group.fixed}"
             )
-        for member in family.members:  # before a criterion reads a weight, which may advance it
+        for member in group.members:  # before a criterion reads a weight, which may advance it
             check_own_weight(member.name, member.layer)
 
 

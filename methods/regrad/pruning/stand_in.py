@@ -2,7 +2,6 @@
 
 import copy
 import random
-import sys
 from collections import OrderedDict
 from collections.abc import Iterator, Mapping
 from contextlib import ExitStack, contextmanager
@@ -13,11 +12,12 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional as F
 from torch.overrides import TorchFunctionMode
-from torch.utils._pytree import tree_leaves
 
+from regrad._torch.compiler import compiler_is_loaded
+from regrad._torch.pytree import tree_leaves
+from regrad.core.containers import tensors_in
 from regrad.core.copies import WITHOUT_RULES, call_on_copies, same_randomness
 from regrad.errors import Unsupported
-from regrad.core.containers import tensors_in
 from regrad.pruning.cuts import ChannelNorm
 
 Inputs = tuple[tuple[Any, ...], dict[str, Any]]  # args and kwargs
@@ -128,7 +128,7 @@ def only_stand_ins_run(model: nn.Module) -> Iterator[None]:
         )
 
     with ExitStack() as stack:
-        if "torch._dynamo" in sys.modules:  # or nothing can have been compiled
+        if compiler_is_loaded():
             stack.enter_context(torch.compiler.set_stance("force_eager"))
         for module in model.modules():
             stack.enter_context(module.register_forward_pre_hook(stop, prepend=True))

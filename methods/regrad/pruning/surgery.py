@@ -10,8 +10,8 @@ import torch
 from torch import Tensor, nn, optim
 from torch.nn.utils import parametrize
 
-from regrad.errors import Unsupported
 from regrad.core.layers import label
+from regrad.errors import Unsupported
 from regrad.pruning.cuts import Cut, check_cut, cut_tensors, new_sizes, slicer
 from regrad.pruning.holders import HOOK_TABLES, Replacement
 

@@ -10,12 +10,12 @@ from typing import Any
 import torch
 import torch_pruning
 from torch import Tensor, nn
-from torch.utils._pytree import tree_map_only
 from torch_pruning.dependency import index_mapping
 
-from regrad.errors import Unsupported
-from regrad.core.layers import is_transposed_linear
+from regrad._torch.pytree import tree_map_only
 from regrad.core.containers import map_tensors, tensors_in
+from regrad.core.layers import is_transposed_linear
+from regrad.errors import Unsupported
 from regrad.pruning.cuts import Convolution, has_shared_slope, is_resizable, mixes_channels
 from regrad.pruning.stand_in import Inputs, Steady, run, stand_in
 

@@ -1,9 +1,6 @@
 """What changes in the backward pass. Each rule is dense tensor code, and the methods' reference."""
 
-from collections.abc import Mapping
-
 from regrad.rules.base import EditRule, Rule
-from regrad.compression.rule import CompressSaved
 from regrad.rules.mask import Mask
 from regrad.rules.pruned_weights import PrunedWeights
 from regrad.rules.sample import Sample
@@ -13,8 +10,6 @@ from regrad.rules.topk import TopK
 from regrad.rules.transform import Transform
 
 __all__ = [
-    "RULES",
-    "CompressSaved",
     "EditRule",
     "Mask",
     "PrunedWeights",
@@ -26,14 +21,3 @@ __all__ = [
     "Transform",
     "straight_through",
 ]
-
-RULES: Mapping[str, type[Rule]] = {
-    "topk": TopK,
-    "sample": Sample,
-    "pruned_weights": PrunedWeights,
-    "mask": Mask,
-    "transform": Transform,
-    "straight_through": StraightThrough,
-    "stop": Stop,
-    "compress_saved": CompressSaved,
-}

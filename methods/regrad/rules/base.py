@@ -1,4 +1,4 @@
-"""The kinds of rule. `plan.py` says in which order they act on one layer."""
+"""The kinds of rule. `runtime/kinds/` says how each runs."""
 
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Collection, Mapping, Sequence
@@ -10,9 +10,9 @@ from torch import Tensor, nn
 from torch.nn.utils import parametrize
 
 from regrad.core.context import Context
-from regrad.errors import Unsupported, near
 from regrad.core.layers import is_linear_layer, label
 from regrad.core.loss_scale import watch_scalers
+from regrad.errors import Unsupported, near
 
 
 class Rule:
@@ -67,24 +67,20 @@ class GradientRule(Rule, ABC):
     def select(self, grad: Tensor) -> Selection: ...
 
     @abstractmethod
-    def allows(self, grad: Tensor, selection: Selection) -> bool:
-        """Whether the masks, which a method chose, are ones that this rule could choose."""
-
-    @abstractmethod
-    def share(self, shape: torch.Size | None) -> float:
-        """About what share is kept of a dL/dy of this shape; 0 where that cannot be known."""
+    def fraction_kept(self, shape: torch.Size | None) -> float:
+        """About what fraction is kept of a dL/dy of this shape; 0 where that cannot be known."""
 
     def probabilities(self, grad: Tensor) -> tuple[Tensor, Tensor] | None:
         """For a random rule, the chance of being kept for dL/dx and for dL/dW."""
         return None
 
     @property
-    def treats_weight_apart(self) -> bool:
+    def separate_weight_grad(self) -> bool:
         """Whether dL/dW has another pick than dL/dx."""
         return False
 
     @property
-    def treats_bias_apart(self) -> bool:
+    def exact_bias_grad(self) -> bool:
         """Whether dL/db is exact; otherwise it follows from the pick for dL/dW."""
         return False
 
@@ -204,11 +200,11 @@ def check_callable(name: str, value: object, form: str) -> None:
         raise TypeError(f"{name} must be a function {form}, not {value!r}")
 
 
-def check_share(name: str, value: object, *, zero: bool) -> None:
+def check_fraction(name: str, value: object, *, zero: bool) -> None:
     if isinstance(value, bool) or not isinstance(value, Real):
         raise TypeError(f"{name} must be a number, not {value!r}")
     if not (0 <= float(value) <= 1 and (zero or value != 0)):
-        raise ValueError(f"{name} is a share in {'[' if zero else '('}0, 1], not {value!r}")
+        raise ValueError(f"{name} is a fraction in {'[' if zero else '('}0, 1], not {value!r}")
 
 
 def check_choice(name: str, value: object, choices: Sequence[str]) -> None:

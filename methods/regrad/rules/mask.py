@@ -8,13 +8,13 @@ from typing import Any, Self
 import torch
 from torch import Tensor, nn
 
+from regrad._torch.dispatch import uncached
 from regrad.core.context import Context
 from regrad.core.layers import label, own_parameter
-from regrad.rules.base import GRADIENTS, EditRule, check_choice, check_mask_names, describe
-from regrad._torch.dispatch import uncached
 from regrad.core.tensors import expands
+from regrad.rules.base import GRADIENTS, EditRule, check_choice, check_mask_names, describe
 
-Observer = Callable[[str, Tensor], None]
+MaskObserver = Callable[[str, Tensor], None]
 
 
 @dataclass(frozen=True, eq=False)
@@ -29,7 +29,7 @@ class Mask(EditRule):
     mask: Tensor | Mapping[str, Tensor] | Callable[[Context], Tensor]
     on: str = "grad_output"
     hold: bool = True
-    _observer: Observer | None = field(default=None, init=False)
+    _observer: MaskObserver | None = field(default=None, init=False)
     _is_snapshot: bool = field(default=False, init=False)
 
     def __post_init__(self) -> None:
@@ -93,7 +93,7 @@ class Mask(EditRule):
         with uncached():
             return self._with(mask={} if mask is None else mask.clone(), _is_snapshot=True)
 
-    def watched(self, observer: Observer) -> Self:
+    def watched(self, observer: MaskObserver) -> Self:
         """The same rule, with `observer(layer name, mask)` seeing each mask that is used."""
         return self._with(_observer=observer)
 

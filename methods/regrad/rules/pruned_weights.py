@@ -9,16 +9,16 @@ import torch
 from torch import Tensor, nn
 from torch.nn.parameter import is_lazy
 
-from regrad.rules.base import WeightRule, check_choice, check_mask_names, check_share
-from regrad.rules.weight_ranking import GlobalRanking, current_weight, refuse_sharded, smallest
 from regrad._torch.dispatch import uncached
+from regrad.rules.base import WeightRule, check_choice, check_fraction, check_mask_names
+from regrad.rules.weight_ranking import GlobalRanking, current_weight, refuse_sharded, smallest
 
 
 @dataclass(frozen=True, eq=False)
 class PrunedWeights(WeightRule):
     """Compute dL/dx, and with `passes="both"` the output too, from pruned weights.
 
-    The share `ratio` of smallest weights is prunable, over all chosen layers ("global") or in each
+    The fraction `ratio` of smallest weights is prunable, over all layers ("global") or in each
     ("layer"). Or give `mask`, zero where a weight is prunable: a tensor, or a dict by layer name.
     At each call of a layer, each prunable weight is dropped with probability `p`.
     """
@@ -33,14 +33,14 @@ class PrunedWeights(WeightRule):
         if (self.ratio is None) == (self.mask is None):
             raise ValueError("PrunedWeights takes either ratio or mask")
         if self.ratio is not None:
-            check_share("ratio", self.ratio, zero=True)
+            check_fraction("ratio", self.ratio, zero=True)
         else:
             for mask in self.mask.values() if isinstance(self.mask, Mapping) else [self.mask]:
                 if not isinstance(mask, Tensor):
                     raise TypeError(f"a mask must be a tensor, not {type(mask).__name__}")
                 if not ((mask == 0) | (mask == 1)).all():
                     raise ValueError("a mask must hold only 0 (prunable) and 1 (stays)")
-        check_share("p", self.p, zero=True)
+        check_fraction("p", self.p, zero=True)
         check_choice("scope", self.scope, ("global", "layer"))
         check_choice("passes", self.passes, ("backward", "both"))
 

@@ -8,9 +8,9 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from regrad._torch.dispatch import is_vectorized
 from regrad.errors import Unsupported
-from regrad.rules.base import GradientRule, Pick, Selection, check_choice, check_share
-from regrad._torch.vectorized import is_vectorized
+from regrad.rules.base import GradientRule, Pick, Selection, check_choice, check_fraction
 
 # The running sums are whole numbers of 2⁻²⁴, so every order of summation gives the same sample.
 UNIT = 2**24
@@ -18,7 +18,7 @@ _RUN = 256  # a running sum covers whole examples, and at least this many entrie
 
 
 class Budget(NamedTuple):
-    """What sets the probabilities: a share to keep, or else a variance to add."""
+    """What sets the probabilities: a fraction to keep, or else a variance to add."""
 
     keep: float | None
     variance: float | None = None
@@ -28,9 +28,9 @@ class Budget(NamedTuple):
 class Sample(GradientRule):
     """Keep each entry of dL/dy with a probability p ∝ its size, capped at 1, and divide it by p.
 
-    `keep` is the expected share kept over the batch. Or give `variance`: each layer, at each step,
-    then keeps the least that adds this much variance, relative to ‖dL/dy‖². dL/dW can have a share
-    of its own, `weight_keep`; dL/db is exact. `scope="position"` samples whole pixels or rows.
+    `keep` is the expected fraction kept over the batch. Or give `variance`: each layer
+    then keeps the least that adds this much variance, relative to ‖dL/dy‖². dL/dW can have
+    its own `weight_keep`; dL/db is exact. `scope="position"` samples whole pixels or rows.
     """
 
     keep: float | None = None
@@ -41,10 +41,10 @@ class Sample(GradientRule):
 
     def __post_init__(self) -> None:
         if (self.keep is None) == (self.variance is None):
-            raise ValueError("Sample takes either keep (a share) or variance (a budget)")
-        for name, share in ("keep", self.keep), ("weight_keep", self.weight_keep):
-            if share is not None:
-                check_share(name, share, zero=False)
+            raise ValueError("Sample takes either keep (a fraction) or variance (a budget)")
+        for name, fraction in ("keep", self.keep), ("weight_keep", self.weight_keep):
+            if fraction is not None:
+                check_fraction(name, fraction, zero=False)
         if self.variance is not None:
             if isinstance(self.variance, bool) or not isinstance(self.variance, int | float):
                 raise TypeError(f"variance must be a number, not {self.variance!r}")
@@ -59,14 +59,14 @@ class Sample(GradientRule):
         return own, own if self.weight_keep is None else Budget(self.weight_keep)
 
     @property
-    def treats_weight_apart(self) -> bool:
+    def separate_weight_grad(self) -> bool:
         return self.budgets[0] != self.budgets[1]
 
     @property
-    def treats_bias_apart(self) -> bool:
+    def exact_bias_grad(self) -> bool:
         return True
 
-    def share(self, shape: torch.Size | None) -> float:
+    def fraction_kept(self, shape: torch.Size | None) -> float:
         return sum(budget.keep or 0.0 for budget in self.budgets) / 2
 
     def draw(self, grad: Tensor) -> tuple[Tensor, int]:
@@ -89,16 +89,6 @@ class Sample(GradientRule):
         units = self._units(grad)
         found = {budget: _probability(units, budget) for budget in set(self.budgets)}
         return found[self.budgets[0]], found[self.budgets[1]]
-
-    def allows(self, grad: Tensor, selection: Selection) -> bool:
-        # One draw shows only the structure; the probabilities are for the test of bias.
-        nonzero = grad != 0
-        for pick, p in zip(selection, self.probabilities(grad), strict=True):
-            kept = pick.mask & nonzero
-            units = kept.sum_to_size(p.shape) > 0
-            if not torch.equal(kept, units & nonzero) or ((p == 1) & ~units).any():
-                return False
-        return True
 
     def _units(self, grad: Tensor) -> Tensor:
         """What is sampled: the entries, or the positions' norms."""

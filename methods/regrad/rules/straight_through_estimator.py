@@ -7,10 +7,10 @@ from numbers import Real
 import torch
 from torch import Tensor
 
-from regrad.errors import Unsupported
-from regrad.core.layers import label
-from regrad.rules.base import SubstituteRule, check_callable, check_choice, check_like
 from regrad._torch.dispatch import uncached
+from regrad.core.layers import label
+from regrad.errors import Unsupported
+from regrad.rules.base import SubstituteRule, check_callable, check_choice, check_like
 
 
 @dataclass(frozen=True)

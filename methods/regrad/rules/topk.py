@@ -8,14 +8,14 @@ from typing import Literal
 import torch
 from torch import Tensor, nn
 
-from regrad.rules.base import GradientRule, Pick, Selection, check_choice, check_share
+from regrad.rules.base import GradientRule, Pick, Selection, check_choice, check_fraction
 
 
 @dataclass(frozen=True)
 class TopK(GradientRule):
     """Zero all of dL/dy but its k largest magnitudes.
 
-    Give the share `keep` or the count `k`. `scope` says what competes: one example's whole output
+    Give the fraction `keep` or the count `k`. `scope` says what competes: one example's output
     ("example"), each example's channel on its own ("map"), or whole channels for the whole batch,
     by the sum of magnitudes ("channel"). With `dense_bias`, dL/db is exact. With `row_sparse`,
     a Linear layer's dL/dW is a sparse tensor of the rows that some example has kept.
@@ -29,11 +29,11 @@ class TopK(GradientRule):
 
     def __post_init__(self) -> None:
         if (self.keep is None) == (self.k is None):
-            raise ValueError("TopK takes either keep (a share) or k (a count)")
+            raise ValueError("TopK takes either keep (a fraction) or k (a count)")
         if self.keep is not None:
-            check_share("keep", self.keep, zero=False)
+            check_fraction("keep", self.keep, zero=False)
         elif isinstance(self.k, bool) or not isinstance(self.k, Integral):
-            raise TypeError(f"k must be a whole number, not {self.k!r}; for a share, use keep")
+            raise TypeError(f"k must be a whole number, not {self.k!r}; for a fraction, use keep")
         elif self.k < 1:
             raise ValueError(f"k must be at least 1, not {self.k}")
         check_choice("scope", self.scope, ("example", "map", "channel"))
@@ -55,48 +55,27 @@ class TopK(GradientRule):
         wanted = self.k if self.keep is None else max(1, round(self.keep * candidates))
         return min(int(wanted or 0), candidates)
 
-    def share(self, shape: torch.Size | None) -> float:
+    def fraction_kept(self, shape: torch.Size | None) -> float:
         if shape is None or not shape.numel():
             return self.keep or 0.0
         return self.count(self.candidates(shape)) / self.candidates(shape)
 
     def select(self, grad: Tensor) -> Selection:
-        size = self._sizes(grad)
+        size = self.sizes(grad)
         n = self.candidates(grad.shape)
         pick = Pick(largest(size.reshape(-1, n), self.count(n)).view(size.shape))
         return Selection(pick, pick)
 
-    def allows(self, grad: Tensor, selection: Selection) -> bool:
-        return selection.input is selection.weight and self._allows(grad, selection.input.mask)
-
-    def _allows(self, grad: Tensor, kept: Tensor) -> bool:
-        # Keeping a zero and dropping it are the same thing.
-        own, nonzero = self.select(grad).input.mask, grad != 0
-        if torch.equal(kept & nonzero, own & nonzero):
-            return True
-        if self.scope != "channel":
-            return False
-        # A channel's size is a sum, so the order of summation may swap two that all but tie.
-        size = self._sizes(grad)
-        chosen = (kept & nonzero).sum_to_size(size.shape) > 0
-        cut = size[own].min()
-        swapped = size[(chosen != own) & (size > 0)]
-        return (
-            torch.equal(kept & nonzero, chosen & nonzero)
-            and bool(chosen.sum() == (own & (size > 0)).sum())
-            and bool(((swapped - cut).abs() <= 1e-12 * cut).all())
-            and not bool((swapped == cut).all())  # an exact tie has one right answer
-        )
-
     @property
-    def treats_bias_apart(self) -> bool:
+    def exact_bias_grad(self) -> bool:
         return self.dense_bias
 
     @property
     def gives_sparse_rows(self) -> bool:
         return self.row_sparse
 
-    def _sizes(self, grad: Tensor) -> Tensor:
+    def sizes(self, grad: Tensor) -> Tensor:
+        """What the candidates compete by. NaN ranks highest."""
         if self.scope == "channel":
             # float64 makes equal channels tie in any layout; slices keep the copy in the cache.
             slices = grad.detach().split(max(1, 2**17 // grad.shape[1:].numel()))

@@ -1,10 +1,8 @@
 """Which weights are the smallest, in one layer or over many."""
 
 import math
-import sys
 from collections.abc import Mapping, Sequence
 from operator import attrgetter
-from types import FrameType
 from typing import Any
 
 import torch
@@ -12,15 +10,14 @@ from torch import Tensor, nn
 from torch.nn.parameter import is_lazy
 from torch.nn.utils import parametrize
 
-from regrad.errors import Unsupported
+from regrad._torch.stack import outermost_module_call
 from regrad.core.layers import label, own_parameter
 from regrad.core.sharding import is_sharded
-
-_MODULE_CALL = nn.Module._call_impl.__code__
+from regrad.errors import Unsupported
 
 
 def smallest(weights: Sequence[Tensor], ratio: float) -> list[Tensor]:
-    """Masks of the share `ratio` of smallest magnitudes. Ties go to the earlier weight."""
+    """Masks of the fraction `ratio` of smallest magnitudes. Ties go to the earlier weight."""
     size = torch.cat([weight.detach().flatten().to(weights[0].device) for weight in weights])
     size = size.abs_().nan_to_num_(nan=math.inf, posinf=math.inf)
     count = round(ratio * len(size))
@@ -57,7 +54,7 @@ class GlobalRanking:
         return bool(self._lazy)
 
     def prunable(self, name: str) -> Tensor:
-        model_call, layer = _outermost_module_call(), self._layers[name]
+        model_call, layer = outermost_module_call(), self._layers[name]
         if model_call is None or model_call is not self._model_call:
             # Version counters miss a write through `.data`, so a layer that comes round again
             # has all values compared.
@@ -108,17 +105,6 @@ def _unranked(layers: Mapping[str, nn.Module], ratio: float) -> GlobalRanking:
     ranking = GlobalRanking({}, ratio)
     ranking._layers = layers
     return ranking
-
-
-def _outermost_module_call() -> object:
-    """A token that stays the same until that call returns; None outside any."""
-    frame: FrameType | None = sys._getframe()
-    outermost = None
-    while frame:
-        outermost = frame if frame.f_code is _MODULE_CALL else outermost
-        frame = frame.f_back
-    # To hold the frame itself would keep its tensors alive, and its id is soon used again.
-    return outermost and outermost.f_locals.setdefault("_regrad_call", object())
 
 
 def _rankable(name: str, layer: nn.Module) -> Tensor:

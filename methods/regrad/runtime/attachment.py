@@ -2,28 +2,30 @@
 
 from collections.abc import Callable
 from contextvars import ContextVar
-from dataclasses import replace
+from copy import deepcopy
+from dataclasses import dataclass, replace
 from functools import partial
 from typing import Any
 
 import torch
 from torch import nn
 
-from regrad.runtime.borrowing.borrowed import Borrowed, settled
-from regrad.compression.hooks import uncompiled
-from regrad.errors import Unsupported
-from regrad.core.layers import InProjection, host_of, is_stock, label
-from regrad.runtime.borrowing.lender import Lender
+from regrad._torch.compiler import at_trace_time
+from regrad.core.copies import WITHOUT_RULES
+from regrad.core.layers import InProjection, host_of, is_stock
 from regrad.methods.auto import Choice
+from regrad.runtime.borrowing.borrowed import without_loans
+from regrad.runtime.borrowing.lender import Lender
+from regrad.runtime.kind import BlockKind, Group, Request
 from regrad.runtime.patch import Patch
-from regrad.runtime.plan import NO_RULES, Plan, Request, Rules
+from regrad.runtime.plan import NO_RULES, Rules
 from regrad.runtime.recomputation import Pins, may_be_repeated
 from regrad.runtime.runner import Runner
-from regrad.runtime.saved_model import Carried
-from regrad._torch.compiler import at_trace_time, refuse_tracing
+from regrad.runtime.tracing import refuse_tracing
 from regrad.runtime.wrapper import Wrapper, call_own_forward
 
-_IN_BLOCK = ContextVar("in_block", default=False)
+# The kinds whose blocks the running code is in.
+_INSIDE: ContextVar[tuple[object, ...]] = ContextVar("inside", default=())
 
 
 class Attachment:
@@ -34,11 +36,11 @@ class Attachment:
     def __init__(self, layer: nn.Module) -> None:
         self.layer, self.name = layer, ""
         self.requests: dict[object, Request] = {}
-        self.called = False
+        self.called = self.ran = False  # ever, and in the current pass of the model
         self.runner, self.lender = Runner(), Lender(self)
         self._host, self._key = host_of(layer)[0], _key(layer)
         self._wrapper = Wrapper(layer, self._call)
-        self._rules = NO_RULES
+        self.rules = NO_RULES
         self._pins: Pins[Rules] = Pins(NO_RULES, on_release=self._wire)
         self._waiting: list[Callable[[], None]] = []
 
@@ -51,16 +53,9 @@ class Attachment:
 
     def check(self, owner: object, request: Request) -> Choice | None:
         """The method that the layer's plan would get with this request; raises if there is none."""
-        requests = [*(self._own_requests() | {owner: request}).values()]
-        if request.compressor:
-            if sum(bool(each.compressor and not each.inside_block) for each in requests) > 1:
-                raise Unsupported(
-                    f"layer {label(request.name)!r} already has a CompressSaved; swap it with "
-                    "handle.rule = ..."
-                )
-            return None
-        plan = Plan([each for each in requests if not each.compressor])
-        return plan.choice_for(self.layer, self._stock)
+        plan = Rules.of([*(self._own_requests() | {owner: request}).values()]).plan
+        on_block = isinstance(request.group.kind, BlockKind)
+        return None if on_block or plan is None else plan.choice_for(self.layer, self._stock)
 
     def set(self, owner: object, request: Request, choice: Choice | None = None) -> None:
         if owner is not request.group and not request.inside_block:
@@ -90,21 +85,14 @@ class Attachment:
 
     @property
     def changes_forward(self) -> bool:
-        return bool(self._rules.plan and self._rules.plan.changes_forward)
+        return bool(self.rules.plan and self.rules.plan.changes_forward)
 
-    def carried(self) -> list[Carried]:
+    def carried(self) -> list["CarriedRule"]:
         return [
-            Carried(request.group, request.name, request.method, self._key)
+            CarriedRule(request.group, request.name, request.method, self._key)
             for request in self.requests.values()
             if request.rule.changes_forward and not request.paused
         ]
-
-    @staticmethod
-    def inherit(module: nn.Module, carried: Carried) -> None:
-        """Put an original's rule on its copy, until a handle puts another there."""
-        layer = InProjection(module, carried.projection) if carried.projection else module
-        request = Request.of(carried.group, carried.name, carried.method)
-        Attachment.of(layer).set(carried.group, request)
 
     def replicate(self, replica: nn.Module) -> None:
         twin = Attachment(InProjection(replica, self._key) if self._key else replica)
@@ -114,33 +102,30 @@ class Attachment:
 
     def may_act(self) -> bool:
         """Whether a call made now could meet a rule, or be repeated under one."""
-        return torch.is_grad_enabled() or bool(self._rules.no_grad_plan) or may_be_repeated()
+        return torch.is_grad_enabled() or bool(self.rules.no_grad_plan) or may_be_repeated()
 
     def rules_for_call(self) -> Rules:
         """A call that checkpointing repeats gets the rules that it had the first time."""
-        rules = self._pins.recall(self._rules)
-        if rules.block and rules.block.inside_block and _IN_BLOCK.get():
-            rules = replace(rules, block=None)
-        if self._rules is NO_RULES and rules is NO_RULES:
+        rules = self._pins.recall(self.rules)
+        if rules.blocks and (inside := _INSIDE.get()):
+            own = [(k, r) for k, r in rules.blocks if not (r.inside_block and k in inside)]
+            rules = replace(rules, blocks=tuple(own))
+        if self.rules is NO_RULES and rules is NO_RULES:
             return rules
         return self._pins.pin(rules, Rules.snapshot)
-
-    @staticmethod
-    def without_loans(inputs: tuple[Any, ...]) -> tuple[Any, ...]:
-        return tuple(settled(x) if isinstance(x, Borrowed) else x for x in inputs)
 
     def _call(self, /, *args: Any, **kwargs: Any) -> Any:
         if self._waiting:
             _run_waiting(self)
-        rules = self._rules
-        if rules.plan or rules.block:
+        rules = self.rules
+        if rules.plan or rules.blocks:
             refuse_tracing(self.name)
         if not torch.compiler.is_compiling():
             return self._run(args, kwargs)
         _note_traced_call(self)
-        if not (rules.plan or rules.block):
+        if not (rules.plan or rules.blocks):
             return self._forward(*args, **kwargs)
-        plan = None if rules.block or not self._stock else rules.plan
+        plan = None if rules.blocks or not self._stock else rules.plan
         if plan and self.runner.fits_a_graph(plan, self.layer, (args, kwargs)):
             return self.runner.run_in_graph(plan, self.layer, args[0])
         return torch.compiler.disable(self._run)(args, kwargs)
@@ -151,23 +136,21 @@ class Attachment:
     def _run(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         self._note_call()
         rules = self.rules_for_call()
-        if not (rules.block and rules.block.compressor):
+        if not rules.blocks:
             return self._run_plan(rules, args, kwargs)
-        token = _IN_BLOCK.set(True)
-        try:
-            run = uncompiled(rules.block.compressor.run)
-            return run(rules.block.name, partial(self._run_plan, rules, args, kwargs))
-        finally:
-            _IN_BLOCK.reset(token)
+        run = partial(self._run_plan, rules, args, kwargs)
+        for kind, request in reversed(rules.blocks):
+            run = partial(_run_block, kind, request, run)
+        return run()
 
     def _run_plan(self, rules: Rules, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         if (plan := rules.plan_now) is None:
             return self._forward(*args, **kwargs)
-        arguments = self.without_loans(args), kwargs
+        arguments = without_loans(args), kwargs
         return self.runner.run(plan, self.layer, self._forward, self._stock, arguments)
 
     def _note_call(self) -> None:
-        self.called = True
+        self.called = self.ran = True
         self._wrapper.note_call()
 
     @property
@@ -179,18 +162,18 @@ class Attachment:
 
     def _replan(self) -> None:
         active = [request for request in self.requests.values() if not request.paused]
-        if active and self._rules is NO_RULES:
+        if active and self.rules is NO_RULES:
             self._pins.start()
-        self._rules = Rules.of(active)
-        if named := self._rules.plan or self._rules.block:
-            self.name = named.name
-        if (plan := self._rules.plan) and plan.method != "auto":  # a compiled call does not choose
+        self.rules = Rules.of(active)
+        if active:
+            self.name = self.rules.name
+        if (plan := self.rules.plan) and plan.method != "auto":  # a compiled call does not choose
             self.runner.choice = Choice.by_name(plan.method)
         self._wire()
 
     def _wire(self) -> None:
         """Put on the module what the rules need now, and take off the rest."""
-        patch, rules = Patch.of(self._host), self._rules
+        patch, rules = Patch.of(self._host), self.rules
         needed = bool(self.requests or self._waiting or self._pins)
         if needed:
             patch.guests[self._key] = self
@@ -198,13 +181,39 @@ class Attachment:
         if not self._key:  # a projection is never called
             if needed:
                 self._wrapper.install()
-            guarded = rules.plan or (rules.block and not rules.block.inside_block)
+            guarded = rules.plan or any(not request.inside_block for _, request in rules.blocks)
             self._wrapper.guard(self.name if guarded else None)
             if not needed:
                 self._wrapper.uninstall()
         if not needed:
             patch.guests.pop(self._key, None)
             patch.leave_if_empty()
+
+
+@dataclass
+class CarriedRule:
+    """A rule that changes the forward pass, on its way to a copy. Saved models name this class."""
+
+    group: Group
+    name: str
+    method: str
+    projection: str  # which of an attention module's projections, or "" for the module itself
+
+    def put_on(self, module: nn.Module) -> None:
+        """It stays until a handle puts another rule there."""
+        layer = InProjection(module, self.projection) if self.projection else module
+        Attachment.of(layer).set(self.group, self.group.request(self.name, self.method))
+
+    def __deepcopy__(self, memo: dict[Any, Any]) -> "CarriedRule | None":
+        return None if WITHOUT_RULES in memo else replace(self, group=deepcopy(self.group, memo))
+
+
+def _run_block(kind: BlockKind, request: Request, inner: Callable[[], Any]) -> Any:
+    token = _INSIDE.set((*_INSIDE.get(), kind))
+    try:
+        return kind.run(request, inner)
+    finally:
+        _INSIDE.reset(token)
 
 
 def _key(layer: nn.Module) -> str:

@@ -9,12 +9,12 @@ import torch
 from torch import nn
 from torch.nn.modules.module import register_module_module_registration_hook
 
-from regrad.runtime.attachment import Attachment
-from regrad.core.attention import InProjection, projections_of
-from regrad.errors import Unsupported
-from regrad.core.layers import host_of, is_linear_layer, label
-from regrad.runtime.patch import Patch
 from regrad._torch.compiler import at_trace_time
+from regrad.core.attention import InProjection, projections_of
+from regrad.core.layers import host_of, is_linear_layer, label
+from regrad.errors import Unsupported
+from regrad.runtime.attachment import Attachment
+from regrad.runtime.patch import Patch
 
 
 class _Edge(NamedTuple):
@@ -103,6 +103,8 @@ class Follower:
         if old in present:  # wrapped, as by peft, or moved; maybe beside a copy that runs instead
             fresh = [module for module in top.modules() if module not in self._paths]
             return [x for x in fresh if type(x) is type(old) and (x is new or _equal(x, old))]
+        if is_linear_layer(old) and isinstance(top, nn.Identity):  # the usual way to drop a head
+            return []
         if new is None or (is_linear_layer(old) and not is_linear_layer(new)):
             raise _cannot_follow(name, f"{changed[0]!r} is now a {type(top).__name__}")
         return [new]

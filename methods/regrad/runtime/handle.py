@@ -10,23 +10,18 @@ from typing import Self
 from torch import nn
 from torch.optim import Optimizer
 
-from regrad.runtime.attachment import Attachment
-from regrad.compression.blocks import select_blocks
-from regrad.compression.scope import Compressor
+from regrad._torch.optimizer_steps import AfterSteps, check_optimizer
+from regrad.core.layers import Layers, is_linear_layer, label
+from regrad.core.table import table
 from regrad.errors import Unsupported, near
-from regrad.runtime.hold import Hold
-from regrad.core.layers import Layers, child_name, is_linear_layer, label, select_layers
 from regrad.methods import method_names
 from regrad.methods.auto import Choice
-from regrad.compression.packing import Packing
-from regrad.runtime.placement import Placement
-from regrad.runtime.plan import KINDS, Request, acts_on_parameters
 from regrad.rules import Sample, TopK
-from regrad.rules.base import Rule, WeightRule, check_choice
-from regrad.compression.rule import CompressSaved
-from regrad.runtime.saved_model import Group
-from regrad._torch.optimizer_steps import AfterSteps, check_optimizer
-from regrad.core.table import table
+from regrad.rules.base import Rule, check_choice
+from regrad.runtime.attachment import Attachment
+from regrad.runtime.hold import Hold
+from regrad.runtime.kind import BlockKind, Group, Request, kind_of
+from regrad.runtime.placement import Placement
 
 
 def apply(
@@ -49,17 +44,7 @@ def apply(
 
 
 def layers_for(rule: Rule, model: nn.Module, layers: Layers) -> dict[str, nn.Module]:
-    if isinstance(rule, CompressSaved):
-        return select_blocks(model, layers)
-    chosen = select_layers(model, layers)
-    if not (isinstance(rule, WeightRule) or acts_on_parameters(rule)):
-        return chosen
-    names = [  # attention has no weight but those of its projections
-        child_name(name, inner) if inner else name
-        for name, layer in chosen.items()
-        for inner in (select_layers(layer) if isinstance(layer, nn.MultiheadAttention) else [""])
-    ]
-    return chosen if names == list(chosen) else select_layers(model, names)
+    return kind_of(rule).select_layers(rule, model, layers)
 
 
 class Handle:
@@ -75,12 +60,11 @@ class Handle:
         self._placement = Placement(self, model, layers, self._renew)
         self._paused = self._removed = False
         self._hold = Hold(layers)
-        self._packings: dict[str, Packing] = {}
-        self._compressor: Compressor | None = None
         # On a block, another rule would act on the block's output and miss the layers inside.
-        self._on_blocks = isinstance(rule, CompressSaved) and not all(
+        whole = isinstance(kind_of(rule), BlockKind) and not all(
             map(is_linear_layer, layers.values())
         )
+        self._for_blocks = type(rule) if whole else None
         self._schedule: AfterSteps | None = None
         self.rule = rule
 
@@ -92,37 +76,28 @@ class Handle:
     @rule.setter
     def rule(self, rule: Rule) -> None:
         self._check_attached()
-        if not isinstance(rule, KINDS):
-            raise TypeError(
-                "rule must be a rule such as regrad.TopK(keep=0.05), or an instance of your own "
-                f"subclass of regrad.EditRule, not {rule!r}"
-            )
+        kind = kind_of(rule)
         rule.check_names(self._layers)
         for name, layer in self._layers.items():
             rule.check_layer(name, layer)
-        packings, compressor = {}, None
-        if isinstance(rule, CompressSaved):
-            packings = {n: Packing(n, layer, self._asked[n]) for n, layer in self._layers.items()}
-            compressor = Compressor(rule.codec, _ByBlock(packings))
-        elif self._on_blocks:
+        if self._for_blocks and not isinstance(kind, BlockKind):
             raise Unsupported(
-                f"this handle covers whole modules, for CompressSaved. {type(rule).__name__} "
-                "chooses other layers: remove the handle, and call regrad.apply again"
+                f"this handle covers whole modules, for {self._for_blocks.__name__}. "
+                f"{type(rule).__name__} chooses other layers: remove the handle, and call "
+                "regrad.apply again"
             )
-        group = Group(rule, self._layers)
-        if isinstance(rule, WeightRule):
-            _ = group.masks  # a mask that does not fit is refused now
+        group = Group(rule, self._layers, self._asked)
+        _ = group.shared  # what does not fit is refused now
 
         def request_for(name: str) -> Request:
-            request = Request.of(group, name, self._asked[name])
-            return replace(request, paused=self._paused, compressor=compressor)
+            return replace(group.request(name, self._asked[name]), paused=self._paused)
 
         watched = cache(partial(self._hold.follow, rule))
         for caveat in {rule.caveat(layer) for layer in self._layers.values()} - {None}:
             warnings.warn(f"{rule}: {caveat}", RuntimeWarning, stacklevel=4)
         self._placement.set(request_for, lambda request: replace(request, rule=watched()))
         self._rule: Rule = rule
-        self._packings, self._compressor = packings, compressor
+        self._group = group
 
     @property
     def methods(self) -> dict[str, str]:
@@ -191,9 +166,8 @@ class Handle:
 
     def __getstate__(self) -> dict[str, object]:
         # A handle that is copied with its model is not the copy's.
-        emptied: dict[str, object] = {"_layers": {}, "_packings": {}}
-        dropped = dict.fromkeys(("_placement", "_hold", "_schedule", "_compressor"))
-        return vars(self) | emptied | dropped | {"_removed": True}
+        dropped = dict.fromkeys(("_placement", "_hold", "_schedule", "_group"))
+        return vars(self) | dropped | {"_layers": {}, "_removed": True}
 
     def __repr__(self) -> str:
         state = " (removed)" if self._removed else " (paused)" if self._paused else ""
@@ -210,9 +184,14 @@ class Handle:
             self._schedule.remove()
 
     def _choices(self) -> dict[str, Choice]:
-        runners = {name: attachment.runner for name, attachment in self._attachments.items()}
-        choosers = self._packings or runners
-        return {name: chooser.choice for name, chooser in choosers.items() if chooser.choice}
+        found = {name: self._choice(name) for name in self._attachments}
+        return {name: choice for name, choice in found.items() if choice}
+
+    def _choice(self, name: str) -> Choice | None:
+        kind = self._group.kind
+        if isinstance(kind, BlockKind):
+            return kind.choice(self._group, name)
+        return self._attachments[name].runner.choice
 
     def _set_paused(self, paused: bool) -> None:
         self._check_attached()
@@ -229,12 +208,3 @@ class Handle:
     def _check_attached(self) -> None:
         if self._removed:
             raise RuntimeError("this handle was removed; call regrad.apply again")
-
-
-class _ByBlock(dict[str, Packing]):
-    """A module inside a block packs as the block does."""
-
-    def __missing__(self, name: str) -> Packing:
-        if not name:
-            raise KeyError(name)
-        return self[name.rpartition(".")[0]]

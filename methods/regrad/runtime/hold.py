@@ -12,14 +12,14 @@ from torch import Tensor, distributed, nn
 from torch.nn.utils import parametrize
 from torch.optim import Optimizer
 
-from regrad.errors import Unsupported
+from regrad._torch.optimizer_steps import StepObserver, check_optimizer, parameters_of, watch
 from regrad.core.layers import label, own_parameter
-from regrad.runtime.masked_nodes import by_node, entries_of
+from regrad.core.sharding import is_sharded, local_shard, local_shard_like
+from regrad.core.tensors import expands
+from regrad.errors import Unsupported
 from regrad.rules.base import Rule
 from regrad.rules.mask import Mask
-from regrad.core.sharding import is_sharded, local_shard, local_shard_like
-from regrad._torch.optimizer_steps import StepObserver, check_optimizer, parameters_of, watch
-from regrad.core.tensors import expands
+from regrad.runtime.masked_nodes import by_node, entries_of
 
 _HELD = {"weight_grad": ("weight",), "bias_grad": ("bias",), "grad_output": ("weight", "bias")}
 

@@ -8,13 +8,14 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 from torch.nn.utils import parametrize
-from torch.utils._pytree import tree_leaves
 
-from regrad.errors import Unsupported
-from regrad.core.linear_map import Caught, intercept, stock_call
-from regrad.core.layers import label
+from regrad._torch.pytree import tree_leaves
 from regrad.core.containers import swapped, tensors_by_path, tensors_in
+from regrad.core.layers import label
+from regrad.core.linear_map import Caught, intercept, stock_call
 from regrad.core.tensors import version
+from regrad.errors import Unsupported
+from regrad.runtime.borrowing.borrowed import Borrowed, plain
 
 LinearMap = Callable[[Caught], Tensor]
 Replace = Callable[[Tensor], Tensor]
@@ -37,7 +38,7 @@ class Invocation:
         self._given = *args, *kwargs.values()
         self._versions = {id(x): version(x) for x in self.inputs()}
         self._parameters: dict[str, Tensor | None] = {}
-        self._replaced: set[str] = set()
+        self._replaced: dict[str, Tensor] = {}  # each as it was stored
         self._copies: list[tuple[Tensor, Tensor, int]] = []  # original, copy, its version
         self._returned: Any = None
 
@@ -60,13 +61,18 @@ class Invocation:
         if name not in self._parameters:
             with self._lock:
                 found = getattr(self.layer, name, None)
-            self._parameters[name] = found if isinstance(found, Tensor) else None
+            self._parameters[name] = (
+                self._usable(name, found) if isinstance(found, Tensor) else None
+            )
         return self._parameters[name]
+
+    def stored_parameter(self, name: str) -> Tensor | None:
+        return self._replaced.get(name, self.parameter(name))
 
     def replace_parameter(self, name: str, replace: Replace) -> None:
         if (tensor := self.parameter(name)) is not None:
+            self._replaced.setdefault(name, tensor)
             self._parameters[name] = replace(tensor)
-            self._replaced.add(name)
 
     def replace_input(self, tensor: Tensor, replace: Replace) -> Tensor:
         copy = replace(tensor).clone()  # the module may work in place
@@ -87,7 +93,7 @@ class Invocation:
         from_torch = type(self.layer).forward.__module__.startswith("torch.nn.")
         if not declared and from_torch and not self.layer._modules:
             return
-        direct = [x for x in self._given if isinstance(x, Tensor)]
+        direct = [x for x in (*self.args, *self.kwargs.values()) if isinstance(x, Tensor)]
         for tensor in self.inputs() if declared else tensors_in(direct):
             if (new_values and tensor.is_floating_point()) or (
                 tensor._is_view() and tensor.requires_grad
@@ -102,7 +108,7 @@ class Invocation:
         return isinstance(output, Tensor) and self._changed(output) and not output._is_view()
 
     def safe_in_place(self, output: Tensor) -> Tensor:
-        """The output as a tensor that can be modified in place without bypassing a tap."""
+        """The output as a tensor whose gradient hook an in-place op cannot bypass."""
         return output.clone()
 
     def run(self, linear_map: LinearMap | None) -> Any:
@@ -146,6 +152,16 @@ class Invocation:
                 f"layer {label(self.name)!r} changes its input in place, and the rule reaches only "
                 "what it returns. Give it the attribute inplace = True, as torch's modules have"
             )
+
+    def _usable(self, name: str, tensor: Tensor) -> Tensor:
+        if tensor.is_meta and not any(x.is_meta for x in self.inputs()):
+            raise Unsupported(
+                f"layer {label(self.name)!r} has no {name} until its own forward loads it, as "
+                "under offloading. Apply the rule before the model is offloaded"
+            )
+        return (
+            plain(tensor) if isinstance(tensor, Borrowed) else tensor
+        )  # from parametrize.cached()
 
     def _changed(self, given: Any) -> bool:
         """Whether this is one of the caller's tensors, and has been written to."""

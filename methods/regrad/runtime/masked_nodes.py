@@ -3,8 +3,8 @@
 from torch import Tensor, nn
 from torch.nn.modules.conv import _ConvNd
 
-from regrad.errors import Unsupported
 from regrad.core.layers import is_linear_layer, is_transposed_linear, label
+from regrad.errors import Unsupported
 
 
 def by_node(name: str, layer: nn.Module, mask: Tensor) -> Tensor:

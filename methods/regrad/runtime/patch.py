@@ -2,23 +2,27 @@
 
 import copy
 from collections import Counter, OrderedDict
-from collections.abc import Callable, Container
+from collections.abc import Callable, Container, Sequence
 from types import MethodType
 from typing import Any, Protocol
 
 from torch import nn
 from torch.utils.hooks import RemovableHandle
 
-from regrad.runtime.saved_model import Carried, carry, revive
-
 _MISSING = object()
 _HOOKS = ("_forward_pre_hooks", "_forward_hooks")
+
+
+class Carried(Protocol):
+    """A rule that a copy of the module is to get."""
+
+    def put_on(self, module: nn.Module) -> None: ...
 
 
 class Guest(Protocol):
     """The rules of one layer whose parameters the module holds."""
 
-    def carried(self) -> list[Carried]: ...
+    def carried(self) -> Sequence[Carried]: ...
 
     def replicate(self, replica: nn.Module) -> None: ...
 
@@ -132,7 +136,7 @@ class Patch:
         if id(twin) in memo:
             return memo[id(twin)]
         result = memo[id(self.module)] = copy.deepcopy(twin, memo)
-        carry(result, copy.deepcopy(self._carried(), memo))
+        _carry(result, copy.deepcopy(self._carried(), memo))
         return result
 
     def _replicate(self) -> nn.Module:
@@ -140,3 +144,23 @@ class Patch:
         for guest in self.guests.values():
             guest.replicate(replica)
         return replica
+
+
+def revive(build: Callable[..., nn.Module], arguments: tuple[Any, ...]) -> nn.Module:
+    """An empty module that takes its state together with its rules. Saved models name this."""
+    module = build(*arguments)
+
+    def set_state(given: tuple[Any, list[Carried]]) -> None:
+        state, carried = given
+        del vars(module)["__setstate__"]
+        if state is not None:
+            module.__setstate__(state)
+        _carry(module, carried)
+
+    vars(module)["__setstate__"] = set_state
+    return module
+
+
+def _carry(module: nn.Module, carried: list[Carried]) -> None:
+    for each in filter(None, carried):
+        each.put_on(module)

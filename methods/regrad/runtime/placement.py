@@ -7,12 +7,12 @@ from weakref import WeakKeyDictionary
 import torch
 from torch import nn
 
-from regrad.runtime.attachment import Attachment
-from regrad.errors import Unsupported
-from regrad.runtime.follower import Follower
 from regrad.core.layers import child_name, label
-from regrad.runtime.plan import Request
-from regrad.runtime.unreached import check_first_graph
+from regrad.errors import Unsupported
+from regrad.runtime.attachment import Attachment
+from regrad.runtime.follower import Follower
+from regrad.runtime.kind import BlockKind, Request
+from regrad.runtime.unreached import UseCheck
 
 
 class Placement:
@@ -32,7 +32,7 @@ class Placement:
         self._inside: WeakKeyDictionary[Attachment, str] = WeakKeyDictionary()
         self._follower = Follower(model, self._follow)
         self._watching: object = None
-        self.end_graph_check: Callable[[], None] = lambda: None
+        self._use_check: UseCheck | None = None
         self.attachments = {name: Attachment.of(layer) for name, layer in layers.items()}
         self._names.update({each: name for name, each in self.attachments.items()})
 
@@ -61,9 +61,14 @@ class Placement:
 
     def remove(self) -> None:
         self._follower.stop()
-        self.end_graph_check()
+        self.end_use_check()
         for each in self._all():
             each.drop(self._owner)
+
+    def end_use_check(self) -> None:
+        if self._use_check:
+            self._use_check.remove()
+            self._use_check = None
 
     def _all(self) -> list[Attachment]:
         return [each for each in (*self._names, *self._inside) if self._owner in each.requests]
@@ -73,7 +78,9 @@ class Placement:
         seen = {each.layer for each in self._names}
         for block, attachment in self.attachments.items():
             request = attachment.requests[self._owner]
-            for name, module in attachment.layer.named_modules() if request.compressor else ():
+            kind = request.group.kind
+            covers = isinstance(kind, BlockKind) and kind.covers_parts
+            for name, module in attachment.layer.named_modules() if covers else ():
                 has_forward = type(module).forward is not nn.Module.forward
                 scripted = isinstance(module, torch.jit.ScriptModule)
                 if module not in seen and has_forward and not scripted:
@@ -82,17 +89,17 @@ class Placement:
 
     def _watch(self) -> None:
         request = next(iter(self.attachments.values())).requests[self._owner]
-        wanted = not request.paused and (request.rule.changes_forward, bool(request.compressor))
+        wanted = not request.paused and (request.rule.changes_forward, request.group.kind)
         if wanted == self._watching:
             return
         self._watching = wanted
-        self.end_graph_check()
+        self.end_use_check()
         if not wanted:
             self._follower.stop()
             return
         self._follower.watch(self._all())
-        if not request.compressor:
-            self.end_graph_check = check_first_graph(self._model, [*self.attachments.values()])
+        if not isinstance(request.group.kind, BlockKind):
+            self._use_check = UseCheck(self._model, [*self.attachments.values()])
 
     def _follow(self) -> None:
         known = {each.layer for each in self._names}

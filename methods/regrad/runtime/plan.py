@@ -1,73 +1,36 @@
-"""The rules on one layer, sorted by kind: whether they go together, and as what job."""
+"""The rules on one layer, sorted by kind: whether they go together, and by which method."""
 
-from collections.abc import Callable, Sequence
-from copy import copy
+from collections.abc import Sequence
 from dataclasses import dataclass, replace
-from functools import cached_property, partial
-from typing import TypeVar, cast
+from functools import cached_property
+from typing import Any, TypeVar
 
 import torch
 from torch import Tensor, nn
 
-from regrad.compression.scope import Compressor
-from regrad.errors import Unsupported
 from regrad.core.layers import label
+from regrad.core.ops import Op
+from regrad.errors import Unsupported
 from regrad.methods.auto import Choice, choose
 from regrad.methods.base import Job
-from regrad.core.ops import Op
-from regrad.rules.base import EditRule, GradientRule, Rule, SubstituteRule, WeightRule
-from regrad.compression.rule import CompressSaved
-from regrad.runtime.saved_model import Group
+from regrad.rules.base import GradientRule, WeightRule
+from regrad.runtime.kind import BlockKind, Kind, LayerKind, Request
 
-# From the outside in: the forward pass meets them in this order, and so does dL/dy.
-KINDS = (CompressSaved, SubstituteRule, EditRule, GradientRule, WeightRule)
-
-R = TypeVar("R", bound=Rule)
-
-
-_ON_PARAMETERS = ("weight", "weight_grad", "bias_grad")
-
-
-@dataclass(frozen=True)
-class Request:
-    """What one handle asks of one layer."""
-
-    name: str
-    rule: Rule
-    method: str
-    group: Group
-    paused: bool = False
-    weight_mask: Callable[[Tensor], Tensor | None] | None = None
-    compressor: Compressor | None = None  # has a method of its own, and is no part of a Plan
-    inside_block: bool = False  # for a call that does not come through the block's own
-
-    @staticmethod
-    def of(group: Group, name: str, method: str) -> "Request":
-        mask = partial(group.mask, name) if isinstance(group.rule, WeightRule) else None
-        return Request(name, group.rule, method, group, weight_mask=mask)
-
-
-def acts_on_parameters(rule: Rule) -> bool:
-    """Whether the rule needs no more of a layer than its weight or bias."""
-    return getattr(rule, "on", None) in _ON_PARAMETERS
+K = TypeVar("K", bound=Kind)
 
 
 class Plan:
-    """Made when a layer's rules change, so that a call has nothing to sort out.
-
-    Rules of one kind keep the order in which they were attached.
-    """
+    """Made when a layer's rules change, so that a call has nothing to sort out."""
 
     def __init__(self, requests: Sequence[Request]) -> None:
         self.name, self._requests = requests[-1].name, requests
-        self.changes_forward = any(request.rule.changes_forward for request in requests)
-        self.substitutes = [r.rule for r in requests if isinstance(r.rule, SubstituteRule)]
-        self.edits = [(r.name, r.rule) for r in requests if isinstance(r.rule, EditRule)]
-        self.gradient_rule = self._only(
-            [r.rule for r in requests if isinstance(r.rule, GradientRule)]
-        )
-        self.weight_rule = self._only([r.rule for r in requests if isinstance(r.rule, WeightRule)])
-        self.weight_mask = next((r.weight_mask for r in requests if r.weight_mask), None)
+        self.stages = by_kind(requests, LayerKind)  # type: ignore[type-abstract]
+        self.rules = [request.rule for _, stage in self.stages for request in stage]
+        self.changes_forward = any(rule.changes_forward for rule in self.rules)
+        self.stock_backward = not any(kind.replaces_backward for kind, _ in self.stages)
+        # The two that methods compute.
+        self.gradient_rule = next((r for r in self.rules if isinstance(r, GradientRule)), None)
+        self.weight_rule = next((r for r in self.rules if isinstance(r, WeightRule)), None)
 
         named = sorted({request.method for request in requests} - {"auto"})
         if len(named) > 1:
@@ -76,27 +39,25 @@ class Plan:
                 "a layer share one method. Name the same one, or use 'auto'"
             )
         self.method = named[0] if named else "auto"
-        self.changes_output = bool(
-            self.gradient_rule
-            or any(rule.on == "output" for rule in self.substitutes)
-            or any(rule.on == "grad_output" or rule.reads_context for _, rule in self.edits)
-        )
+        # Never under `auto`, which chooses by shape and must be ready for create_graph.
+        self.fits_a_graph = bool(named and self.gradient_rule and len(self.rules) == 1)
         self._choices: dict[bool, tuple[object, Choice]] = {}
 
     @cached_property
     def on_parameters(self) -> "Plan | None":
         """The part that needs only the weight and bias; this very plan if that is all of it."""
-        part = [request for request in self._requests if acts_on_parameters(request.rule)]
+        part = [
+            r for kind, stage in self.stages for r in stage if kind.needs_only_parameters(r.rule)
+        ]
         return self if len(part) == len(self._requests) else Plan(part) if part else None
 
     def snapshot(self) -> "Plan":
         """Unaffected by later writes to a rule's tensors."""
-        twin = copy(self)
-        twin.edits = [(name, cast(EditRule, rule.snapshot(name))) for name, rule in self.edits]
-        for request in self._requests:
-            if request.weight_mask and getattr(request.rule, "mask", None) is not None:
-                masks = request.group.masks.snapshot(request.name)  # type: ignore[attr-defined]
-                twin.weight_mask = partial(masks, request.name)
+        requests = [request.group.kind.snapshot(request) for request in self._requests]
+        if all(ours is given for ours, given in zip(requests, self._requests, strict=True)):
+            return self
+        twin = Plan(requests)
+        twin._choices = self._choices
         return twin
 
     def choice_for(
@@ -122,40 +83,37 @@ class Plan:
     ) -> Choice:
         if weight is None:
             weight = next(layer.parameters(), torch.empty(0))
-        around = (*self.substitutes, *(rule for _, rule in self.edits))
         inside = self.gradient_rule, self.weight_rule
+        around = tuple(rule for rule in self.rules if not any(rule is each for each in inside))
         job = Job(layer, stock, *inside, weight.dtype, weight.device, shape, around)
         return choose(self.name, job, self.method)
-
-    def _only(self, rules: Sequence[R]) -> R | None:
-        if len(rules) > 1:
-            raise Unsupported(
-                f"layer {label(self.name)!r} already has a rule of the same kind as {rules[-1]}. "
-                "A layer takes one rule that selects from dL/dy and one that prunes its weight; "
-                "swap a rule with handle.rule = ..."
-            )
-        return rules[0] if rules else None
 
 
 @dataclass(frozen=True)
 class Rules:
     """All that is active on a layer."""
 
+    name: str = ""
     plan: Plan | None = None
     no_grad_plan: Plan | None = None
-    block: Request | None = None
+    blocks: tuple[tuple[BlockKind, Request], ...] = ()
 
     @staticmethod
     def of(active: Sequence[Request]) -> "Rules":
+        """Raises if they do not go together."""
         if not active:
             return NO_RULES
-        blocks = sorted((r for r in active if r.compressor), key=lambda r: r.inside_block)
-        planned = [request for request in active if not request.compressor]
-        # Weight rules run under no_grad whether or not they change the output: checkpointing needs
-        # its two forward passes to draw the same random numbers.
-        always = [r for r in planned if r.weight_mask or r.rule.changes_forward]
-        plan, no_grad_plan = (Plan(part) if part else None for part in (planned, always))
-        return Rules(plan, no_grad_plan, blocks[0] if blocks else None)
+        blocks = by_kind(active, BlockKind)  # type: ignore[type-abstract]
+        kinds: list[tuple[Any, Request]] = [(request.group.kind, request) for request in active]
+        planned = [(kind, request) for kind, request in kinds if isinstance(kind, LayerKind)]
+        always = [request for kind, request in planned if kind.runs_without_grad(request.rule)]
+        plan = Plan([request for _, request in planned]) if planned else None
+        return Rules(
+            plan.name if plan else active[-1].name,
+            plan,
+            Plan(always) if always else None,
+            tuple((kind, min(stage, key=lambda r: r.inside_block)) for kind, stage in blocks),
+        )
 
     @property
     def plan_now(self) -> Plan | None:
@@ -166,3 +124,20 @@ class Rules:
 
 
 NO_RULES = Rules()
+
+
+def by_kind(requests: Sequence[Request], base: type[K]) -> list[tuple[K, list[Request]]]:
+    """From the outside in. Rules of one kind keep the order in which they were attached."""
+    stages: dict[K, list[Request]] = {}
+    for request in requests:
+        if isinstance(kind := request.group.kind, base):
+            stages.setdefault(kind, []).append(request)
+    for kind, stage in stages.items():
+        own = [request for request in stage if not request.inside_block]
+        if len(own) > 1 and not kind.stacks:
+            raise Unsupported(
+                f"layer {label(own[-1].name)!r} already has a {type(own[0].rule).__name__}, and "
+                f"takes no second rule of the same kind, such as {own[-1].rule}. Swap a rule with "
+                "handle.rule = ..."
+            )
+    return sorted(stages.items(), key=lambda stage: stage[0].depth)

@@ -9,10 +9,15 @@ from dataclasses import dataclass, field
 from threading import current_thread, get_ident
 from typing import Any, Generic, TypeVar
 
-import torch
-
+from regrad._torch.autograd import (
+    backward_pass_id,
+    in_backward,
+    in_function_forward,
+    next_node_number,
+    outer_hooks,
+    running_node,
+)
 from regrad._torch.checkpointing import WithoutCtx, position, repeated_region
-from regrad.compression.hooks import outer_hooks
 from regrad.core.containers import tensors_in
 
 T = TypeVar("T")
@@ -41,7 +46,7 @@ class Pins(Generic[T]):
 
     def start(self) -> None:
         """The graphs that exist now were made with no value to pin."""
-        self._start = get_ident(), torch.autograd._get_sequence_nr()
+        self._start = get_ident(), next_node_number()
 
     def pin(self, value: T, freeze: Callable[[T], T]) -> T:
         regions = list(_open_regions()) if _may_be_in_region() else []
@@ -55,12 +60,12 @@ class Pins(Generic[T]):
         return value
 
     def recall(self, current: T) -> T:
-        task = torch._C._current_graph_task_id()
+        task = backward_pass_id()
         if task == -1 or (key := repeated_region()) is None:
             return current
         if (pinned := self._regions.get(key)) is None:
             thread, first = self._start
-            node = torch._C._current_autograd_node()
+            node = running_node()
             comparable = node is not None and (thread == get_ident() or _on_device_thread())
             return self._before_start if comparable and node._sequence_nr() < first else current
         if pinned.task != task:
@@ -77,14 +82,11 @@ class Pins(Generic[T]):
 
 
 def may_be_repeated() -> bool:
-    return _may_be_in_region() or torch._C._current_graph_task_id() != -1
+    return _may_be_in_region() or in_backward()
 
 
 def _may_be_in_region() -> bool:
-    """Cheap. Forward-mode gradients are off inside a Function's forward."""
-    if outer_hooks() is not None:
-        return True
-    return not torch._C._is_fwd_grad_enabled() and not torch.is_inference_mode_enabled()
+    return outer_hooks() is not None or in_function_forward()
 
 
 def _open_regions() -> Iterator[tuple[object, object]]:
@@ -92,7 +94,7 @@ def _open_regions() -> Iterator[tuple[object, object]]:
     for region in position().regions:
         if not isinstance(region, WithoutCtx):
             yield id(region), region
-        elif inputs := tensors_in(list(region.frame.f_locals.values())):
+        elif inputs := tensors_in(region.variables):
             yield region.frame.f_code, inputs[0]  # it saves its input to run again
 
 

@@ -1,47 +1,51 @@
-"""The last check that no chosen layer works without its rule: a look at the first graph."""
+"""The last check that no chosen layer works without its rule."""
 
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
+from regrad._torch.autograd import in_backward
+from regrad._torch.compiler import at_trace_time
+from regrad.core.containers import tensors_by_path
+from regrad.core.layers import host_of, label
+from regrad.errors import Unsupported
 from regrad.runtime.attachment import Attachment
 from regrad.runtime.borrowing.borrowed import plain
-from regrad.errors import Unsupported
-from regrad.core.layers import host_of, label
-from regrad.core.containers import tensors_by_path
 from regrad.runtime.patch import Patch
 
 
-def check_first_graph(model: nn.Module, attachments: Sequence[Attachment]) -> Callable[[], None]:
-    """Raise if the model's output depends on the weight of a layer that has never run.
+class UseCheck:
+    """A forward hook on the model, which raises if a layer's weight was used without its rule."""
 
-    That happens where a parent gets it from `parameters()`, or keeps a reference of its own.
-    Returns the function that calls the check off.
-    """
-    undo: list[Callable[[], None]] = []
+    def __init__(self, model: nn.Module, attachments: Sequence[Attachment]) -> None:
+        self._attachments, self._first_graph = attachments, True
+        self.remove = Patch.of(model).add_hook(model.register_forward_hook(self._after_pass))
 
-    def after_pass(module: nn.Module, args: Any, output: Any) -> None:
-        if torch.compiler.is_compiling() or not torch.is_grad_enabled():
+    def _after_pass(self, model: nn.Module, args: Any, output: Any) -> None:
+        _end_pass(self)
+        if self._first_graph and not torch.compiler.is_compiling():
+            self._check_graph(model, output)
+
+    def _check_graph(self, model: nn.Module, output: Any) -> None:
+        """A parent may get the weight from `parameters()`, or keep a reference of its own."""
+        if not torch.is_grad_enabled() or in_backward():
             return
-        if torch._C._current_graph_task_id() != -1:  # it repeats a pass from before the rule
-            return
-        idle = {each.name: each.layer for each in attachments if not each.called}
+        idle = {each.name: each.layer for each in self._attachments if not each.called}
         if used := used_without_call(model, idle, output):
             raise Unsupported(
                 f"layer {label(used[0])!r}: the model uses its weight without calling it, in a way "
                 "that the rule cannot follow. Call the layer or read its attribute `weight`, or "
                 "leave it out of layers="
             )
-        end()
+        self._first_graph = False
 
-    def end() -> None:
-        while undo:
-            undo.pop()()
 
-    undo.append(Patch.of(model).add_hook(model.register_forward_hook(after_pass)))
-    return end
+@at_trace_time
+def _end_pass(check: UseCheck) -> None:
+    for attachment in check._attachments:
+        attachment.lender.end_pass()
 
 
 def used_without_call(model: nn.Module, idle: Mapping[str, nn.Module], output: Any) -> list[str]:

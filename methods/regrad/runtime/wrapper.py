@@ -1,17 +1,18 @@
 """The method that stands in for one layer's `forward`, and the check that it still does."""
 
 import inspect
-import sys
 from collections.abc import Callable
 from types import MethodType
 from typing import Any
 
 from torch import nn
 
-from regrad.errors import Unsupported
+from regrad._torch.compiler import at_trace_time
+from regrad._torch.stack import called_by_fx
 from regrad.core.layers import label
+from regrad.errors import Unsupported
 from regrad.runtime.patch import Patch
-from regrad._torch.compiler import at_trace_time, refuse_tracing
+from regrad.runtime.tracing import refuse_tracing
 
 
 class Wrapper:
@@ -84,7 +85,7 @@ class Wrapper:
         refuse_tracing(self._name, always=True)
 
     def _named_modules(self, *args: Any, **kwargs: Any) -> Any:
-        if sys._getframe(1).f_globals.get("__name__") == "torch.fx._symbolic_trace":
+        if called_by_fx():
             refuse_tracing(self._name, always=True)
         return type(self._layer).named_modules(self._layer, *args, **kwargs)
 
@@ -100,7 +101,7 @@ def _check_reached(wrapper: Wrapper) -> None:
 
 
 def call_own_forward(self: nn.Module, inner: Any, /, *args: Any, **kwargs: Any) -> Any:
-    """`lending.py` knows a layer's own call by this function's name and first argument."""
+    """`_torch/stack.py` knows a layer's own call by this function's name and first argument."""
     return type(self).forward(self, *args, **kwargs) if inner is None else inner(*args, **kwargs)
 
 

@@ -1,1 +1,5 @@
-"""Checking a method against float64 dense autograd."""
+"""`verify`, and the checks of the kinds in `rules/base.py`. Importing a check registers it."""
+
+from regrad.verification import edits, selections, substitutes
+
+__all__ = ["edits", "selections", "substitutes"]

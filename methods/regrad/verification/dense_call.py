@@ -8,8 +8,8 @@ from torch import Tensor, nn
 from torch.nn.utils import parametrize
 
 from regrad.core.attention_masks import masks_among
-from regrad.core.copies import call_on_copies, detached, independent_copy
 from regrad.core.containers import tensors_in
+from regrad.core.copies import call_on_copies, detached, independent_copy
 from regrad.verification.operands import Operands
 from regrad.verification.recording import LayerCall, main_output
 from regrad.verification.replay import wanted_tensors

@@ -14,11 +14,12 @@ from torch.autograd.graph import GradientEdge, get_gradient_edge
 
 from regrad.core.context import Context
 from regrad.core.copies import independent_copy, same_randomness
-from regrad.errors import Unsupported
-from regrad.runtime.handle import Handle
 from regrad.core.layers import is_stock
+from regrad.errors import Unsupported
 from regrad.rules.base import GRADIENTS, EditRule
 from regrad.rules.mask import Mask
+from regrad.runtime.handle import Handle
+from regrad.verification.checks import checks_each_call
 from regrad.verification.dense_call import dense_call
 from regrad.verification.operands import Operands
 from regrad.verification.recording import LayerCall
@@ -49,6 +50,7 @@ class _Watched(EditRule):
         return of(self.answers[0]) if self.mask is None else grad * of(self.mask).to(grad)
 
 
+@checks_each_call(EditRule)
 def check_edit(handle: Handle, layer: nn.Module, call: LayerCall) -> Verdict:
     assert isinstance(handle.rule, EditRule)
     before, rule = independent_copy(layer), _Watched(handle.rule)

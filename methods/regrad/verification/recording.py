@@ -9,11 +9,11 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from regrad.core.containers import swapped, tensors_in
+from regrad.core.copies import detached, same_randomness
 from regrad.runtime.attachment import Attachment
 from regrad.runtime.borrowing.borrowed import plain
-from regrad.core.copies import detached, same_randomness
 from regrad.runtime.handle import Handle
-from regrad.core.containers import swapped, tensors_in
 
 
 @dataclass

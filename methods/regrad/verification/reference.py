@@ -8,10 +8,10 @@ import torch
 from torch import Tensor, nn
 from torch.func import functional_call
 
-from regrad.core.copies import call_on_copies
-from regrad.core.linear_map import Caught, intercept
-from regrad.core.layers import KnownMap, as_batch, is_stock, is_transposed_linear
 from regrad.core.containers import tensors_in
+from regrad.core.copies import call_on_copies
+from regrad.core.layers import KnownMap, as_batch, is_stock, is_transposed_linear
+from regrad.core.linear_map import Caught, intercept
 from regrad.rules.base import GradientRule, Pick, Rule, Selection, WeightRule
 from regrad.verification.dense_call import reference_copies
 from regrad.verification.operands import Operands
@@ -68,7 +68,7 @@ class Reference:
             Pick(pick.mask.to(grad.device), p if p is None else p.where(p > 0, 1)).of(grad)
             for pick, p in picks
         )
-        return for_input, for_weight, grad if self.rule.treats_bias_apart else for_weight
+        return for_input, for_weight, grad if self.rule.exact_bias_grad else for_weight
 
     def _pruned(self, of: Operands, caught: Caught) -> Tensor:
         def linear_map(x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:

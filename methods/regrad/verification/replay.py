@@ -8,12 +8,12 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor, nn
 
-from regrad.runtime.attachment import Attachment
+from regrad.core.containers import tensors_in
 from regrad.core.copies import call_on_copies, detached, independent_copy, same_randomness
-from regrad.runtime.handle import Handle
 from regrad.core.layers import is_stock
 from regrad.methods.base import Observer
-from regrad.core.containers import tensors_in
+from regrad.runtime.attachment import Attachment
+from regrad.runtime.handle import Handle
 from regrad.verification.operands import Operands, has_odd_strides
 from regrad.verification.recording import LayerCall, main_output
 from regrad.verification.tolerance import judge, tolerance

@@ -6,12 +6,14 @@ from typing import NamedTuple
 
 from torch import Tensor, nn
 
-from regrad.runtime.attachment import Attachment
 from regrad.core.copies import independent_copy, same_randomness
-from regrad.runtime.handle import Handle
 from regrad.core.layers import as_batch, is_stock
 from regrad.rules.base import GradientRule, Selection, WeightRule
+from regrad.runtime.attachment import Attachment
+from regrad.runtime.handle import Handle
 from regrad.verification import bias
+from regrad.verification.allowed import is_allowed
+from regrad.verification.checks import checks_each_call
 from regrad.verification.recording import LayerCall
 from regrad.verification.reference import Reference
 from regrad.verification.replay import Results, Verdict, compare, need_input_gradients, replay
@@ -25,6 +27,7 @@ class _Outcome(NamedTuple):
     weight_mask: Tensor | None
 
 
+@checks_each_call(GradientRule, WeightRule)
 def check_selection(handle: Handle, layer: nn.Module, call: LayerCall) -> Verdict:
     assert call.grad is not None
     rule, grad = handle.rule, call.grad
@@ -39,7 +42,7 @@ def check_selection(handle: Handle, layer: nn.Module, call: LayerCall) -> Verdic
         batch = as_batch(layer, grad)
         with same_randomness():
             selection = selections[0] if selections else rule.select(batch)
-        if not rule.allows(batch, selection):
+        if not is_allowed(rule, batch, selection):
             return Verdict(math.inf, "the selection is not one that the rule makes")
 
     reference = Reference(before, call.inputs, grad, rule, selection, weight_mask)
@@ -69,7 +72,7 @@ def _bias_score(handle: Handle, layer: nn.Module, call: LayerCall) -> float:
 
 
 def _run_method(handle: Handle, layer: nn.Module, call: LayerCall) -> _Outcome:
-    draw = Attachment.of(layer).requests[handle].weight_mask
+    draw = Attachment.of(layer).requests[handle].state
     selections: list[Selection] = []
     mask = None
 
@@ -80,5 +83,5 @@ def _run_method(handle: Handle, layer: nn.Module, call: LayerCall) -> _Outcome:
             mask = draw(weight)
         return mask
 
-    results = replay(handle, layer, call, selections.append, weight_mask=draw and watched)
+    results = replay(handle, layer, call, selections.append, state=draw and watched)
     return _Outcome(results, selections, mask)

@@ -6,8 +6,9 @@ import torch
 from torch import Tensor, nn
 
 from regrad.core.copies import independent_copy, same_randomness
-from regrad.runtime.handle import Handle
 from regrad.rules import Stop, StraightThrough
+from regrad.runtime.handle import Handle
+from regrad.verification.checks import checks_each_call
 from regrad.verification.dense_call import dense_call
 from regrad.verification.operands import Operands
 from regrad.verification.recording import LayerCall
@@ -22,6 +23,7 @@ from regrad.verification.replay import (
 )
 
 
+@checks_each_call(StraightThrough)
 def check_straight_through(handle: Handle, layer: nn.Module, call: LayerCall) -> Verdict:
     """`fn` jumps, so its values come from the replay; its arguments are compared with float64."""
     rule = handle.rule
@@ -66,6 +68,7 @@ def _argument(index: int) -> str:
     return f"argument {index} of fn" if index else "the argument of fn"
 
 
+@checks_each_call(Stop)
 def check_stop(handle: Handle, layer: nn.Module, call: LayerCall) -> Verdict:
     """Dense gradients, but None for all that the stopped tensor is computed from."""
     rule = handle.rule

@@ -12,9 +12,9 @@ from regrad.verification.operands import widened
 # A half-precision result is rounded once, to 2⁻⁸ or 2⁻¹¹ of its size; back ends add a few more.
 _BY_DTYPE = {torch.float64: 1e-12, torch.float32: 1e-5, torch.float16: 2e-3, torch.bfloat16: 1.6e-2}
 _TF32 = 2e-3
-# Terms count as cancelling when their sum is below this share of the sum of their magnitudes.
+# Terms count as cancelling when their sum is below this fraction of the sum of their magnitudes.
 _CANCELLING = 0.1
-# Every dtype sums in at least float32, so none may be off by more than this share of the latter.
+# Every dtype sums in at least float32, so none may be off by more than this fraction of the latter.
 _OF_MAGNITUDES = 1e-5
 # Where torch's own rounding is past the limit, another order of summing may be twice as far off.
 # An error of torch's above this size is no rounding, and excuses only the same error.

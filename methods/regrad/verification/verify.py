@@ -7,33 +7,18 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
-from torch.utils._pytree import tree_map_only
 
-from regrad.runtime.attachment import Attachment
-from regrad.core.copies import call_on_copies, detached, independent_copy, same_randomness
-from regrad.runtime.handle import Handle, apply, layers_for
-from regrad.core.layers import Layers, select_layers
+from regrad._torch.pytree import tree_map_only
 from regrad.core.containers import tensors_in
-from regrad.rules import CompressSaved, Stop, StraightThrough
-from regrad.rules.base import EditRule, GradientRule, Rule, SubstituteRule, WeightRule
+from regrad.core.copies import call_on_copies, detached, independent_copy, same_randomness
+from regrad.core.layers import Layers, select_layers
+from regrad.rules.base import Rule
+from regrad.runtime.handle import apply, layers_for
 from regrad.runtime.unreached import used_without_call
-from regrad.compression.check import check_compression
+from regrad.verification.checks import CHECKS
 from regrad.verification.distance import Step, alternate_signs, distance, whole_cosine
-from regrad.verification.edits import check_edit
-from regrad.verification.recording import LayerCall, record_calls
-from regrad.verification.replay import Verdict
 from regrad.verification.report import Finding, LayerCheck, Report
-from regrad.verification.selections import check_selection
-from regrad.verification.substitutes import check_stop, check_straight_through
 
-# Does the method compute the rule, in one call of one layer? Each kind has its own reference.
-_CHECKS: dict[type[Rule], Callable[[Handle, nn.Module, LayerCall], Verdict]] = {
-    GradientRule: check_selection,
-    WeightRule: check_selection,
-    EditRule: check_edit,
-    StraightThrough: check_straight_through,
-    Stop: check_stop,
-}
 _MISSED = "the model uses its weight without the rule"
 
 
@@ -53,6 +38,8 @@ def verify(
     a fixed random projection. The model, its other rules and the random state are left alone.
     """
     names = list(layers_for(rule, model, layers))
+    if (check := CHECKS.find(rule)) is None:
+        raise TypeError(f"verify has no check for {type(rule).__name__}")
     inputs: Any = (x if isinstance(x, tuple) else (x,), {})
 
     def step(copy: nn.Module, on_output: Callable[[Tensor], Tensor] = lambda t: t) -> Step:
@@ -68,16 +55,13 @@ def verify(
 
     ruled = independent_copy(model)
     with apply(ruled, rule, names, method) as handle:
-        handle._placement.end_graph_check()  # the report says what it would raise
+        handle._placement.end_use_check()  # the report says what it would raise
         dense = step(independent_copy(model))
         alternating = step(independent_copy(model), alternate_signs)
-        if isinstance(rule, CompressSaved):
-            ours, found, bypassed = check_compression(handle, partial(step, ruled), dense)
-        else:
-            ours, found, bypassed = _check_calls(handle, partial(step, ruled))
-            missed = _used_without_rule(model, bypassed, inputs)
-            found |= dict.fromkeys(missed, Finding("-", math.inf, _MISSED))
-            bypassed = [name for name in bypassed if name not in missed]
+        ours, found, bypassed = check(handle, partial(step, ruled), dense)
+    missed = _used_without_rule(model, bypassed, inputs)
+    found |= dict.fromkeys(missed, Finding("-", math.inf, _MISSED))
+    bypassed = [name for name in bypassed if name not in missed]
     steps = ours, dense, alternating
     checks = [
         LayerCheck(
@@ -86,30 +70,6 @@ def verify(
         for name, finding in found.items()
     ]
     return Report(checks, bypassed, whole_cosine(ours, dense))
-
-
-def _check_calls(
-    handle: Handle, step: Callable[[], Step]
-) -> tuple[Step, dict[str, Finding], list[str]]:
-    """The step with the rule, what was found in each layer, and the layers never called."""
-    with record_calls(handle) as calls:
-        ours = step()
-    handle.pause()  # each layer is replayed on its own, also one that lies inside another
-    check_call = next(check for kind, check in _CHECKS.items() if isinstance(handle.rule, kind))
-    found, bypassed = {}, [name for name in calls if not calls[name]]
-    for name, attachment in handle._attachments.items():
-        if isinstance(handle.rule, SubstituteRule):  # it may itself be why no gradient came
-            for call in calls[name]:
-                call.invent_grad()
-        attachment.layer._forward_hooks.clear()  # the recorded dL/dy is from before them
-        if reached := [call for call in calls.pop(name) if call.grad is not None]:
-            for call in reached:  # a parent's use of the weight is replayed as a layer of its own
-                Attachment.of(call.layer).set(handle, attachment.requests[handle])
-            results = [check_call(handle, call.layer, call) for call in reached]
-            errors, problems, torch_errors = zip(*results, strict=True)
-            problem = next(filter(None, problems), "")
-            found[name] = Finding(reached[-1].method, max(errors), problem, max(torch_errors))
-    return ours, found, bypassed
 
 
 def _used_without_rule(model: nn.Module, idle: list[str], inputs: Any) -> list[str]:

@@ -76,7 +76,7 @@ def test_nan_and_inf_stay_visible(rule, bad, method):
     ("settings", "message"),
     [
         *(({"bits": bits}, "bits must be 8, 4 or 2") for bits in (3, 0, 16, 4.0, "4", True)),
-        *(({"keep": keep}, r"keep is a share in \(0, 1\]") for keep in (0, 1.5, -1, math.nan)),
+        *(({"keep": keep}, r"keep is a fraction in \(0, 1\]") for keep in (0, 1.5, -1, math.nan)),
         ({"keep": "half"}, "keep must be a number"),
         ({"bits": 4, "keep": 0.5}, "not both"),
     ],

@@ -20,7 +20,7 @@ from torchvision import tv_tensors
 
 import regrad
 from regrad import CompressSaved
-from regrad.compression.hooks import outer_hooks
+from regrad._torch.autograd import outer_hooks
 from saving import Code, assert_same, cosine, saved_bytes, small_cnn, step
 
 COARSE = CompressSaved(bits=2)

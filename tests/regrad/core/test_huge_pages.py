@@ -2,7 +2,7 @@ import pytest
 import torch
 
 import regrad
-from regrad import pages
+from regrad.core import huge_pages
 
 
 @pytest.fixture(autouse=True)
@@ -15,9 +15,9 @@ def dirty_memory(monkeypatch):
 @pytest.mark.parametrize("advice", ["taken", "refused", "ignored"])
 def test_every_entry_is_zero_in_the_same_layout(advice, monkeypatch):
     if advice != "taken":
-        monkeypatch.setattr(pages, "_advise", lambda *_: advice == "ignored")
+        monkeypatch.setattr(huge_pages, "_advise", lambda *_: advice == "ignored")
     like = torch.empty(1001, 1000, 3, 3, memory_format=torch.channels_last)
-    zeros = pages.zeros_like(like)
+    zeros = huge_pages.zeros_like(like)
     assert zeros.stride() == like.stride() and not zeros.count_nonzero()
 
 

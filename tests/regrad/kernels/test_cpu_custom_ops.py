@@ -5,12 +5,17 @@ from regrad.kernels import cpu
 
 STARTS = torch.arange(8, dtype=torch.int32).view(2, 4)
 SELECTORS = {
-    "top-k": cpu.Selector("example", 3),
-    "sample": cpu.Selector("element", 0, STARTS, 1, None, 0.5),
+    "top-k": cpu.SelectionArgs("example", 3),
+    "sample": cpu.SelectionArgs("element", 0, STARTS, 1, None, 0.5),
 }
 LAYERS = {
-    "linear": ((2, 4), (2, 6), (4, 6), cpu.Window((), (), ())),
-    "grouped": ((2, 4, 3, 3), (2, 6, 5, 5), (4, 3, 3, 3), cpu.Window((2, 2), (1, 1), (1, 1), 2)),
+    "linear": ((2, 4), (2, 6), (4, 6), cpu.ConvSettings((), (), ())),
+    "grouped": (
+        (2, 4, 3, 3),
+        (2, 6, 5, 5),
+        (4, 3, 3, 3),
+        cpu.ConvSettings((2, 2), (1, 1), (1, 1), 2),
+    ),
 }
 
 

@@ -116,7 +116,7 @@ NEEDS = st.tuples(st.booleans(), st.booleans(), st.booleans()).filter(any)
     st.tuples(st.integers(1, 9), st.integers(1, 40) | st.integers(60, 150), st.integers(1, 20)),
     st.one_of(pairs(1, 12), pairs(30, 70)),
     st.one_of(pairs(1, 1), pairs(3, 3), pairs(1, 7)),
-    st.builds(cpu.Window, pairs(1, 4), pairs(0, 5), pairs(1, 3), st.just(1)),
+    st.builds(cpu.ConvSettings, pairs(1, 4), pairs(0, 5), pairs(1, 3), st.just(1)),
     SCOPES,
     st.floats(0.01, 1),
     st.tuples(LAYOUTS, LAYOUTS, LAYOUTS),
@@ -137,7 +137,7 @@ def test_convolution(counts, size, kernel, window, scope, keep, layouts, needs):
     st.tuples(st.integers(1, 20), st.integers(1, 3), st.integers(1, 3)),
     pairs(7, 14),
     st.one_of(pairs(3, 3), pairs(1, 4)),
-    st.builds(cpu.Window, pairs(1, 3), pairs(0, 3), pairs(1, 2), st.integers(2, 20)),
+    st.builds(cpu.ConvSettings, pairs(1, 3), pairs(0, 3), pairs(1, 2), st.integers(2, 20)),
     SCOPES,
     st.floats(0.01, 1),
     st.tuples(LAYOUTS, LAYOUTS, LAYOUTS),
@@ -158,7 +158,7 @@ def test_sampled_entries_come_in_an_order_that_backward_reads(scope, layout):
     grad = laid_out(torch.randn(3, 200, 7, 9), layout)
     draw = Sample(0.5, scope=scope).draw(grad)
     entries = cpu.sample(grad, *draw, 0.5, positions=scope == "position")
-    window = cpu.Window((1, 1), (1, 1), (1, 1))
+    window = cpu.ConvSettings((1, 1), (1, 1), (1, 1))
     dx, _, _ = cpu.sparse_backward(entries, x, weight, window, (True, False, False))
     wanted = F.conv_transpose2d(entries.to_dense().double(), weight.double(), padding=1)
     oracle.assert_gradients({0: dx}, {0: wanted})
@@ -183,14 +183,14 @@ def test_linear(rows, features, scope, keep, layout, needs):
 )
 def test_shapes_that_span_many_tiles(x, weight, window, layout):
     x, weight = laid_out(torch.randn(x), layout), laid_out(torch.randn(weight), layout)
-    check_backward(x, weight, cpu.Window(*window), "example", 0.5, layout, (True, True, True))
+    check_backward(x, weight, cpu.ConvSettings(*window), "example", 0.5, layout, (True, True, True))
 
 
 @pytest.mark.parametrize("scope", ["example", "map", "channel", "element", "position"])
 @pytest.mark.parametrize("groups", [1, 8])
 def test_any_number_of_threads_gives_the_same_bits(scope, groups):
     x, weight = torch.randn(9, 16, 24, 24), torch.randn(48, 16 // groups, 3, 3)
-    grad, window = torch.randn(9, 48, 24, 24), cpu.Window((1, 1), (1, 1), (1, 1), groups)
+    grad, window = torch.randn(9, 48, 24, 24), cpu.ConvSettings((1, 1), (1, 1), (1, 1), groups)
     results = []
     for threads in (1, 2, 7):
         torch.set_num_threads(threads)
@@ -210,9 +210,9 @@ def test_any_number_of_threads_gives_the_same_bits(scope, groups):
         ({"x": torch.zeros(2, 3, 6, 5)}, "do not fit"),
         ({"x": torch.zeros(3, 3, 5, 5)}, "do not fit"),
         ({"weight": torch.zeros(4, 2, 3, 3)}, "do not fit"),
-        ({"window": cpu.Window((1, 1), (0, 0), (1, 1), 3)}, "do not fit"),
+        ({"window": cpu.ConvSettings((1, 1), (0, 0), (1, 1), 3)}, "do not fit"),
         ({"window": None}, "do not fit"),
-        ({"window": cpu.Window((0, 1), (0, 0), (1, 1))}, "do not fit"),
+        ({"window": cpu.ConvSettings((0, 1), (0, 0), (1, 1))}, "do not fit"),
         ({"x": torch.zeros(2, 3, 5, 5).double()}, "float32"),
         ({"x": torch.zeros(2, 3, 5, 5, device="meta")}, "on the CPU"),
         ({"x": torch.zeros(2, 3, 5, 5).to_sparse()}, "strided"),
@@ -220,7 +220,7 @@ def test_any_number_of_threads_gives_the_same_bits(scope, groups):
     ],
 )
 def test_bad_arguments_are_refused(change, message):
-    window = cpu.Window((1, 1), (0, 0), (1, 1))
+    window = cpu.ConvSettings((1, 1), (0, 0), (1, 1))
     good = {"x": torch.zeros(2, 3, 5, 5), "weight": torch.zeros(4, 3, 3, 3), "window": window}
     entries = cpu.top_k(torch.ones(2, 4, 3, 3), 5, "example")
     with pytest.raises(ValueError, match=message):

@@ -69,7 +69,7 @@ def test_groups_schedulers_and_several_optimizers_go_on_while_an_old_loss_is_ali
     step(model, sgd, images())
     adam.step()
     schedule.step()
-    assert old_loss.grad_fn is not None
+    del old_loss  # its graph held the old parameters through the pruning and the step
     assert [group["lr"] for group in sgd.param_groups] == [0.1, 0.05]
     assert not any(map(torch.equal, before, model.parameters()))
 

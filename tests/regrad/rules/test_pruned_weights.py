@@ -111,8 +111,8 @@ def test_ranking_does_not_advance_spectral_norm():
     ("settings", "message"),
     [
         ({}, "either ratio or mask"),
-        ({"ratio": 70}, "share"),
-        ({"ratio": 0.5, "p": -1}, "share"),
+        ({"ratio": 70}, "fraction"),
+        ({"ratio": 0.5, "p": -1}, "fraction"),
         ({"ratio": 0.5, "passes": "backwards"}, "Did you mean 'backward'"),
         ({"mask": torch.full((2, 2), 0.5)}, "only 0"),
         ({"mask": [[1, 0], [0, 1]]}, "must be a tensor"),

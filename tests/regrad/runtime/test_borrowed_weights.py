@@ -6,7 +6,7 @@ import pytest
 import torch
 import torch.nn.functional as F
 from torch import nn
-from torch.nn.utils import parametrizations
+from torch.nn.utils import parametrizations, parametrize, prune
 from torch.utils.checkpoint import checkpoint
 
 import regrad
@@ -141,17 +141,137 @@ def test_a_table_that_is_added_to_the_data():
     torch.testing.assert_close(under(rule, lambda table, x: x + table.weight[:4], **how), wanted)
 
 
-def test_weights_that_are_joined_into_one_map():
+@pytest.mark.parametrize("rule", ["topk", "round weight"])
+@pytest.mark.parametrize("layers", [None, "1"])
+def test_weights_that_are_joined_into_one_map_are_refused_even_after_a_call(rule, layers):
     class Fused(nn.Sequential):
         def forward(self, x):
+            if self.training:
+                return self[0](x) + self[1](x)
             return F.linear(x, torch.cat([self[0].weight, self[1].weight]))
 
-    model, x = Fused(nn.Linear(6, 2, False), nn.Linear(6, 3, False)), torch.randn(4, 6)
-    wanted = x @ coarse(torch.cat([layer.weight for layer in model])).T
-    with regrad.apply(model, StraightThrough(coarse)):
+    model, x = Fused(nn.Linear(6, 3), nn.Linear(6, 3)), torch.randn(4, 6)
+    with regrad.apply(model, RULES[rule], layers):
+        model(x)
+        with pytest.raises(regrad.Unsupported, match="passes its parameter to cat"):
+            model.eval()(x)
+
+
+@pytest.mark.parametrize("rule", ["topk", "pruned", "round weight", "mask dw"])
+def test_a_product_with_columns_and_a_masked_weight(rule):
+    layer, keep = nn.Linear(6, 5, bias=False), torch.ones(5, 6)
+    wanted = under(RULES[rule], called, layer)
+    torch.testing.assert_close(under(RULES[rule], lambda fc, x: (fc.weight @ x.T).T, layer), wanted)
+    if rule != "pruned":
+        found = under(RULES[rule], lambda fc, x: F.linear(x, fc.weight * keep), layer)
+        torch.testing.assert_close(found, wanted)
+
+
+@pytest.mark.parametrize("rows", [1, 5])
+def test_a_product_is_a_use_whatever_the_shape_of_the_batch(rows):
+    with pytest.raises(regrad.Unsupported, match="einsum"):
+        under(RULES["topk"], by_einsum, shape=(rows, 6))
+
+
+class Pair(nn.Module):
+    def __init__(self, also):
+        super().__init__()
+        torch.manual_seed(0)
+        self.a, self.b, self.also = nn.Linear(6, 6), nn.Linear(6, 6), also
+
+    def forward(self, x):
+        extra = self.also(self)
+        return self.b(self.a(x)) + extra
+
+
+def average(pair):
+    pair.b.weight.data = 0.5 * pair.b.weight.data + 0.5 * pair.a.weight.data
+    return 0
+
+
+def tie(pair):
+    pair.b.weight = pair.a.weight
+    pair.kept = nn.Parameter(pair.a.weight.detach() * 2)
+    return 0
+
+
+@pytest.mark.parametrize("rule", ["topk", "round weight"])
+@pytest.mark.parametrize(
+    "also",
+    [
+        average,
+        tie,
+        lambda pair: pair.a.weight.abs().sum(),
+        lambda pair: (pair.a.weight - pair.b.weight).square().sum(),
+        lambda pair: (pair.a.weight @ pair.b.weight.T).norm(),
+        lambda pair: torch.cat([pair.a.weight, pair.b.weight]).abs().sum(),
+    ],
+)
+def test_work_on_parameters_alone_is_as_outside_the_model(rule, also):
+    model, twin = Pair(also), Pair(None)
+    with regrad.apply(model, RULES[rule]), regrad.apply(twin, RULES[rule]):
+        wanted = results(twin, lambda x: also(twin) + twin.b(twin.a(x)))
+        torch.testing.assert_close(results(model), wanted)
+    torch.testing.assert_close(model.state_dict(), twin.state_dict())
+    assert {type(parameter) for parameter in model.parameters()} == {nn.Parameter}
+
+
+def test_what_a_pass_keeps_of_a_weight_stays_as_it_was():
+    kept = []
+
+    def read(fc, x):
+        kept.append(kept[0] if kept else 2 * fc.weight.detach())
+        return 0 * fc(x) + F.linear(x, kept[-1])
+
+    model, x = Parent(read), torch.randn(4, 6)
+    wanted = F.linear(x, 2 * model.block.fc.weight).tanh()
+    with regrad.apply(model, RULES["round weight"]):
+        model(x)
+        model.block.fc.weight.data.zero_()
         torch.testing.assert_close(model(x), wanted)
-    with regrad.apply(model, TopK(k=1)), pytest.raises(regrad.Unsupported, match="layer '0'"):
-        model(x).sum().backward()
+
+
+def test_a_constant_that_is_made_of_the_weight_gets_no_gradient():
+    def read(fc, x):
+        with torch.no_grad():
+            scale = fc.weight.abs().mean()
+        return F.linear(x, fc.weight / scale)
+
+    identity = Transform(lambda grad, ctx: grad, "weight_grad")
+    torch.testing.assert_close(under(identity, read), results(Parent(read)))
+
+
+def test_a_hook_on_a_derived_weight_is_not_dropped():
+    def read(fc, x):
+        (weight := 2 * fc.weight).register_hook(torch.zeros_like)
+        return F.linear(x, weight)
+
+    with pytest.raises(regrad.Unsupported, match="hooks a tensor"):
+        under(RULES["mask dw"], read)
+
+
+def test_reading_a_dtype_leaves_one_graph_and_a_use_in_it_is_refused():
+    def compiled(model):
+        torch.compiler.reset()
+        regrad.apply(model, RULES["topk"], method="fused_cpu")
+        return results(model, torch.compile(model, backend="aot_eager", fullgraph=True))
+
+    found = compiled(Parent(lambda fc, x: fc(x.to(fc.weight.dtype))))
+    torch.testing.assert_close(found, under(RULES["topk"], called))
+    with pytest.raises(RuntimeError, match="never calls it"):
+        compiled(Parent(READERS["linear"]))
+
+
+def test_attention_under_torchs_pruning_is_refused_and_under_a_cached_parametrisation_is_not():
+    attention, x = nn.MultiheadAttention(4, 1), torch.randn(3, 4)
+    with regrad.apply(attention, RULES["round weight"]):
+        wanted = attention(x, x, x)
+        parametrize.register_parametrization(attention.out_proj, "weight", nn.Identity())
+        with parametrize.cached():
+            torch.testing.assert_close(attention(x, x, x), wanted)
+        prune.identity(attention, "in_proj_weight")
+        with pytest.raises(regrad.Unsupported, match="a hook sets its weight"):
+            attention(x, x, x)
 
 
 @pytest.mark.parametrize("rule", ["topk", "round weight", "mask dw"])
@@ -184,6 +304,16 @@ class Product(torch.autograd.Function):
 def test_a_function_that_hides_the_use_is_refused():
     with pytest.raises(regrad.Unsupported, match=r"autograd\.Function"):
         under(RULES["topk"], lambda fc, x: fc(x) + Product.apply(x, fc.weight))
+
+
+class Doubled(torch.autograd.Function):
+    forward = staticmethod(lambda ctx, weight: 2 * weight)
+    backward = staticmethod(lambda ctx, grad: grad)
+
+
+def test_a_function_of_the_weight_does_not_lose_its_gradient():
+    with pytest.raises(regrad.Unsupported, match=r"autograd\.Function"):
+        under(RULES["topk"], lambda fc, x: fc(x) + F.linear(x, Doubled.apply(fc.weight)))
 
 
 def test_a_weight_that_is_fetched_out_of_sight_is_refused_and_fails_verify():

@@ -74,6 +74,13 @@ def test_a_layer_that_is_replaced_during_a_pause_and_one_that_only_moves():
         assert (learns(model, model[0]), learns(model, model[1])) == (False, True)
 
 
+def test_a_head_can_be_dropped():
+    model, x = Net(), torch.randn(6, 4)
+    with regrad.apply(model, SIGN, "head"):
+        model.head = nn.Identity()
+        assert torch.equal(model(x), model.body(x))
+
+
 def test_the_new_layer_is_held_too():
     model, mask = Net(), torch.eye(3, 4)
     with regrad.apply(model, Mask(mask, "weight_grad"), "head"):
@@ -84,7 +91,7 @@ def test_the_new_layer_is_held_too():
     assert torch.equal(model.head.weight != before, mask.bool())
 
 
-@pytest.mark.parametrize("new", [nn.Identity(), nn.Sequential(nn.Linear(4, 3)), nn.Linear(4, 9)])
+@pytest.mark.parametrize("new", [nn.Tanh(), nn.Sequential(nn.Linear(4, 3)), nn.Linear(4, 9)])
 def test_what_the_rule_cannot_follow_raises_at_every_pass(new):
     model = Net()
     with regrad.apply(model, Mask(torch.ones(3, 4), "weight_grad"), "head"):

@@ -163,3 +163,15 @@ def test_the_mixed_precision_of_accelerate_wraps_and_unwraps_the_model(rule):
         assert torch.equal(accelerator.unwrap_model(prepared, keep_fp32_wrapper=False)(x), wanted)
     finally:
         AcceleratorState._reset_state(True)
+
+
+def test_offloading_comes_after_the_rule():
+    from accelerate import cpu_offload
+
+    model, x = nn.Sequential(nn.Linear(4, 4, bias=False)), torch.randn(2, 4)
+    late, wanted = cpu_offload(copy.deepcopy(model), "cpu"), F.linear(x, model[0].weight.sign())
+    for each in model, late:
+        regrad.apply(each, StraightThrough(torch.sign))
+    assert torch.equal(cpu_offload(model, "cpu")(x), wanted)
+    with pytest.raises(regrad.Unsupported, match="before the model is offloaded"):
+        late(x)

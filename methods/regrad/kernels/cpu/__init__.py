@@ -2,16 +2,16 @@
 
 import ctypes
 
-from regrad.kernels.cpu.backward import Window, sparse_backward
+from regrad.kernels.cpu.backward import ConvSettings, sparse_backward
 from regrad.kernels.cpu.build import BuildError, library
-from regrad.kernels.cpu.custom_ops import Selector, select, select_and_backward
+from regrad.kernels.cpu.custom_ops import SelectionArgs, select, select_and_backward
 from regrad.kernels.cpu.selection import Entries, sample, top_k
 
 __all__ = [
     "BuildError",
+    "ConvSettings",
     "Entries",
-    "Selector",
-    "Window",
+    "SelectionArgs",
     "cpu_kernel_isa",
     "library",
     "sample",

@@ -2,12 +2,12 @@
 
 import ctypes
 from ctypes import c_double, c_int64, c_void_p
-from functools import cache
 from pathlib import Path
 from typing import Any
 
 import torch
 
+from regrad._torch.native import thread_pool
 from regrad.kernels.cpu.build import BuildError, library
 
 _Allocator = ctypes.CFUNCTYPE(None, c_int64, ctypes.POINTER(c_void_p))
@@ -22,18 +22,18 @@ class _Runtime(ctypes.Structure):
     _fields_ = (("parallel", c_void_p), ("allocator", _Allocator), ("threads", c_int64))
 
 
-class Entries(ctypes.Structure):
+class CEntries(ctypes.Structure):
     _fields_ = (
         *_fields(c_int64, "examples channels pixels channels_last in_memory_order room"),
         *_fields(c_void_p, "start count index value"),
     )
 
 
-class Budget(ctypes.Structure):
+class CBudget(ctypes.Structure):
     _fields_ = _fields(c_double, "keep variance cut expected")
 
 
-class Draw(ctypes.Structure):
+class CDraw(ctypes.Structure):
     _fields_ = (
         ("cut", c_double),
         ("run_examples", c_int64),
@@ -42,14 +42,14 @@ class Draw(ctypes.Structure):
     )
 
 
-class Axis(ctypes.Structure):
+class CAxis(ctypes.Structure):
     _fields_ = _fields(c_int64, "input output kernel stride padding dilation")
 
 
-class Convolution(ctypes.Structure):
+class CConvolution(ctypes.Structure):
     _fields_ = (
         *_fields(c_int64, "in_channels groups"),
-        *_fields(Axis, "rows columns"),
+        *_fields(CAxis, "rows columns"),
         *_fields(c_int64, "input_channels_last weight_channels_last"),
         *_fields(c_void_p, "input weight input_grad weight_grad bias_grad"),
     )
@@ -73,7 +73,7 @@ def call(function: str, *arguments: _Argument, main: Path | None = None) -> None
         except BaseException as failure:  # ctypes would swallow it
             failures.append(failure)
 
-    runtime = _Runtime(_torch_thread_pool(), _Allocator(allocate), torch.get_num_threads())
+    runtime = _Runtime(thread_pool(), _Allocator(allocate), torch.get_num_threads())
     status = getattr(kernel, function)(*map(_to_c, (runtime, *arguments)))
     scratch.clear()
     if status == _OUT_OF_MEMORY:
@@ -89,10 +89,3 @@ def _to_c(argument: _Argument) -> object:
     if isinstance(argument, float):
         return c_double(argument)
     return c_int64(argument) if isinstance(argument, int) else c_void_p(argument.data_ptr())
-
-
-@cache
-def _torch_thread_pool() -> int | None:
-    """GOMP_parallel in the OpenMP runtime that torch links; GNU's, LLVM's and Intel's have it."""
-    entry = getattr(ctypes.CDLL(torch._C.__file__), "GOMP_parallel", None)
-    return None if entry is None else ctypes.cast(entry, c_void_p).value

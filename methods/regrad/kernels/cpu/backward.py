@@ -11,7 +11,7 @@ from regrad.kernels.cpu.selection import Entries
 from regrad.kernels.cpu.tensors import check, empty, is_channels_last, without_gaps
 
 
-class Window(NamedTuple):
+class ConvSettings(NamedTuple):
     """How a 2-D convolution's filter moves over its input."""
 
     stride: Sequence[int]
@@ -21,7 +21,7 @@ class Window(NamedTuple):
 
 
 def sparse_backward(
-    entries: Entries, x: Tensor, weight: Tensor, window: Window | None, needs: Sequence[bool]
+    entries: Entries, x: Tensor, weight: Tensor, window: ConvSettings | None, needs: Sequence[bool]
 ) -> tuple[Tensor | None, Tensor | None, Tensor | None]:
     """dL/dx, dL/dW and dL/db, as far as `needs` asks, of a Conv2d or (no window) a Linear."""
     check("x", x)
@@ -33,7 +33,7 @@ def sparse_backward(
     x = without_gaps(x)[0] if needs[1] else x
     weight = without_gaps(weight)[0] if needs[0] else weight
     pointers = [None if tensor is None else tensor.data_ptr() for tensor in (x, weight, *grads)]
-    convolution = abi.Convolution(
+    convolution = abi.CConvolution(
         x.shape[1], window.groups if window else 1, rows, columns, x_last, weight_last, *pointers
     )
     abi.call("regrad_backward", entries.struct, convolution)
@@ -52,8 +52,8 @@ def empty_gradients(
 
 
 def _axes(
-    grad: torch.Size, x: torch.Size, weight: torch.Size, window: Window | None
-) -> tuple[abi.Axis, abi.Axis]:
+    grad: torch.Size, x: torch.Size, weight: torch.Size, window: ConvSettings | None
+) -> tuple[abi.CAxis, abi.CAxis]:
     mismatch = ValueError(
         f"grad {tuple(grad)}, x {tuple(x)} and weight {tuple(weight)} do not fit "
         f"{window or 'a Linear layer'}"
@@ -64,7 +64,7 @@ def _axes(
     if (grad[0], grad[1], x[1]) != (x[0], weight[0], weight[1] * groups) or grad[1] % groups:
         raise mismatch
     if window is None:
-        return abi.Axis(1, 1, 1, 1, 0, 1), abi.Axis(1, 1, 1, 1, 0, 1)
+        return abi.CAxis(1, 1, 1, 1, 0, 1), abi.CAxis(1, 1, 1, 1, 0, 1)
     if any(len(setting) != 2 for setting in window[:3]):
         raise mismatch
     axes = list(zip(x[2:], grad[2:], weight[2:], *window[:3], strict=True))
@@ -73,4 +73,4 @@ def _axes(
             raise mismatch
         if output != (size + 2 * padding - dilation * (kernel - 1) - 1) // stride + 1:
             raise mismatch
-    return abi.Axis(*axes[0]), abi.Axis(*axes[1])
+    return abi.CAxis(*axes[0]), abi.CAxis(*axes[1])

@@ -10,11 +10,11 @@ import torch
 from torch import Tensor
 
 from regrad.kernels.cpu import selection
-from regrad.kernels.cpu.backward import Window, empty_gradients, sparse_backward
+from regrad.kernels.cpu.backward import ConvSettings, empty_gradients, sparse_backward
 from regrad.kernels.cpu.tensors import empty, is_channels_last
 
 
-class Selector(NamedTuple):
+class SelectionArgs(NamedTuple):
     """The arguments of `top_k` or, with `starts`, of `sample`."""
 
     scope: str
@@ -25,27 +25,27 @@ class Selector(NamedTuple):
     variance: float | None = None
 
 
-def select(grad: Tensor, selector: Selector) -> Tensor:
+def select(grad: Tensor, selector: SelectionArgs) -> Tensor:
     """dL/dy with zeros for all that is dropped."""
     return torch.ops.regrad.cpu_select(grad, *selector)
 
 
 def select_and_backward(
     grad: Tensor,
-    selector: Selector,
+    selector: SelectionArgs,
     x: Tensor,
     weight: Tensor,
-    window: Window | None,
+    window: ConvSettings | None,
     needs: Sequence[bool],
 ) -> list[Tensor | None]:
     """dL/dx, dL/dW and dL/db from the kept entries, as far as `needs` asks."""
     found = torch.ops.regrad.cpu_backward(
-        grad, x, weight, list(needs), *(window or Window((), (), ())), *selector
+        grad, x, weight, list(needs), *(window or ConvSettings((), (), ())), *selector
     )
     return [gradient if needed else None for gradient, needed in zip(found, needs, strict=True)]
 
 
-def _entries(grad: Tensor, selector: Selector) -> selection.Entries:
+def _entries(grad: Tensor, selector: SelectionArgs) -> selection.Entries:
     scope, k, starts, run_examples, keep, variance = selector
     if starts is None:
         return selection.top_k(grad, k, scope)
@@ -53,13 +53,13 @@ def _entries(grad: Tensor, selector: Selector) -> selection.Entries:
 
 
 def _select(grad: Tensor, *selector: Any) -> Tensor:
-    return _entries(grad, Selector(*selector)).to_dense()
+    return _entries(grad, SelectionArgs(*selector)).to_dense()
 
 
 def _backward(
     grad: Tensor, x: Tensor, weight: Tensor, needs: list[bool], *rest: Any
 ) -> tuple[Tensor, ...]:
-    window, selector = Window(*rest[:4]), Selector(*rest[4:])
+    window, selector = ConvSettings(*rest[:4]), SelectionArgs(*rest[4:])
     entries = _entries(grad, selector)
     return _tensors(sparse_backward(entries, x, weight, window if window.stride else None, needs))
 

@@ -25,7 +25,7 @@ class Entries:
             torch.empty(room, dtype=torch.float32, device="cpu"),
         )
         sizes = (shape[0], shape[1], shape[2:].numel(), channels_last, in_memory_order, room)
-        self.struct = abi.Entries(*sizes, *(array.data_ptr() for array in self._arrays))
+        self.struct = abi.CEntries(*sizes, *(array.data_ptr() for array in self._arrays))
 
     def to_dense(self) -> Tensor:
         """dL/dy with zeros for all that was dropped, in the layout that it came in."""
@@ -59,7 +59,7 @@ def sample(
 ) -> Entries:
     """Entries, or whole positions, sampled by size and divided by their probabilities.
 
-    Give the expected share `keep` or the relative `variance` to add. Each channel has a running
+    Give the expected fraction `keep` or the relative `variance` to add. Each channel has a running
     sum over every `run_examples` examples; `starts` holds where they begin, in units of 2⁻²⁴.
     """
     check("grad", grad)
@@ -70,8 +70,8 @@ def sample(
     if run_examples < 1 or starts.shape != wanted or starts.dtype != torch.int32:
         raise ValueError(f"starts must be int32 of shape {wanted}, for runs of {run_examples}")
     starts = starts.cpu().contiguous() % 2**24
-    budget = abi.Budget(keep or 0, variance or 0)
-    draw = abi.Draw(0, run_examples, starts.data_ptr())
+    budget = abi.CBudget(keep or 0, variance or 0)
+    draw = abi.CDraw(0, run_examples, starts.data_ptr())
     grad, channels_last = without_gaps(grad)
     if not positions:
         return _sample(grad, channels_last, budget, draw)
@@ -84,7 +84,7 @@ def sample(
     return entries
 
 
-def _sample(units: Tensor, channels_last: bool, budget: abi.Budget, draw: abi.Draw) -> Entries:
+def _sample(units: Tensor, channels_last: bool, budget: abi.CBudget, draw: abi.CDraw) -> Entries:
     abi.call("regrad_threshold", units, units.numel(), budget)
     draw.cut = budget.cut
     room = int(1.02 * budget.expected + 8 * math.sqrt(budget.expected))

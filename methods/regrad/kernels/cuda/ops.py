@@ -58,7 +58,7 @@ def sample_entries(
 ) -> Tensor:
     """dL/dy with entries sampled by size and divided by their probabilities; zeros for the rest.
 
-    Give the expected share `keep` or the relative `variance` to add. Each channel has a running
+    Give the expected fraction `keep` or the relative `variance` to add. Each channel has a running
     sum over every `run_examples` examples; `starts` holds where they begin, in units of 2⁻²⁴.
     """
     check(grad=grad)

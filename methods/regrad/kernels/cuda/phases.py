@@ -62,7 +62,7 @@ def load_tile(
     PITCH: tl.constexpr,
 ) -> tl.tensor:
     tap_y, tap_x, slot, exists = tap_of(column, phase, Y, X, PITCH)
-    # Rows and columns each get their own share of the offset, so a tile costs only additions.
+    # Rows and columns each get their own part of the offset, so a tile costs only additions.
     down = (phase[0] + Y.padding - tap_y * Y.dilation) // Y.stride
     right = (phase[1] + X.padding - tap_x * X.dilation) // X.stride
     shift = (down * X.outputs + right).to(tl.int64) * PITCH + slot

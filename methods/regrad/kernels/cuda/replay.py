@@ -12,15 +12,16 @@ from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
-from torch.utils._python_dispatch import TorchDispatchMode
 
+from regrad._torch.dispatch import TorchDispatchMode
+from regrad._torch.native import raw_cuda_stream
 from regrad.kernels.cuda.tiles import cdiv
 
 _ALIGNMENT = 256  # bytes; Triton compiles a kernel for whether an address is a multiple of 16
 _SIGNATURES = 4096  # that are remembered
 _ALLOCATING = {"aten::empty.memory_format", "aten::empty_permuted", "aten::new_empty"}
 
-Results = Tensor | Sequence[Tensor]
+Outputs = Tensor | Sequence[Tensor]
 
 
 class _Launch(NamedTuple):
@@ -29,7 +30,7 @@ class _Launch(NamedTuple):
     addresses: list[tuple[int, int, int]]  # (which argument, in which block, at which offset)
 
 
-class _Script(NamedTuple):
+class _Launches(NamedTuple):
     """Its blocks of memory are the op's tensors, then its results, then one for all scratch."""
 
     results: Sequence[Callable[[], Tensor]]
@@ -37,7 +38,7 @@ class _Script(NamedTuple):
     launches: list[_Launch]
     alone: bool  # the result is one tensor, not a sequence
 
-    def play(self, tensors: Sequence[Tensor]) -> Results:
+    def play(self, tensors: Sequence[Tensor]) -> Outputs:
         results, scratch = [allocate() for allocate in self.results], self.scratch()
         blocks = [tensor.data_ptr() for tensor in (*tensors, *results, scratch)]
         stream = _current_stream(scratch.device)
@@ -64,7 +65,7 @@ class _Recording(TorchDispatchMode):
             self.complete = False
         return result
 
-    def script(self, tensors: Sequence[Tensor], returned: Results) -> _Script | None:
+    def script(self, tensors: Sequence[Tensor], returned: Outputs) -> _Launches | None:
         results = [returned] if isinstance(returned, Tensor) else returned
         blocks = {
             _memory(each): (number, each.data_ptr())
@@ -93,7 +94,7 @@ class _Recording(TorchDispatchMode):
         empty = partial(partial, torch.empty_strided, device=tensors[0].device)
         allocations = [empty(each.shape, each.stride(), dtype=each.dtype) for each in results]
         allocate_scratch = empty((size,), (1,), dtype=torch.uint8)
-        return _Script(allocations, allocate_scratch, launches, isinstance(returned, Tensor))
+        return _Launches(allocations, allocate_scratch, launches, isinstance(returned, Tensor))
 
 
 _RECORDING: ContextVar[_Recording | None] = ContextVar("recording", default=None)
@@ -115,11 +116,11 @@ def launch(kernel: Any, programs: int, splits: int = 1) -> Callable[..., None]:
     return run
 
 
-def replayed(op: Callable[..., Results]) -> Callable[..., Results]:
+def replayed(op: Callable[..., Outputs]) -> Callable[..., Outputs]:
     """An op whose work depends on no tensor's values, run on the device of its first argument."""
 
     @wraps(op)
-    def run(*args: Any) -> Results:
+    def run(*args: Any) -> Outputs:
         tensors = [each for each in args if isinstance(each, Tensor)]
         known = _scripts(op, _switches(), *map(_signature, args))
         with torch.cuda.device_of(tensors[0]):
@@ -142,7 +143,7 @@ def forget() -> None:
 
 
 @lru_cache(_SIGNATURES)
-def _scripts(*signature: object) -> list[_Script | None]:
+def _scripts(*signature: object) -> list[_Launches | None]:
     """Empty until such a call has been recorded."""
     return []
 
@@ -164,7 +165,7 @@ def _switches() -> tuple[object, ...]:
 
 
 def _current_stream(device: torch.device) -> int:
-    return torch._C._cuda_getCurrentRawStream(device.index)  # as Triton does
+    return raw_cuda_stream(device)
 
 
 def _memory(tensor: Tensor) -> int:

@@ -1,26 +1,27 @@
 """A layer's weight or bias in the hands of another module, which may never call the layer.
 
-It follows what is made of the parameter. Where that meets the data, the op runs as a call of the
-layer, under its rules. A penalty on the parameter alone never does, and so stays as it is.
+For one pass, it follows what is computed from the parameter. Where that meets the data, the op runs
+as a call of the layer, under its rules. A penalty or an average of parameters never does, and so
+sees them as they are stored.
 """
 
-from collections.abc import Callable
-from dataclasses import dataclass
+import weakref
+from dataclasses import replace
 from functools import cache
-from types import FunctionType
-from typing import Any, Protocol
+from typing import Any
 
 import torch
 import torch.nn.functional as F
-from torch import Tensor
-from torch.utils._pytree import tree_leaves, tree_map_only
+from torch import Tensor, nn
+from torch.nn.modules.module import register_module_parameter_registration_hook
 
-from regrad.errors import Unsupported
+from regrad._torch.autograd import in_function_forward
+from regrad._torch.dispatch import python_body, without_subclasses
+from regrad._torch.pytree import tree_leaves, tree_map_only
 from regrad.core.layers import label
 from regrad.core.tensors import expands, version
-
-# The tensors that stand in for the layer's "weight" and "bias".
-Parameters = dict[str, Any]
+from regrad.errors import Unsupported
+from regrad.runtime.borrowing.loans import BorrowedOp, Loan, Owner, Parameters, versions_of
 
 _VIEWS = {"T", "mT", "data"}
 _REARRANGING = _VIEWS | {
@@ -35,62 +36,7 @@ _BOOKKEEPING = {
     *("register_hook", "retain_grad", "new", "equal", "allclose"),
 }
 _RANDOM = ("dropout", "bernoulli", "normal", "multinomial", "gumbel", "rrelu")
-
-
-class Lender(Protocol):
-    host: torch.nn.Module
-
-    @property
-    def name(self) -> str: ...
-
-    def meet(self, op: "Op", data: bool) -> Any:
-        """The op's result under the layer's rules, or NotImplemented where they do not apply."""
-
-
-@dataclass(frozen=True)
-class Loan:
-    lender: Lender
-    value: Tensor  # as it is without a rule
-    roots: Parameters  # the parameters that it is made of
-    versions: tuple[int | None, ...]  # theirs, when they were lent
-    remake: Callable[[Parameters], Tensor] | None  # None for a parameter itself
-    rearranged: bool = True  # no more than that, so that a mask can follow
-    made_at: int | None = None  # the value's version
-
-    @property
-    def modified(self) -> bool:
-        return self.remake is not None and version(self.value) != self.made_at
-
-    @property
-    def stale(self) -> bool:
-        """A snapshot that has outlived a step is no longer the layer's weight."""
-        return self.remake is not None and self.versions != _versions(self.roots)
-
-    def made_of(self, parameters: Parameters) -> Tensor:
-        if all(parameters[name] is root for name, root in self.roots.items()):
-            return self.value
-        return self.remake(parameters) if self.remake else parameters[next(iter(self.roots))]
-
-
-@dataclass(frozen=True)
-class Op:
-    """One call of a torch function on what one layer has lent."""
-
-    function: Callable[..., Any]
-    arguments: tuple[tuple[Any, ...], dict[str, Any]]  # with a Loan for each of those tensors
-    name: str
-
-    @property
-    def loans(self) -> list[Loan]:
-        return [x for x in tree_leaves(self.arguments) if isinstance(x, Loan)]
-
-    @property
-    def roots(self) -> Parameters:
-        return {name: root for loan in self.loans for name, root in loan.roots.items()}
-
-    def run(self, parameters: Parameters) -> Any:
-        args, kwargs = tree_map_only(Loan, lambda loan: loan.made_of(parameters), self.arguments)
-        return self.function(*args, **kwargs)
+_ATTENTION = python_body(F.multi_head_attention_forward)
 
 
 class Borrowed(Tensor):
@@ -98,9 +44,9 @@ class Borrowed(Tensor):
 
     @staticmethod
     def of(loan: Loan) -> Tensor:
-        if type(loan.value) not in (Tensor, torch.nn.Parameter) or loan.value.is_sparse:
+        if type(loan.value) not in (Tensor, nn.Parameter) or loan.value.is_sparse:
             return loan.value
-        with torch._C.DisableTorchFunctionSubclass():
+        with without_subclasses():
             alias = loan.value.as_subclass(Borrowed)
             # Ops work on the loan's value, so only code that is out of sight reaches this node.
             if alias.grad_fn is not None:
@@ -116,11 +62,14 @@ class Borrowed(Tensor):
         return _dispatch(func, args, kwargs or {})
 
 
-def lend(lender: Lender, name: str, parameter: Tensor) -> Tensor:
-    roots = {name: parameter}
-    alias = Borrowed.of(Loan(lender, parameter, roots, _versions(roots), None))
+def lend(lender: Owner, name: str, parameter: Tensor, token: object) -> Tensor:
+    """`token` lives as long as the pass that reads the parameter."""
+    _unwrap_on_assignment()
+    roots, in_pass = {name: parameter}, weakref.ref(token)
+    loan = Loan(lender, parameter, roots, versions_of(roots), in_pass, in_function_forward())
+    alias = Borrowed.of(loan)
     if alias is not parameter:
-        alias._is_param = isinstance(parameter, torch.nn.Parameter)
+        alias._is_param = isinstance(parameter, nn.Parameter)
     return alias
 
 
@@ -134,39 +83,63 @@ def settled(tensor: Borrowed) -> Tensor:
     return _dispatch(torch.ops.aten.alias.default, (tensor,), {}, data=True)
 
 
+def without_loans(inputs: tuple[Any, ...]) -> tuple[Any, ...]:
+    return tuple(settled(x) if isinstance(x, Borrowed) else x for x in inputs)
+
+
 def _dispatch(function: Any, args: Any, kwargs: Any, data: bool = False) -> Any:
-    if function is F.multi_head_attention_forward:
-        return _without_dispatch(function)(*args, **kwargs)
+    if function is F.multi_head_attention_forward and _ATTENTION:  # it would come as one op
+        return _ATTENTION(*args, **kwargs)
     name = getattr(function, "__name__", "")
     if name == "__get__" and getattr(function.__self__, "__name__", "") in _VIEWS:
         name = function.__self__.__name__
     tensors = [x for x in tree_leaves((args, kwargs)) if isinstance(x, Tensor)]
-    lenders = [x.loan.lender for x in tensors if isinstance(x, Borrowed) and not x.loan.stale]
-    if not lenders or _leaves_values_unread(name, tensors[0]):
-        return function(*plain(args), **plain(kwargs))
+    loans = [x.loan for x in tensors if isinstance(x, Borrowed) and _is_live(x)]
+    if not loans or _leaves_values_unread(name, tensors[0]):
+        result = function(*plain(args), **plain(kwargs))
+        return args[0] if name == "requires_grad_" else result  # nn.Parameter checks the type
 
-    def unwrap(tensor: Borrowed) -> object:  # another layer's tensor comes here again
-        loan = tensor.loan
-        # Attention's projections share one bias.
-        shared = loan.lender.host is lenders[0].host and "weight" not in loan.roots
-        return loan.value if loan.stale else loan if shared or loan.lender is lenders[0] else tensor
-
-    op = Op(function, tree_map_only(Borrowed, unwrap, (args, kwargs)), name)
-    others = [x for x in tree_leaves(op.arguments) if isinstance(x, Tensor)]
-    shapes = [loan.value.shape for loan in op.loans]
-    if name in _BY_TEMPLATE:
-        others = []
-    elif others and not any((*shapes, *(x.shape for x in others))):  # a penalty joins the loss
+    op = _as_op(function, args, kwargs, name, loans[0].lender)
+    others = [] if name in _BY_TEMPLATE else [x for x in tensors if not _is_live(x)]
+    foreign = len(op.loans) < len(loans) or any(isinstance(x, nn.Parameter) for x in others)
+    others = [x for x in plain(others) if not isinstance(x, nn.Parameter)]
+    shapes = [loan.value.shape for loan in loans]
+    if others and not any(shapes):  # a penalty joins the loss
         return function(*plain(args), **plain(kwargs))
-    data = data or any(_is_data(tensor, shapes) for tensor in others)
-    if others or data:
-        result = lenders[0].meet(op, data)
+    data = data or any(op.is_product or _is_data(tensor, shapes) for tensor in others)
+    if others or data or foreign:
+        result = loans[0].lender.meet(op, data)
         if result is not NotImplemented:
             return result
-    result = op.run(op.roots)
-    if data or any(result is tensor for tensor in others):
+
+    result = function(*plain(args), **plain(kwargs))
+    widened = others and getattr(result, "shape", None) not in (*shapes, ())
+    if foreign or widened:
+        for lender in {loan.lender for loan in loans}:
+            lender.lost_track(op, result)
+        return result
+    is_snapshot = name == "clone" and not result.requires_grad and torch.is_grad_enabled()
+    if data or is_snapshot or any(result is tensor for tensor in others):
         return result
     return _derived(op, result)
+
+
+def _is_live(tensor: Tensor) -> bool:
+    if not isinstance(tensor, Borrowed) or tensor.loan.expired:
+        return False
+    return tensor.loan.in_function or not in_function_forward()  # or a Function was handed it
+
+
+def _as_op(function: Any, args: Any, kwargs: Any, name: str, lender: Owner) -> BorrowedOp:
+    def unwrap(tensor: Borrowed) -> object:
+        loan = tensor.loan
+        if not _is_live(tensor):
+            return loan.value
+        # Attention's projections share one bias. Another layer's tensor is dispatched again.
+        shared = loan.lender.host is lender.host and "weight" not in loan.roots
+        return loan if shared or loan.lender is lender else tensor
+
+    return BorrowedOp(function, tree_map_only(Borrowed, unwrap, (args, kwargs)), name)
 
 
 def _leaves_values_unread(name: str, first: Tensor) -> bool:
@@ -179,18 +152,17 @@ def _leaves_values_unread(name: str, first: Tensor) -> bool:
 
 def _is_data(tensor: Tensor, shapes: list[torch.Size]) -> bool:
     """Otherwise it only modifies the parameter, as a mask, a scale or an anchor does."""
-    if isinstance(tensor, Borrowed) or tensor.is_nested:
+    if tensor.is_nested or not any(expands(tensor.shape, shape) for shape in shapes):
         return True
-    fits = any(expands(tensor.shape, shape) for shape in shapes)
-    return not fits or (tensor.dim() > 0 and tensor.grad_fn is not None)
+    return tensor.dim() > 0 and tensor.grad_fn is not None
 
 
-def _derived(op: Op, result: Any) -> Any:
-    loans = op.loans
-    if not any(isinstance(x, Tensor) for x in tree_leaves(result)):
+def _derived(op: BorrowedOp, result: Any) -> Any:
+    loans, roots, parts = op.loans, op.roots, tree_leaves(result)
+    if not any(isinstance(x, Tensor) for x in parts):
         return result
     rearranged = op.name in _REARRANGING and all(loan.rearranged for loan in loans)
-    lender, roots, parts = loans[0].lender, op.roots, tree_leaves(result)
+    grad_enabled = torch.is_grad_enabled()
 
     def wrap(value: Tensor) -> Tensor:
         if same := next((loan for loan in loans if loan.value is value), None):
@@ -198,29 +170,35 @@ def _derived(op: Op, result: Any) -> Any:
         index, before = next(i for i, x in enumerate(parts) if x is value), version(value)
 
         def remake(parameters: Parameters) -> Tensor:
-            if version(value) != before or any(word in op.name for word in _RANDOM):
+            watched = value._backward_hooks or value.retains_grad
+            if watched or version(value) != before or any(word in op.name for word in _RANDOM):
                 raise Unsupported(
-                    f"layer {label(lender.name)!r}: its parent changes a copy of its parameter in "
-                    "place or at random, which cannot be repeated under the rule. Call the layer, "
-                    "or leave it out of layers="
+                    f"layer {label(loans[0].lender.name)!r}: its parent hooks a tensor made of "
+                    "its parameter, or changes one in place or at random, which cannot be repeated "
+                    "under the rule. Call the layer, or leave it out of layers="
                 )
-            return tree_leaves(op.run(parameters))[index]
+            with torch.set_grad_enabled(grad_enabled and torch.is_grad_enabled()):
+                return tree_leaves(op.run(parameters))[index]
 
-        loan = Loan(lender, value, roots, _versions(roots), remake, rearranged, before)
-        return Borrowed.of(loan)
+        made = {"value": value, "remake": remake, "rearranged": rearranged, "made_at": before}
+        return Borrowed.of(replace(loans[0], roots=roots, versions=versions_of(roots), **made))  # type: ignore[arg-type]
 
     return tree_map_only(Tensor, wrap, result)
 
 
-def _versions(roots: Parameters) -> tuple[int | None, ...]:
-    return tuple(map(version, roots.values()))
-
-
 @cache
-def _without_dispatch(function: Any) -> Callable[..., Any]:
-    """The body of one of torch's Python functions, which would hand itself over as one op."""
-    scope = function.__globals__ | {"has_torch_function": lambda _: False}
-    return FunctionType(function.__code__, scope, None, function.__defaults__, function.__closure__)
+def _unwrap_on_assignment() -> None:
+    """A pass may tie weights. The module is to get the parameter itself."""
+
+    def unwrapped(module: nn.Module, name: str, parameter: Tensor) -> Any:
+        if not isinstance(parameter, Borrowed):
+            return None
+        value = parameter.loan.value
+        return (
+            value if isinstance(value, nn.Parameter) else nn.Parameter(value, value.requires_grad)
+        )
+
+    register_module_parameter_registration_hook(unwrapped)
 
 
 def _refuse_unseen_use(name: str) -> None:

@@ -6,13 +6,14 @@ from typing import Any
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
-from torch.utils._pytree import tree_leaves, tree_map, tree_map_only
 
-from regrad.runtime.borrowing.borrowed import Borrowed, Loan, Op, Parameters, settled
-from regrad.errors import Unsupported
-from regrad.core.linear_map import Caught, linear_arguments
+from regrad._torch.pytree import tree_leaves, tree_map, tree_map_only
 from regrad.core.layers import LINEAR_LAYERS, KnownMap, label
+from regrad.core.linear_map import Caught, linear_arguments
 from regrad.core.ops import SETTINGS
+from regrad.errors import Unsupported
+from regrad.runtime.borrowing.borrowed import Borrowed, settled
+from regrad.runtime.borrowing.loans import BorrowedOp, Loan, Parameters
 
 _KINDS = dict(zip(SETTINGS, LINEAR_LAYERS, strict=True))
 _PRODUCTS = ("matmul", "__matmul__", "mm")
@@ -78,7 +79,7 @@ class LinearUse(KnownMap):
 class OtherUse(nn.Module):
     """Any other op on the parameters. It is called with the op's other tensors."""
 
-    def __init__(self, op: Op) -> None:
+    def __init__(self, op: BorrowedOp) -> None:
         super().__init__()
         self._op = _Atom(op)
         self._parameters |= op.roots
@@ -91,10 +92,10 @@ class OtherUse(nn.Module):
         op, given = self._op.value, iter(inputs)
         arguments = tree_map(lambda x: next(given) if _is_input(x) else x, op.arguments)
         parameters: Parameters = {name: getattr(self, name) for name in self._parameters}
-        return Op(op.function, arguments, op.name).run(parameters)
+        return BorrowedOp(op.function, arguments, op.name).run(parameters)
 
 
-def linear_use(op: Op) -> tuple[LinearUse, Tensor] | None:
+def linear_use(op: BorrowedOp) -> tuple[LinearUse, Tensor] | None:
     """The op as a linear map of the layer's weight, and its input, if it is one."""
     (args, kwargs), function, transposed = op.arguments, op.function, False
     if function in SETTINGS:
@@ -117,6 +118,14 @@ def linear_use(op: Op) -> tuple[LinearUse, Tensor] | None:
     if isinstance(bias, Borrowed):  # another layer's
         given["bias"] = settled(bias)
     return _use_class(_KINDS[function])(given, function, transposed), x
+
+
+def column_use(op: BorrowedOp) -> tuple[LinearUse, Tensor] | None:
+    """`W @ x` as a linear map of the columns of x, which is given transposed."""
+    args, kwargs = op.arguments
+    if kwargs or op.name not in _PRODUCTS or not isinstance(x := args[1], Tensor) or x.dim() < 2:
+        return None
+    return linear_use(BorrowedOp(F.linear, ((x.mT, args[0]), {}), "linear"))
 
 
 @cache

@@ -1,24 +1,48 @@
-"""Edit rules on one call of a layer: which of its tensors get a tap."""
+"""Edit rules on one call of a layer: which of its tensors get a hook."""
 
 from collections.abc import Callable, Sequence
+from dataclasses import replace
 from functools import partial
-from typing import Any, cast
+from typing import Any
 
 from torch import Tensor
 from torch.autograd.graph import GradientEdge, get_gradient_edge
 
-from regrad.runtime.kinds.edited_call import CallCounter, EditedCall, Edits
-from regrad.errors import Unsupported
-from regrad.runtime.invocation import Invocation, StockInvocation
-from regrad.core.layers import label
-from regrad.methods.base import Method
-from regrad.methods.gradient_hooks import tap_in_place
 from regrad.core.containers import swapped, tensors_in
-from regrad.rules.base import EditRule
+from regrad.core.layers import label
 from regrad.core.tensors import version_counter
+from regrad.errors import Unsupported
+from regrad.methods.base import Method
+from regrad.methods.gradient_hooks import hook_in_place
+from regrad.rules.base import EditRule
+from regrad.runtime.invocation import Invocation, StockInvocation
+from regrad.runtime.kind import KINDS, LayerKind, Request, RuleCall
+from regrad.runtime.kinds.edited_call import CallCounter, EditedCall, Edits
 
 
-def run_edited(
+class Editing(LayerKind):
+    depth = 30
+    stacks = True
+
+    def needs_only_parameters(self, rule: EditRule) -> bool:
+        return rule.on in ("weight_grad", "bias_grad")
+
+    def snapshot(self, request: Request) -> Request:
+        rule = request.rule.snapshot(request.name)
+        return request if rule is request.rule else replace(request, rule=rule)
+
+    def run(self, requests: Sequence[Request], call: RuleCall, inner: Callable[[], Any]) -> Any:
+        edits = [(request.name, request.rule.snapshot(request.name)) for request in requests]
+        if not call.stock and any(r.on == "grad_output" or r.reads_context for _, r in edits):
+            call.invocation.copy_if_in_place(new_values=False)
+        counter = call.memory.get(self) or call.memory.setdefault(self, CallCounter())
+        return _run_edited(edits, call.invocation, inner, call.method, counter, call.stock_backward)
+
+
+KINDS.register(EditRule)(Editing())
+
+
+def _run_edited(
     edits: Edits,
     call: Invocation,
     run: Callable[[], Any],
@@ -26,10 +50,9 @@ def run_edited(
     counter: CallCounter,
     stock_backward: bool,
 ) -> Any:
-    """`run()` between taps. `stock_backward` says that no other rule changes what lies between."""
-    edits = [(name, cast(EditRule, rule.snapshot(name))) for name, rule in edits]
+    """`run()` between hooks. `stock_backward` says that no other rule changes what lies between."""
     targets = {rule.on for _, rule in edits}
-    curious = {rule.on for _, rule in edits if rule.reads_context}
+    needs_ctx = {rule.on for _, rule in edits if rule.reads_context}
     stock = isinstance(call, StockInvocation)
     state = EditedCall(edits, call, counter, stock_backward and "grad_output" not in targets)
 
@@ -38,36 +61,36 @@ def run_edited(
     inputs = call.inputs()
     x = _the_one(call, "grad_input" in targets, "takes", inputs)
     x = inputs[0] if x is None and inputs else x
-    kept = x.detach() if curious and x is not None and not x.is_inference() else None
+    kept = x.detach() if needs_ctx and x is not None and not x.is_inference() else None
     if kept is not None:
         state.input_changed = _watch_for_changes(kept)
 
-    def tap(on: str, tensor: Tensor, edges: Sequence[GradientEdge] = ()) -> Tensor:
+    def hook(on: str, tensor: Tensor, edges: Sequence[GradientEdge] = ()) -> Tensor:
         if not tensor.requires_grad:
             return tensor
-        state.taps += 1
-        how = tap_in_place if on == "grad_output" and call.wrote(tensor) else method.tap
-        return how(tensor, partial(state.change, on, edges), kept if on in curious else None)
+        state.hooks += 1
+        how = hook_in_place if on == "grad_output" and call.wrote(tensor) else method.hook_gradient
+        return how(tensor, partial(state.change, on, edges), kept if on in needs_ctx else None)
 
     # Autograd runs the newest node first, so dL/dx is known by the time that dL/dW is edited.
     for on, name in ("weight_grad", "weight"), ("bias_grad", "bias"):
         if on in targets:
-            call.replace_parameter(name, partial(tap, on))
+            call.replace_parameter(name, partial(hook, on))
     edges = []
-    watch_input = curious - {"grad_output"} if stock else curious
+    watch_input = needs_ctx - {"grad_output"} if stock else needs_ctx
     if x is not None and x.requires_grad and ("grad_input" in targets or watch_input):
-        x = call.replace_input(x, partial(tap, "grad_input"))
+        x = call.replace_input(x, partial(hook, "grad_input"))
         edges = [get_gradient_edge(x)] if stock_backward and not stock else []
 
     output = run()
     if "grad_output" in targets:
         call.refuse_hidden(output)
     y = _the_one(call, "grad_output" in targets, "returns", tensors_in(output))
-    if y is None or not (curious or "grad_output" in targets):
+    if y is None or not (needs_ctx or "grad_output" in targets):
         return output
-    # Only this last tap holds the edges. One further up the graph would close a cycle.
-    tapped = tap("grad_output", y, edges and [get_gradient_edge(y), *edges])
-    return output if tapped is y else swapped(output, y, call.safe_in_place(tapped))
+    # Only this last hook holds the edges. One further up the graph would close a cycle.
+    hooked = hook("grad_output", y, edges and [get_gradient_edge(y), *edges])
+    return output if hooked is y else swapped(output, y, call.safe_in_place(hooked))
 
 
 def _watch_for_changes(tensor: Tensor) -> Callable[[], bool]:

@@ -12,16 +12,17 @@ import torch
 from torch import Tensor, nn
 from torch.autograd.graph import GradientEdge
 
+from regrad._torch.autograd import at_end_of_pass, in_backward, retains_graph
+from regrad._torch.dispatch import is_vectorized
 from regrad.core.context import Context
-from regrad.errors import Unsupported
-from regrad.core.linear_map import stock_call
-from regrad.runtime.invocation import Invocation, StockInvocation
 from regrad.core.layers import label
+from regrad.core.linear_map import stock_call
 from regrad.core.loss_scale import LossScale, PromoteFloat16, watch_scalers
 from regrad.core.ops import without_autocast
+from regrad.errors import Unsupported
 from regrad.rules.base import EditRule, check_like
+from regrad.runtime.invocation import Invocation, StockInvocation
 from regrad.runtime.kinds.seen_parameters import ParameterKeeper, SeenParameter
-from regrad._torch.vectorized import is_vectorized
 
 Edits = Sequence[tuple[str, EditRule]]  # each with the name that its handle knows the layer by
 
@@ -53,7 +54,7 @@ class CallCounter:
         self.parameters = ParameterKeeper()
 
     def count(self) -> tuple[_Round, int | None]:
-        if torch._C._current_graph_task_id() != -1:  # checkpointing is repeating an earlier call
+        if in_backward():  # checkpointing is repeating an earlier call
             return _Round(), None
         current = self._current()
         if current is None or current.over:
@@ -63,16 +64,16 @@ class CallCounter:
 
 
 @dataclass
-class _Pass:
+class _Arrived:
     """What one backward pass has brought to a call so far."""
 
-    taps_left: int
+    hooks_left: int
     grad_output: Tensor | None = None
     grad_input: Tensor | None = None
 
 
 class EditedCall:
-    """Shared by the taps of one call. It holds nothing that leads back to the graph."""
+    """Shared by the hooks of one call. It holds nothing that leads back to the graph."""
 
     def __init__(self, edits: Edits, call: Invocation, counter: CallCounter, plain: bool) -> None:
         self._edits, self._plain = edits, plain  # plain: the dL/dx that arrives is the stock one
@@ -91,8 +92,8 @@ class EditedCall:
                 )
         if readers or any(rule.needs_unscaled_grad for _, rule in edits):
             watch_scalers()
-        self._pass: _Pass | None = None
-        self.taps = 0
+        self._pass: _Arrived | None = None
+        self.hooks = 0
         self.input_changed: Callable[[], bool] = lambda: False
 
     def change(
@@ -101,9 +102,9 @@ class EditedCall:
         self._round.over = True
         now = self._pass
         if now is None or on == "grad_output":
-            now = self._pass = _Pass(self.taps)
-            if self.taps > 1:  # autograd.grad may leave some out
-                torch.autograd.Variable._execution_engine.queue_callback(self._end_pass)
+            now = self._pass = _Arrived(self.hooks)
+            if self.hooks > 1:  # autograd.grad may leave some out
+                at_end_of_pass(self._end_pass)
         if on == "grad_output":
             now.grad_output = _constant(grad)
         elif on == "grad_input" and self._plain:
@@ -111,10 +112,10 @@ class EditedCall:
         read = partial(
             self._read, now, self._parameters, None if self.input_changed() else x, edges
         )
-        now.taps_left -= 1
-        if not now.taps_left:
+        now.hooks_left -= 1
+        if not now.hooks_left:
             self._end_pass()
-            if not torch._C._autograd._get_current_graph_task_keep_graph():
+            if not retains_graph():
                 self._parameters = {}  # as autograd frees what it saved
         for name, rule in self._edits:
             if rule.on == on:
@@ -127,7 +128,7 @@ class EditedCall:
 
     def _read(
         self,
-        now: _Pass,
+        now: _Arrived,
         parameters: dict[str, SeenParameter],
         x: Tensor | None,
         edges: Sequence[GradientEdge],

@@ -6,17 +6,18 @@ from weakref import WeakValueDictionary
 import torch
 from torch import Tensor
 
+from regrad._torch.autograd import in_backward
 from regrad._torch.dispatch import uncached
-from regrad.core.tensors import base_of
+from regrad.core.tensors import base_of, version
 
 
 class SeenParameter:
     def __init__(self, tensor: Tensor) -> None:
-        self._tensor, self._version = tensor, _version(tensor)
+        self._tensor, self._version = tensor, version(tensor)
 
     def value(self) -> Tensor | None:
         """None if it is no longer what the call saw."""
-        return self._tensor if self._version == _version(self._tensor) else None
+        return self._tensor if self._version == version(self._tensor) else None
 
 
 class ParameterKeeper:
@@ -43,17 +44,13 @@ class ParameterKeeper:
         expected = self._read is None or name in self._read
         # A computed weight is this call's own tensor, and a recomputation is about to be used.
         learns = parameter.requires_grad and base_of(parameter).is_leaf
-        if not (expected and learns) or torch._C._current_graph_task_id() != -1:
+        if not (expected and learns) or in_backward():
             return SeenParameter(value)
         with uncached():
             copy = self._copies.get(name)  # the calls of a recurrent layer share one
             if copy is None or not _equal(copy, value):
                 copy = self._copies[name] = value.clone()
         return SeenParameter(copy)
-
-
-def _version(tensor: Tensor) -> int | None:
-    return None if tensor.is_inference() else tensor._version
 
 
 def _equal(one: Tensor, other: Tensor) -> bool:

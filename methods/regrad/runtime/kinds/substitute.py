@@ -1,20 +1,39 @@
 """Put a substitute rule's tensors in the place of a call's input, weight or output."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from functools import partial
 from typing import Any
 
 from torch import Tensor
 
 from regrad.core.attention_masks import masks_among
-from regrad.errors import Unsupported
-from regrad.runtime.invocation import Invocation
-from regrad.core.layers import label
 from regrad.core.containers import swapped, tensors_in
+from regrad.core.layers import label
+from regrad.errors import Unsupported
 from regrad.rules.base import SubstituteRule
+from regrad.runtime.invocation import Invocation
+from regrad.runtime.kind import KINDS, LayerKind, Request, RuleCall
 
 
-def substitute_operands(rules: Sequence[SubstituteRule], call: Invocation) -> None:
+class Substituting(LayerKind):
+    depth = 20
+    stacks = True
+
+    def needs_only_parameters(self, rule: SubstituteRule) -> bool:
+        return rule.on == "weight"
+
+    def run(self, requests: Sequence[Request], call: RuleCall, inner: Callable[[], Any]) -> Any:
+        rules = [request.rule for request in requests]
+        if not call.stock and any(rule.on == "output" for rule in rules):
+            call.invocation.copy_if_in_place(new_values=True)
+        _substitute_operands(rules, call.invocation)
+        return _substitute_output(rules, call.invocation, inner())
+
+
+KINDS.register(SubstituteRule)(Substituting())
+
+
+def _substitute_operands(rules: Sequence[SubstituteRule], call: Invocation) -> None:
     for rule in rules:
         substitute = partial(rule.substitute, call.name)
         if rule.on == "weight":
@@ -28,7 +47,7 @@ def substitute_operands(rules: Sequence[SubstituteRule], call: Invocation) -> No
                     call.replace_input(tensor, substitute)
 
 
-def substitute_output(rules: Sequence[SubstituteRule], call: Invocation, output: Any) -> Any:
+def _substitute_output(rules: Sequence[SubstituteRule], call: Invocation, output: Any) -> Any:
     for rule in rules:
         if rule.on == "output":
             call.refuse_hidden(output)

@@ -7,8 +7,8 @@ import pytest
 import torch
 
 import regrad
+from regrad.compression import rounding_check
 from regrad.kernels.packing import cpu, stock
-from regrad.verification import rounding
 from saving import small_cnn
 
 KERNELS = {"stock": stock, "cpu": cpu}
@@ -137,7 +137,7 @@ class TestCpu:
 @pytest.mark.skipif("triton" not in KERNELS, reason="test_packing_builds.py runs it")
 @pytest.mark.parametrize("settings", [{"bits": 4}, {"keep": 0.3}])
 def test_the_triton_method_passes_the_check(settings, monkeypatch):
-    monkeypatch.setattr(rounding, "_SAMPLE", 16)  # the interpreter takes long for each group
+    monkeypatch.setattr(rounding_check, "_SAMPLE", 16)  # the interpreter takes long for each group
     model, x = small_cnn().to(DEVICE), torch.randn(2, 3, 12, 12, device=DEVICE)
     report = regrad.verify(model, regrad.CompressSaved(**settings), x, method="fused_cuda")
     assert report.ok, report

@@ -1,0 +1,17 @@
+"""What the kernels need of torch's native libraries."""
+
+import ctypes
+from functools import cache
+
+import torch
+
+
+@cache
+def thread_pool() -> int | None:
+    """GOMP_parallel in the OpenMP runtime that torch links; GNU's, LLVM's and Intel's have it."""
+    entry = getattr(ctypes.CDLL(torch._C.__file__), "GOMP_parallel", None)
+    return None if entry is None else ctypes.cast(entry, ctypes.c_void_p).value
+
+
+def raw_cuda_stream(device: torch.device) -> int:
+    return torch._C._cuda_getCurrentRawStream(device.index)  # as Triton does
