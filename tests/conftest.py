@@ -42,5 +42,7 @@ def triton_device():
             # Half of the interpreter's time goes into overflow checks that it then throws away.
             builder = import_module("triton.runtime.interpreter").interpreter_builder
             patches.setattr(builder, "options", replace(builder.options, sanitize_overflow=False))
-        patches.setattr(torch.backends.cudnn.conv, "fp32_precision", "ieee")
+        convolutions = torch.backends.cudnn.conv
+        before, convolutions.fp32_precision = convolutions.fp32_precision, "ieee"
         yield torch.device("cuda" if torch.cuda.is_available() else "cpu")
+        convolutions.fp32_precision = before

@@ -42,7 +42,7 @@ class MethodContract:
         return torch.device(self.device)
 
     @pytest.fixture(autouse=True)
-    def _as_on_the_cpu(self, monkeypatch: pytest.MonkeyPatch) -> None:
+    def _as_on_the_cpu(self, monkeypatch: pytest.MonkeyPatch) -> Iterator[None]:
         """The expected gradients are made on the CPU, and so a Sample must draw there."""
         draw = Sample.draw
 
@@ -51,7 +51,10 @@ class MethodContract:
             return starts.to(grad.device), examples
 
         monkeypatch.setattr(Sample, "draw", draw_on_the_cpu)
-        monkeypatch.setattr("torch.backends.cudnn.conv.fp32_precision", "ieee")
+        convolutions = torch.backends.cudnn.conv  # type: ignore[attr-defined]
+        before, convolutions.fp32_precision = convolutions.fp32_precision, "ieee"
+        yield
+        convolutions.fp32_precision = before
 
     def test_it_takes_some_case(self, method_name: str, method_device: torch.device) -> None:
         for rule, case in product(RULES.values(), self.layers):
