@@ -5,7 +5,8 @@ READY := .venv/.installed
 RUN ?= $(or $(lastword $(sort $(wildcard results/latest/[0-9]*))),results/quick)
 PAPER ?= all
 # The GPU targets install nothing: they run the checkout with $(PYTHON)'s own packages.
-IN_PLACE := PYTHONPATH=$(CURDIR)/methods:$(CURDIR)/suite timeout 480 $(PYTHON)
+CHECKOUT := PYTHONPATH=$(CURDIR)/methods:$(CURDIR)/suite
+IN_PLACE := $(CHECKOUT) timeout 480 $(PYTHON)
 
 .PHONY: help bench bench-full reproduce plots test test-oldest lint microbench calibrate test-gpu bench-gpu
 
@@ -57,8 +58,8 @@ test-gpu: ## Test the Triton kernels on a GPU, with the installed torch
 		tests/regrad/kernels/packing/test_packing_builds.py \
 		-k 'test_cuda_ or fused_cuda or on_a_gpu' $(ARGS)
 
-bench-gpu: ## Time the Triton kernels against cuDNN and cuBLAS, into results/gpu/
-	$(IN_PLACE) -m regrad_bench.gpu $(ARGS)
+bench-gpu: ## Time the Triton kernels against cuDNN and cuBLAS, into results/latest/
+	$(CHECKOUT) $(PYTHON) -m regrad_bench.cli bench gpu $(ARGS)
 
 $(READY): pyproject.toml
 	$(PYTHON) -m venv .venv

@@ -5,7 +5,7 @@ from pathlib import Path
 
 from tabulate import tabulate
 
-from regrad_bench.papers import PAPERS
+from regrad_bench.papers.catalog import PAPERS
 from regrad_bench.papers.verdicts import COLUMNS, changes, verdict_rows
 from regrad_bench.records import read_records
 

@@ -56,17 +56,17 @@ def test_the_sdist_leaves_out_the_runs_and_builds_the_same_wheel(wheel, tmp_path
 def test_bench_runs_from_the_wheel_outside_the_checkout(wheel, tmp_path):
     site = tmp_path / "site"
     wheel.extractall(site)
-    # The console script, as pip would write it. It must not find an editable install instead.
-    script = (
+    # The console script, as pip would write it. It must not find an editable install instead, and
+    # nor must a worker, which runs its first lines too.
+    (script := tmp_path / "console_script.py").write_text(
         "import regrad, regrad_bench, importlib.metadata as metadata\n"
         f"assert all(p.__file__.startswith({str(site)!r}) for p in (regrad, regrad_bench))\n"
-        "from regrad_bench.execution.worker import Worker\n"  # a child would import torch once more
-        "Worker.call = lambda _, function, *args: function(*args)\n"
-        "metadata.distribution('regrad').entry_points['regrad'].load()()"
+        "if __name__ == '__main__':\n"
+        "    metadata.distribution('regrad').entry_points['regrad'].load()()\n"
     )
     flags = "bench --model mlp:width=8 --method fused_cpu --batch 8 --measure memory --out run"
     done = subprocess.run(
-        [sys.executable, "-c", script, *flags.split()],
+        [sys.executable, script, *flags.split()],
         cwd=tmp_path,
         env=os.environ | {"PYTHONPATH": str(site)},
         capture_output=True,

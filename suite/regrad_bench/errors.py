@@ -10,6 +10,10 @@ class UserError(Exception):
     """One clear message, which the command line shows without a traceback."""
 
 
+class MissingPackage(UserError):
+    """A dependency is not there, as when a checkout runs in place."""
+
+
 def near_choices(name: str, choices: Iterable[str]) -> list[str]:
     """The choices that most resemble `name`, whatever their case, best first."""
     by_folded = {choice.casefold(): choice for choice in choices}

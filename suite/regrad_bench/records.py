@@ -6,8 +6,10 @@ a number that is not finite is written as `null` and read back as `None`.
 
 import logging
 import os
+from collections import defaultdict
 from dataclasses import dataclass, field
 from pathlib import Path
+from statistics import fmean
 from typing import Literal
 
 import msgspec
@@ -18,9 +20,11 @@ from regrad_bench.errors import UserError
 FORMAT_VERSION = 1
 RECORDS_FILE = "records.jsonl"
 NO_METHOD = "stock autograd"
+MEASURES = ("speed", "memory", "accuracy", "transfer")  # each is a field of `Record`
 
 Status = Literal["ok", "wrong", "unsupported", "error"]
 Layout = Literal["contiguous", "channels_last"]
+Launch = Literal["eager", "graph"]
 Digests = dict[str, dict[str, str]]  # by part, such as "model", and then by file or by content
 
 
@@ -74,6 +78,7 @@ class Cell:
     batch: int
     recipe: Recipe
     attack: Attack | None = None
+    launch: Launch = "eager"  # of a timed step: from Python, or replayed from CUDA graphs
 
     @property
     def shown_method(self) -> str:
@@ -133,7 +138,7 @@ class Speed:
     dense: StepTimes
     rule: StepTimes
     pairs: int
-    builds: int | None = None  # of both models; None: one, and the intervals are over its pairs
+    builds: int | None = None  # trials, each of two new models; None: one, with intervals by pair
 
 
 @dataclass(frozen=True)
@@ -267,6 +272,18 @@ class Record:
     # On its way from a worker to the error log. It is never stored.
     traceback: str | None = field(default=None, compare=False, repr=False)
 
+    def successes_by_model(self) -> dict[str, list[float]]:
+        """From `transfer`: each image's fraction of successes over the seeds, at the end."""
+        last = max((each.iteration for each in self.transfer), default=0)
+        by_seed: dict[str, list[list[bool]]] = defaultdict(list)
+        for each in self.transfer:
+            if each.iteration == last:
+                by_seed[each.model].append(each.successes)
+        return {
+            model: [fmean(image) for image in zip(*seeds, strict=True)]
+            for model, seeds in by_seed.items()
+        }
+
 
 @dataclass(frozen=True)
 class _Versioned:
@@ -300,7 +317,30 @@ def check_storable(cell: Cell, environment: Environment) -> None:
 
 
 def read_records(folder: str | os.PathLike[str]) -> list[Record]:
-    """The run's records, in the order in which their cells ended."""
+    """Read a run's records, with every field that `summary.csv` leaves out.
+
+    A last line that a crash cut short is left out, with a warning.
+
+    Args:
+        folder: A run's folder, which holds `records.jsonl`.
+
+    Returns:
+        A `Record` for each cell, in the order in which the cells ended.
+
+    Raises:
+        regrad_bench.errors.UserError: The folder holds no `records.jsonl`, a line of it is not a
+            record, or it is in a format that this version does not read.
+
+    Examples:
+        >>> from regrad_bench.records import read_records
+        >>> from regrad_bench.cli import main
+        >>> command = "check --model mlp:width=8 --method hooks --out checked"
+        >>> main(command.split(), standalone_mode=False)  # doctest: +ELLIPSIS
+        Records go to checked ...
+        >>> (record,) = read_records("checked")
+        >>> record.status, str(record.cell.rule), record.check.max_error < 1e-4
+        ('ok', 'topk:keep=0.05', True)
+    """
     folder = typed_path(folder)
     lines, torn = read_lines(folder)
     if torn:

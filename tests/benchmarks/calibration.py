@@ -28,7 +28,7 @@ from regrad_bench.execution.environment import describe_environment
 from regrad_bench.execution.planning import plan_jobs
 from regrad_bench.measure.speed import measure_speed
 from regrad_bench.records import Record, append_record, read_records
-from regrad_bench.tasks.workload import Workload
+from regrad_bench.tasks.classification import ImageWorkload
 from regrad_bench.treatments.catalog import build_rule
 
 PLANTED = 0.1
@@ -37,12 +37,15 @@ LEAST_COVERED = 17 / 20
 REPEATS = 5  # runs in a set
 
 
-def workloads(model: str, batch: int) -> list[Workload]:
+def workloads(model: str, batch: int) -> list[ImageWorkload]:
     jobs = plan_jobs(load_blocks(None, {"model": model, "batch": batch, "method": METHODS}))
-    return [Workload(j.cell, load_data(j.source, j.cell.size), "channels_last") for j in jobs]
+    return [
+        ImageWorkload(j.cell, load_data(j.task.source, j.cell.size), layout="channels_last")
+        for j in jobs
+    ]
 
 
-def dense_against_dense(workload: Workload, repeats: int) -> bool:
+def dense_against_dense(workload: ImageWorkload, repeats: int) -> bool:
     speeds = [measure_speed(workload, lambda _: None) for _ in range(repeats)]
     covered = {}
     for part in ("step", "backward"):
@@ -72,7 +75,7 @@ def slow_down(model: nn.Module) -> None:
     register_optimizer_step_post_hook(wait)
 
 
-def attach(model: nn.Module, workload: Workload, planted: bool) -> None:
+def attach(model: nn.Module, workload: ImageWorkload, planted: bool) -> None:
     regrad.apply(model, build_rule(workload.cell.rule), method=workload.cell.method)
     if planted and workload.cell.method == METHODS[0]:
         slow_down(model)

@@ -15,8 +15,9 @@ from regrad_bench.data import resolve_data
 from regrad_bench.execution import layouts, worker
 from regrad_bench.execution.planning import plan_jobs
 from regrad_bench.measure import speed
+from regrad_bench.papers.attack.settings import AttackBlock
 from regrad_bench.records import Environment
-from regrad_bench.tasks.workload import Workload
+from regrad_bench.tasks.classification import ImageWorkload
 
 
 @pytest.fixture(scope="session")
@@ -40,7 +41,7 @@ def stripes(tmp_path_factory):
 def make_jobs(stripes):
     def make(**flags):
         tiny = {"model": "mlp", "data": str(stripes), "batch": 16, "epochs": 1, "seeds": 1}
-        return plan_jobs(load_blocks(None, {**tiny, "method": "hooks", **flags}))
+        return plan_jobs(load_blocks(None, {**tiny, "method": "hooks", **flags}, AttackBlock))
 
     return make
 
@@ -49,7 +50,7 @@ def make_jobs(stripes):
 def make_workload(make_jobs):
     def make(**flags):
         (job,) = make_jobs(**flags)
-        return Workload(job.cell, resolve_data(job.source).load(job.cell.size))
+        return ImageWorkload(job.cell, resolve_data(job.task.source).load(job.cell.size))
 
     return make
 

@@ -9,60 +9,42 @@ from typing import TYPE_CHECKING, Any
 import click
 
 from regrad_bench.cli.common import (
-    COUNT,
     command_line,
     exit_on_failure,
-    recorded_options,
     run_options,
 )
-from regrad_bench.config.grid import Block, load_blocks
-from regrad_bench.config.options import Options
+from regrad_bench.config.grid import load_blocks
+from regrad_bench.config.options import Options, flag_name
+from regrad_bench.config.settings import Declaration
 from regrad_bench.core.privacy import folder_name
+from regrad_bench.errors import MissingPackage
+from regrad_bench.papers.attack.settings import AttackBlock
 from regrad_bench.records import Record, read_records
 
 if TYPE_CHECKING:
     from regrad_bench.execution.runs import Run
 
 
-def _setting(key: str, metavar: str, text: str, **kwargs: Any) -> Callable[[Any], Any]:
+_DECLARATIONS = AttackBlock.declarations()  # a grid may hold the papers' attacks too
+
+
+def _flag(key: str, declared: Declaration) -> Callable[[Any], Any]:
     """The flag for a grid key. It has no default of its own, which would override a grid's."""
-    if default := ",".join(str(value) for value in getattr(Block, key, ()) if value):
-        text += f"  [default: {default}]"
-    return click.option(f"--{key}", metavar=metavar, help=text, **kwargs)
+    text, brace, default = str(declared.help).partition("  [default: ")
+    if values := ",".join(str(value) for value in getattr(AttackBlock, key, ()) if value):
+        brace, default = "  [default: ", f"{values}]"
+    return click.option(
+        flag_name(key),
+        metavar=declared.metavar,
+        help=f"{text}{' Repeatable.' * declared.repeatable}{brace}{default}",
+        type=declared.type,
+        multiple=declared.repeatable,
+    )
 
 
 _RUN_PARAMETERS = [
     click.argument("grid", required=False),
-    _setting(
-        "model", "NAME", "A model from `regrad list`, or mine.py:build. Repeatable.", multiple=True
-    ),
-    _setting(
-        "data",
-        "NAME|PATH",
-        "A data set, a folder of one, or mine.py:load.  [default: the shipped one]",
-    ),
-    _setting(
-        "rule", "RULE", "A rule or mine.py:Name, and its settings. Repeatable.", multiple=True
-    ),
-    _setting(
-        "method", "NAME", "How the rule is computed, or mine.py:Name. Repeatable.", multiple=True
-    ),
-    _setting(
-        "layers",
-        "GLOB",
-        "Layers by name, or `conv` or `linear`; repeat to add more.  "
-        "[default: every Linear and convolution but the output layer]",
-        multiple=True,
-    ),
-    _setting("batch", "N", "Batch size. Repeatable.", multiple=True, type=COUNT),
-    _setting("size", "PX", "Side of an image.  [default: the data's own]", type=COUNT),
-    _setting("dtype", "TYPE", "Of the model and the images."),
-    _setting("device", "DEVICE", "Such as cpu or cuda."),
-    _setting("measure", "LIST", "Any of speed, memory and accuracy, joined by commas."),
-    _setting("epochs", "N", "Epochs of training, for accuracy.", type=COUNT),
-    _setting("lr", "RATE", "Peak learning rate.", type=click.FloatRange(min=0, min_open=True)),
-    _setting("optimizer", "NAME", "sgd, or adam at a constant rate."),
-    _setting("seeds", "N", "How many seeds to train with.", type=COUNT),
+    *(_flag(key, declared) for key, declared in _DECLARATIONS.items() if declared.help),
     click.option(
         "--reuse",
         metavar="DIR",
@@ -91,9 +73,10 @@ def _run_parameters(command: Any) -> Any:
 def bench(**parameters: Any) -> None:
     """Check, measure and report a grid of cells.
 
-    GRID is `quick`, `full` or a TOML file, and a flag replaces that setting throughout it. With
-    no GRID, the flags make the grid if they name a model; otherwise it is `quick`. With no --out,
-    the run goes to a new folder under results/latest/. With --out, the same command resumes.
+    GRID is `quick`, `full`, `gpu` or a TOML file, and a flag replaces that setting throughout it.
+    With no GRID, the flags make the grid if they name a model; otherwise it is `quick`. With no
+    --out, the run goes to a new folder under results/latest/. With --out, the same command
+    resumes.
     """
     exit_on_failure(_run("bench", **parameters))
 
@@ -105,7 +88,7 @@ def check(**parameters: Any) -> None:
 
     Takes what `bench` takes, but measures nothing, and saves a run only with --out.
     """
-    from regrad_bench.execution.console import check_table
+    from regrad_bench.report.terminal import check_table
 
     if records := _run("check", **parameters):
         click.echo(f"\n{check_table(records)}")
@@ -121,10 +104,11 @@ def _run(
     **settings: Any,
 ) -> list[Record]:
     given = {key: value for key, value in settings.items() if value not in (None, ())}
-    flags = dict(given)
-    if "measure" in flags:
-        flags["measure"] = [name.strip() for name in flags["measure"].split(",")]
-    blocks = load_blocks(grid, flags)
+    flags = {
+        key: [name.strip() for name in value.split(",")] if _DECLARATIONS[key].commas else value
+        for key, value in given.items()
+    }
+    blocks = load_blocks(grid, flags, AttackBlock)
     reused = [record for earlier in reuse for record in read_records(earlier)]
 
     from regrad_bench.execution.planning import plan_jobs
@@ -136,9 +120,9 @@ def _run(
         jobs = [replace(job, measures=frozenset()) for job in jobs]
 
     # The recorded command names no folder of this machine, and nor does a cell.
-    for key in given.keys() & {"model", "data", "rule", "method"}:
+    for key in [key for key in given if _DECLARATIONS[key].path]:
         given[key] = tuple(dict.fromkeys(str(getattr(job.cell, key)) for job in jobs))
-    given |= recorded_options(options)
+    given |= options.recorded
     given["reuse"] = tuple(folder_name(earlier.resolve()) for earlier in reuse)
     run = Run(jobs, out, command_line(command, grid and Path(grid).name, given), options, reused)
 
@@ -163,6 +147,10 @@ def _saved(run: "Run", folder: Path, how_to_resume: str) -> list[Record]:
         if progress.finished:
             click.echo(f"{len(progress.done)} cells done, {len(progress.left)} to run.")
         records = run.finish(progress)
-        write_report(folder)
+        try:
+            write_report(folder)
+        except MissingPackage as error:
+            click.echo(str(error), err=True)
+            return records
     click.echo(f"Report: {click.format_filename(folder / 'report.html')}")
     return records

@@ -7,59 +7,21 @@ import sys
 from collections.abc import Mapping, Sequence
 from dataclasses import fields
 from functools import wraps
-from typing import Any, get_args
+from typing import Any
 
 import click
 
-from regrad_bench.config.options import Options
+from regrad_bench.config.options import MAX_THREADS, Options, flag_name
 from regrad_bench.errors import UserError
-from regrad_bench.records import Layout, Record
+from regrad_bench.records import Record
 
 FAILED, BAD_INPUT, INTERRUPTED = 1, 2, 130
-
-COUNT = click.IntRange(min=1)
-MAX_THREADS = MAX_WORKERS = 1024
 
 # A job is one process that submitit must find the files of, and a timed one has its node alone.
 _OWN_SBATCH_OPTIONS = (
     *("array", "nodes", "ntasks", "ntasks-per-node", "wrap", "signal"),
     *("output", "error", "chdir", "oversubscribe", "wait"),
 )
-
-_OPTIONS = [
-    click.option(
-        "--threads",
-        metavar="N",
-        type=click.IntRange(1, MAX_THREADS),
-        help="CPU threads of each worker.  [default: torch's, divided among local workers]",
-    ),
-    click.option(
-        "--timeout",
-        metavar="SECONDS",
-        type=click.IntRange(0, 10**9),
-        help="End a cell that takes longer; 0: never.  [default: an hour after its last step]",
-    ),
-    click.option(
-        "--layout",
-        type=click.Choice(get_args(Layout)),
-        help="Fix the memory layout.  [default: chosen for each model]",
-    ),
-    click.option(
-        "--workers",
-        metavar="N",
-        type=click.IntRange(1, MAX_WORKERS),
-        help="Cells at once; timed cells never share cores.  [default: 1, or 16 on Slurm]",
-    ),
-    click.option(
-        "--slurm",
-        metavar="KEY=VALUE",
-        multiple=True,
-        help="Run on Slurm with this option of sbatch, such as partition=cpu. Repeatable.",
-    ),
-    click.option(
-        "--dry-run", is_flag=True, help="List the cells, estimate the time, write nothing."
-    ),
-]
 
 
 def run_options(command: Any) -> Any:
@@ -78,8 +40,8 @@ def run_options(command: Any) -> Any:
         with plugins_limited(options.timeout):
             return command(options=options, **parameters)
 
-    for option in reversed(_OPTIONS):
-        with_options = option(with_options)
+    for each in reversed(fields(Options)):
+        with_options = click.option(flag_name(each.name), **each.metadata["option"])(with_options)
     return with_options
 
 
@@ -92,7 +54,9 @@ def _sbatch_options(texts: Sequence[str]) -> dict[str, str | bool]:
         if key in _OWN_SBATCH_OPTIONS:
             raise UserError(f"--slurm cannot set {key}: regrad needs it as it is.")
         if key == "cpus-per-task" and value not in map(str, range(1, MAX_THREADS + 1)):
-            raise UserError(f"--slurm cpus-per-task takes 1 to {MAX_THREADS} cores, not {value!r}.")
+            raise UserError(
+                f"--slurm cpus-per-task takes a number of cores, 1 to {MAX_THREADS}, not {value!r}."
+            )
         if key == "time":
             from regrad_bench.execution.pools.sbatch import minutes_of  # only this needs submitit
 
@@ -101,19 +65,14 @@ def _sbatch_options(texts: Sequence[str]) -> dict[str, str | bool]:
     return options
 
 
-def recorded_options(options: Options) -> dict[str, Any]:
-    """Not those of Slurm, which name accounts and folders."""
-    return {key: getattr(options, key) for key in ("threads", "timeout", "layout", "workers")}
-
-
 def command_line(command: str, grid: str | None, flags: Mapping[str, Any]) -> str:
     words = ["regrad", command, *([grid] if grid else [])]
     for key, values in flags.items():
         for value in values if isinstance(values, tuple) else [values]:
             if isinstance(value, bool):
-                words += [f"--{key}"] * value
+                words += [flag_name(key)] * value
             elif value is not None:
-                words += [f"--{key}", str(value)]
+                words += [flag_name(key), str(value)]
     return shlex.join(words)
 
 

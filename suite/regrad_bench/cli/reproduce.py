@@ -4,7 +4,7 @@ from pathlib import Path
 
 import click
 
-from regrad_bench.cli.common import command_line, exit_on_failure, recorded_options, run_options
+from regrad_bench.cli.common import command_line, exit_on_failure, run_options
 from regrad_bench.config.options import Options
 from regrad_bench.errors import UserError
 
@@ -56,7 +56,7 @@ def reproduce(
     given = steps.given_inputs("data", data, papers) | steps.given_inputs(
         "weights", weights, papers
     )
-    switches = {"quick": quick, "full": full, "untimed": untimed, **recorded_options(options)}
+    switches = {"quick": quick, "full": full, "untimed": untimed, **options.recorded}
     runs = []
     for paper in papers:
         jobs = steps.plan(paper, scale, given, device)

@@ -8,7 +8,6 @@ from statistics import fmean
 from regrad_bench.compare.changes import Change, Difference, Verdict
 from regrad_bench.compare.repeats import log_speedups, runs_of
 from regrad_bench.compare.significance import gain_of, sign_test
-from regrad_bench.papers.attack.successes import successes_by_model
 from regrad_bench.records import Memory, Record, Round, Scores, Size, Speed
 
 STATUS_RANK = {"ok": 0, "unsupported": 1, "error": 2, "wrong": 3}
@@ -128,7 +127,7 @@ class _CellPair:
         return Difference(change, large, gain_of(before, after).p, "accuracy", doubt)
 
     def transfer(self) -> Iterator[Difference]:
-        old, new = successes_by_model(self.a), successes_by_model(self.b)
+        old, new = self.a.successes_by_model(), self.b.successes_by_model()
         for model in (model for model in old if model in new):
             before, after = fmean(old[model]), fmean(new[model])
             remark = f"{100 * (after - before):+.1f} points"

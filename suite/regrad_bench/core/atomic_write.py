@@ -2,7 +2,7 @@
 
 import os
 import sys
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
 from typing import BinaryIO
@@ -22,14 +22,24 @@ def atomic_write(path: Path) -> Iterator[BinaryIO]:
         with unnamed or draft.open("w+b") as file:
             yield file
             file.flush()
-            os.fsync(file.fileno())
             if unnamed:
+                os.fsync(file.fileno())  # the long wait, while a kill still leaves nothing
                 # Only with a dir_fd does Python follow the link; the absolute path ignores it.
                 os.link(f"/proc/self/fd/{file.fileno()}", draft, src_dir_fd=file.fileno())
-            draft.replace(path)
-        sync_names(path.parent)
+            move_into_place({draft: path})
     finally:
         draft.unlink(missing_ok=True)
+
+
+def move_into_place(drafts: Mapping[Path, Path]) -> None:
+    """Give each finished draft its name, but none before all of them are on the disk."""
+    for draft in drafts:  # a network disk may say only now that it is full
+        with draft.open("r+b") as file:
+            os.fsync(file.fileno())
+    for draft, path in drafts.items():
+        draft.replace(path)
+    for folder in {path.parent for path in drafts.values()}:
+        sync_names(folder)
 
 
 def draft_of(path: Path) -> Path:

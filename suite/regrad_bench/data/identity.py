@@ -6,6 +6,7 @@ from typing import NamedTuple
 
 import msgspec
 
+from regrad_bench.core.atomic_write import atomic_write
 from regrad_bench.data.cache import Origin, cache_folder
 from regrad_bench.data.splits import Data
 
@@ -23,7 +24,8 @@ class DataIdentity(NamedTuple):
 def remember(origin: Origin, size: int, data: Data) -> None:
     with suppress(OSError):  # then the set is decoded again
         (path := _path(origin, size)).parent.mkdir(parents=True, exist_ok=True)
-        path.write_bytes(msgspec.json.encode((origin.state, DataIdentity.of(data))))
+        with atomic_write(path) as file:
+            file.write(msgspec.json.encode((origin.state, DataIdentity.of(data))))
 
 
 def remembered(origin: Origin, size: int) -> DataIdentity | None:

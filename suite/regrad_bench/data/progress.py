@@ -1,7 +1,9 @@
 """The bar that shows while images are read."""
 
-from tqdm import tqdm
+from typing import Any
+
+from regrad_bench.core.progress import progress_bar
 
 
-def image_bar(description: str, total: int) -> tqdm:
-    return tqdm(None, description, total, unit=" images", leave=False, delay=1, disable=None)
+def image_bar(description: str, total: int) -> Any:
+    return progress_bar(desc=description, total=total, unit=" images", leave=False, delay=1)

@@ -1,5 +1,6 @@
 """From what the user typed to a data set."""
 
+import os
 from collections.abc import Callable
 from dataclasses import replace
 from functools import lru_cache, partial
@@ -17,7 +18,13 @@ from regrad_bench.data.plugin import plugin_source
 from regrad_bench.data.splits import Data
 from regrad_bench.errors import UserError, near_choices, unknown
 from regrad_bench.plugins.labels import with_full_path
-from regrad_bench.plugins.loading import installed, load_installed, load_plugin, split_plugin
+from regrad_bench.plugins.loading import (
+    installed,
+    load_installed,
+    load_plugin,
+    split_name,
+    split_plugin,
+)
 
 DEFAULT_DATA = "fashion-mini"
 ENTRY_POINTS = "regrad.data"
@@ -50,6 +57,14 @@ NAMED: dict[str, Callable[[str], DataSource]] = {
 
 def data_names() -> list[str]:
     return list(dict.fromkeys([*NAMED, *sorted(installed(ENTRY_POINTS))]))
+
+
+def data_plugin(source: str) -> str | None:
+    """The plug-in's name, if the data comes from one."""
+    if source in NAMED:
+        return None
+    in_file = split_plugin(source) is not None and not os.path.isdir(typed_path(source))  # noqa: PTH112 (never raises)
+    return split_name(source)[0] if in_file or source in installed(ENTRY_POINTS) else None
 
 
 def resolve_data(name_or_path: str | Path) -> DataSource:

@@ -14,8 +14,8 @@ from regrad_bench.execution.cell import run_cell
 from regrad_bench.execution.environment import on_this_machine
 from regrad_bench.execution.fork_server import report_progress
 from regrad_bench.execution.isolation import STALL_SECONDS
+from regrad_bench.execution.job import Job
 from regrad_bench.execution.layouts import Choice, Layouts, choose_layout
-from regrad_bench.execution.planning import Job, is_plugin_data
 from regrad_bench.execution.worker import Limit, Worker, WorkerDied
 from regrad_bench.measure.trainings import Trainings, baseline_of
 from regrad_bench.records import Environment, Layout, Record
@@ -79,10 +79,14 @@ class Calls:
 
     def untrained_baselines(self, job: Job) -> list[Job]:
         """For each seed that the cell still lacks, a job that runs neither its rule nor method."""
-        if "accuracy" not in job.measures or job.pruning:  # which needs the weights themselves
+        if "accuracy" not in job.measures or job.demands.continues_dense:
             return []
         cell, known = baseline_of(job.cell), self.known(job)
-        baseline = replace(job, measures=frozenset({"accuracy"}), plugins={"model": job.model})
+        baseline = replace(
+            job,
+            measures=frozenset({"accuracy"}),
+            plugins={k: v for k, v in job.plugins.items() if k == "model"},
+        )
         return [
             replace(baseline, cell=replace(cell, recipe=replace(cell.recipe, seeds=(seed,))))
             for seed in cell.recipe.seeds
@@ -107,14 +111,13 @@ class Calls:
 
     def _call(self, function: Callable[..., Any], job: Job, *args: Any) -> Call:
         """Watched, since the default limit is renewed by each training step."""
-        shares_data = not job.cell.attack and not is_plugin_data(job.source)
-        preload = partial(_load_data, job, self._environment.threads) if shares_data else None
+        preload = partial(_load_data, job, self._environment.threads) if job.task.preloads else None
         return Call(job, _watched, (function, job, *args), self._limit(job), preload)
 
     def _limit(self, job: Job) -> Limit | None:
         seconds = self._options.timeout
         if seconds is None:
-            return None if job.cell.attack else _STALLED  # an attack takes no training steps
+            return _STALLED if job.task.takes_steps else None
         return Limit(seconds, f"The cell ran past --timeout {seconds}.") if seconds else None
 
 

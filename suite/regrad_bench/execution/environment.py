@@ -2,10 +2,11 @@
 
 import platform
 import re
+import tomllib
 from contextlib import suppress
 from dataclasses import replace
 from datetime import UTC, datetime
-from importlib.metadata import version
+from importlib.metadata import PackageNotFoundError, version
 from pathlib import Path
 
 import torch
@@ -14,7 +15,7 @@ import regrad
 from regrad_bench.execution.git_state import git_state
 from regrad_bench.records import Environment
 
-_PACKAGES = ("regrad", "torch", "torchvision", "numpy")
+_PACKAGES = ("torch", "torchvision", "numpy")
 
 
 def describe_environment(command: str, threads: int | None) -> Environment:
@@ -24,12 +25,21 @@ def describe_environment(command: str, threads: int | None) -> Environment:
         command=command,
         commit=commit,
         dirty=dirty,
-        versions={"python": platform.python_version()} | {n: version(n) for n in _PACKAGES},
+        versions={"python": platform.python_version(), "regrad": regrad_version()}
+        | {n: version(n) for n in _PACKAGES},
         system=f"{platform.system()} {platform.machine()}",
         cpu=_cpu_name(),
         isa=regrad.cpu_kernel_isa(),
         threads=threads or torch.get_num_threads(),
     )
+
+
+def regrad_version() -> str:
+    try:
+        return version("regrad")
+    except PackageNotFoundError:  # a checkout that runs in place
+        project = Path(__file__).resolve().parents[3] / "pyproject.toml"
+        return tomllib.loads(project.read_text(encoding="utf-8"))["project"]["version"]
 
 
 def on_this_machine(environment: Environment) -> Environment:
@@ -41,10 +51,15 @@ def on_this_machine(environment: Environment) -> Environment:
 
 
 def on_device(environment: Environment, device: str) -> Environment:
-    """The environment of a cell on `device`: with the GPU's name, if it is one."""
+    """The environment of a cell on `device`: on a GPU, with its name and its libraries."""
     if torch.device(device).type != "cuda":
         return environment
-    return replace(environment, gpu=torch.cuda.get_device_name(device))
+    versions = dict(environment.versions)
+    with suppress(PackageNotFoundError):
+        versions["triton"] = version("triton")
+    if cudnn := torch.backends.cudnn.version():
+        versions["cudnn"] = str(cudnn)
+    return replace(environment, gpu=torch.cuda.get_device_name(device), versions=versions)
 
 
 def _cpu_name() -> str:

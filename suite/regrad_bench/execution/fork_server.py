@@ -23,9 +23,8 @@ from pathlib import Path
 from time import monotonic
 from typing import IO, NamedTuple, NoReturn
 
-from tqdm import tqdm
-
 from regrad_bench.core.paths import start_paths_in
+from regrad_bench.core.progress import lock_bars_by_thread
 
 _PROGRESS_SECONDS = 10  # between signs of progress, so that they cost a timed step nothing
 _PASSED_ON = {signal.SIGTSTP: signal.SIGSTOP, signal.SIGCONT: signal.SIGCONT}  # Ctrl-Z, and `fg`
@@ -111,7 +110,7 @@ def _follow_caller(end: Callable[[], object]) -> None:
     caller = multiprocessing.parent_process()
     assert caller
     when_done(caller.join, end)
-    tqdm.set_lock(threading.RLock())  # its default is a semaphore, which a killed process leaks
+    lock_bars_by_thread()
 
 
 def _run_forked(call: Callable[[], object], pipe: Connection) -> Ended:

@@ -4,10 +4,12 @@ from collections.abc import Iterable, Sequence
 from dataclasses import replace
 from typing import NamedTuple
 
-from regrad_bench.execution.planning import Job
+from regrad_bench.execution.job import Job
+from regrad_bench.execution.torch_state import set_up_torch
 from regrad_bench.measure import speed
+from regrad_bench.plugins.loading import threads_kept
 from regrad_bench.records import Layout, Record, Speedup
-from regrad_bench.tasks.workload import Workload, set_up_torch
+from regrad_bench.tasks.workload import Workload
 
 CLEAR_LEAD = 1.02  # what `contiguous` must gain, at the low end of the interval, to be taken
 MOST_SECONDS = 6.0  # after which a near tie is left at that
@@ -38,7 +40,7 @@ class Layouts:
 
     def of(self, job: Job) -> Choice | None:
         """None until `choose_layout` has been asked."""
-        if job.cell.attack:  # a pretrained model comes in its own
+        if not job.task.has_layout:
             return Choice(None, timed=False)
         return self._given or self._chosen.get(job.layout_key)
 
@@ -50,26 +52,14 @@ def choose_layout(job: Job, timed: bool, threads: int) -> Choice:
     """The usual layout; but if speed is to be measured, `contiguous` where it is clearly faster."""
     set_up_torch(threads)
     try:
-        plain = job.workload()
-        usual = replace(plain, layout=usual_layout(plain))
+        with threads_kept():
+            plain = job.task.load(replace(job.cell, launch="eager"))
+        usual = replace(plain, layout=plain.usual_layout())
         if timed and usual.layout != plain.layout and _clearly_faster(plain, usual):
             return Choice(plain.layout, timed)
         return Choice(usual.layout, timed)
     except Exception:
         return Choice(None, timed)
-
-
-def usual_layout(workload: Workload) -> Layout:
-    """`channels_last` for a model that has 2D filters and can run in it."""
-    workload = replace(workload, layout="channels_last")
-    model, batch = workload.model(), workload.first_batch()
-    if not any(parameter.ndim == 4 for parameter in model.parameters()):
-        return "contiguous"
-    try:
-        batch.loss(model(batch.images)).backward()
-    except RuntimeError:  # as x.view(len(x), -1) raises
-        return "contiguous"
-    return "channels_last"
 
 
 def _clearly_faster(plain: Workload, usual: Workload) -> bool:

@@ -15,8 +15,8 @@ from filelock import FileLock, Timeout
 
 from regrad_bench.core.atomic_write import atomic_write, draft_of, sync_names
 from regrad_bench.errors import UserError
-from regrad_bench.execution.planning import MEASURES, Job
-from regrad_bench.records import RECORDS_FILE, Record, read_lines
+from regrad_bench.execution.job import Job
+from regrad_bench.records import MEASURES, RECORDS_FILE, Record, read_lines
 
 LATEST = Path("results", "latest")
 LOCK_FILE = ".lock"

@@ -8,7 +8,7 @@ from pathlib import Path
 from regrad_bench.config.options import Options
 from regrad_bench.execution.calls import Calls
 from regrad_bench.execution.isolation import worker
-from regrad_bench.execution.planning import Job
+from regrad_bench.execution.job import Job
 from regrad_bench.execution.worker import WorkerDied
 from regrad_bench.records import Environment, Record
 

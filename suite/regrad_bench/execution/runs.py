@@ -1,23 +1,22 @@
 """A grid in its folder, from what is left to the last record. `bench` and `reproduce` share it."""
 
 from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 
 import click
 import torch
-from tqdm import tqdm
 
 from regrad_bench import report
 from regrad_bench.config.options import Options
-from regrad_bench.errors import UserError
-from regrad_bench.execution.console import plan_table, run_with_progress, tally
+from regrad_bench.errors import MissingPackage, UserError
+from regrad_bench.execution.console import plan_table, run_with_progress
 from regrad_bench.execution.environment import describe_environment
 from regrad_bench.execution.estimate import estimate_seconds
 from regrad_bench.execution.identity.changes import Present, listed, mixed
 from regrad_bench.execution.identity.reuse import reusable
-from regrad_bench.execution.planning import Job
+from regrad_bench.execution.job import Job
 from regrad_bench.execution.resuming import (
     SET_ASIDE,
     Progress,
@@ -27,10 +26,10 @@ from regrad_bench.execution.resuming import (
     progress_of,
     resumed,
 )
-from regrad_bench.papers.verdicts import VERDICTS_FILE
 from regrad_bench.records import Environment, Record, check_storable, read_records
 from regrad_bench.report.labels import counted, printable
 from regrad_bench.report.sharing import shareable_command
+from regrad_bench.report.terminal import tally
 
 SLURM_THREADS = 4
 
@@ -73,8 +72,9 @@ class Run:
         assert self.folder
         with resumed(self.folder, self.jobs, self.present.changes) as stored:
             if stored.changes:  # or an interrupted run would still show the old figures
-                (self.folder / VERDICTS_FILE).unlink(missing_ok=True)
-                report.write_report(self.folder)
+                (self.folder / report.VERDICTS_FILE).unlink(missing_ok=True)
+                with suppress(MissingPackage):
+                    report.write_report(self.folder)
             yield self._progress(stored)
 
     def _progress(self, stored: Stored) -> Progress:
@@ -104,6 +104,8 @@ class Run:
 
     def forecast(self, progress: Progress) -> str:
         """Such as `2 cells done, 4 to run in about 01:30`."""
+        from tqdm import tqdm
+
         default = torch.get_num_threads()
         torch.set_num_threads(self.threads)
         try:

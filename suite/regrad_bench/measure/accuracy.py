@@ -1,26 +1,25 @@
 """Training to a test accuracy. A rule and its dense baseline differ in nothing but the rule."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Sequence, Sized
 from dataclasses import replace
 from statistics import fmean, stdev
 
 import torch
 from torch import nn
-from tqdm import tqdm
 
-from regrad_bench.data import Split
+from regrad_bench.core.progress import progress_bar
 from regrad_bench.measure.denormals import denormals_flushed
 from regrad_bench.measure.trainings import Trainings, baseline_of
 from regrad_bench.records import Accuracy, Cell, CurvePoint, Scores, Training
 from regrad_bench.tasks.optimizers import rate_schedule
-from regrad_bench.tasks.workload import Attach, Workload
+from regrad_bench.tasks.workload import Attach, TrainingWorkload
 
 FEWEST_POINTS = 6  # of a curve; a longer training gets one for each epoch
 
 
 def measure_accuracy(
-    workload: Workload, attach: Attach, known: Trainings, commit: str | None
+    workload: TrainingWorkload, attach: Attach, known: Trainings, commit: str | None
 ) -> Accuracy:
     """The scores of the dense baseline and of the rule. What is not yet `known` is trained."""
 
@@ -35,7 +34,7 @@ def measure_accuracy(
         return scores_of(trainings)
 
     cell = workload.cell
-    steps = cell.recipe.epochs * (len(workload.data.train) // cell.batch)
+    steps = cell.recipe.epochs * workload.steps_per_epoch
     return Accuracy(scores(baseline_of(cell), None), scores(cell, attach), steps)
 
 
@@ -45,7 +44,7 @@ def scores_of(trainings: Sequence[Training]) -> Scores:
     return Scores(fmean(accuracies), spread, tuple(trainings))
 
 
-def train(workload: Workload, attach: Attach | None, seed: int) -> Training:
+def train(workload: TrainingWorkload, attach: Attach | None, seed: int) -> Training:
     recipe = workload.cell.recipe
     model = workload.model(attach, seed)
     order = torch.Generator().manual_seed(seed)  # its own, or a random rule would shift it
@@ -55,7 +54,7 @@ def train(workload: Workload, attach: Attach | None, seed: int) -> Training:
 
 @denormals_flushed()
 def fit(
-    workload: Workload,
+    workload: TrainingWorkload,
     model: nn.Module,
     optimizer: torch.optim.Optimizer,
     order: torch.Generator,
@@ -76,10 +75,10 @@ def fit(
     losses: list[float] = []
     best = test = -1.0
     label = f"training {kind}, seed {seed}"
-    with tqdm(steps, label, count, unit="step", position=1, leave=False, disable=None) as bar:
+    with progress_bar(steps, desc=label, total=count, unit="step", position=1, leave=False) as bar:
         for step, indices in enumerate(bar, start=1):
             batch = workload.batch(data.train, indices, order if recipe.augment else None)
-            loss = batch.loss(model(batch.images))
+            loss = batch.loss_of(model)
             losses.append(loss.item())
             if not math.isfinite(losses[-1]):
                 return Training(seed, 0.0, diverged=True, curve=tuple(curve))
@@ -99,13 +98,11 @@ def fit(
 
 
 @torch.no_grad()
-def evaluate(workload: Workload, model: nn.Module, split: Split) -> float:
-    """The fraction of a split that the model gets right. A prediction with a NaN is never right."""
+def evaluate(workload: TrainingWorkload, model: nn.Module, split: Sized) -> float:
+    """The mean of the task's metric over a split."""
     model.eval()
-    right = 0
+    total = 0.0
     for indices in torch.arange(len(split)).split(workload.cell.batch):
-        batch = workload.batch(split, indices)
-        top, predicted = model(batch.images).max(dim=1)
-        right += int(((predicted == batch.labels) & ~top.isnan()).sum())
+        total += workload.batch(split, indices).metric_of(model).sum().item()
     model.train()
-    return right / len(split)
+    return total / len(split)

@@ -23,14 +23,14 @@ def match_layers(model: nn.Module, patterns: Sequence[str]) -> list[str]:
     return list(regrad.select_layers(model, list(matched))) if matched else []
 
 
-def hidden_layers(model: nn.Module, images: Tensor) -> list[str]:
+def hidden_layers(model: nn.Module, *inputs: Tensor) -> list[str]:
     """Every Linear and convolution but the last to run, which need not be the last registered."""
     layers = regrad.select_layers(model, None)
     called: list[nn.Module] = []
     with ExitStack() as hooks, torch.no_grad():
         for layer in layers.values():
             hooks.enter_context(layer.register_forward_hook(lambda it, *_: called.append(it)))
-        model(images)
+        model(*inputs)
     if hidden := [name for name, layer in layers.items() if [layer] != called[-1:]]:
         return hidden
     raise UserError(

@@ -24,19 +24,19 @@ def measure_memory(workload: Workload, attach: Attach) -> Memory:
 
 def footprint(model: nn.Module, batch: Batch) -> Footprint:
     """What a forward and backward pass allocates, beyond what exists before it."""
-    batch.loss(model(batch.images)).backward()  # compiling and calibrating are not the step's
+    batch.loss_of(model).backward()  # compiling and calibrating are not the step's
     # Anything older that died inside the measurement would be subtracted from the sum.
     model.zero_grad()
     gc.collect()
-    return (_from_cuda if batch.images.is_cuda else _from_profiler)(model, batch)
+    return (_from_cuda if batch.device.type == "cuda" else _from_profiler)(model, batch)
 
 
 def _from_cuda(model: nn.Module, batch: Batch) -> Footprint:
     # The allocator counts on the host, as work is queued, so nothing need wait for the GPU.
-    device = batch.images.device
+    device = batch.device
     torch.cuda.reset_peak_memory_stats(device)
     before = torch.cuda.memory_allocated(device)
-    loss = batch.loss(model(batch.images))
+    loss = batch.loss_of(model)
     saved = torch.cuda.memory_allocated(device) - before
     loss.backward()
     model.zero_grad()
@@ -47,7 +47,7 @@ def _from_profiler(model: nn.Module, batch: Batch) -> Footprint:
     os.environ.setdefault("KINETO_LOG_LEVEL", "6")  # or the profiler logs each start and stop
     with profile(profile_memory=True) as profiler:
         with record_function(_FORWARD):
-            loss = batch.loss(model(batch.images))
+            loss = batch.loss_of(model)
         with record_function(_BACKWARD):
             loss.backward()
         # The allocator forgets a block's size only if it is freed while a profile runs.
@@ -57,7 +57,7 @@ def _from_profiler(model: nn.Module, batch: Batch) -> Footprint:
     assert profiler.kineto_results is not None
     events = sorted(profiler.kineto_results.events(), key=lambda event: event.start_ns())
     forward, backward = (event for event in events if event.name() in (_FORWARD, _BACKWARD))
-    device = batch.images.device.type
+    device = batch.device.type
     changes = [
         event
         for event in events

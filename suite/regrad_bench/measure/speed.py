@@ -13,6 +13,7 @@ from time import perf_counter
 
 from torch import nn
 
+from regrad_bench.measure.cuda_graphs import as_graphs
 from regrad_bench.measure.timing import WARM_UP_STEPS, Stopwatch, median_with_interval, time_pairs
 from regrad_bench.records import Speed, Speedup, StepTimes
 from regrad_bench.tasks.workload import Attach, Workload
@@ -65,17 +66,27 @@ def timed_step(workload: Workload, attach: Attach | None = None) -> TimedStep:
     # At a rate of 0 the optimizer does all its work, yet the weights cannot drift towards NaN or
     # denormals, whose arithmetic runs at another speed.
     optimizer = workload.optimizer(model, lr=0.0)
-    device, factors = batch.images.device, cycle([2, 0.5])
+    factors, losses = cycle([2, 0.5]), []
+
+    def forward() -> None:
+        losses.append(batch.loss_of(model))
+
+    def backward() -> None:
+        losses.pop().backward()
+
+    def update() -> None:
+        optimizer.step()
+        optimizer.zero_grad()
+
+    device, parts = batch.device, [forward, backward, update]
+    if workload.cell.launch == "graph":
+        parts = as_graphs(parts, device)
 
     def step() -> StepTimes:
         watch = Stopwatch(device)
-        loss = batch.loss(model(batch.images))
-        watch.lap()
-        loss.backward()
-        watch.lap()
-        optimizer.step()
-        optimizer.zero_grad()
-        watch.lap()
+        for part in parts:
+            part()
+            watch.lap()
         times = StepTimes(*watch.seconds())
         _move_weights(model, next(factors))
         return times

@@ -1,13 +1,13 @@
 """Clocks, and timing two things in interleaved pairs. It knows nothing of cells or records."""
 
+import math
 from collections.abc import Callable, Sequence
-from itertools import pairwise
+from itertools import accumulate, pairwise
 from statistics import median
 from time import perf_counter
 from typing import TypeVar
 
 import torch
-from scipy.stats import quantile_test
 
 T = TypeVar("T")
 
@@ -72,5 +72,9 @@ def time_pairs(
 def median_with_interval(ratios: Sequence[float]) -> tuple[float, float, float]:
     """The median, and the ends of its 95% confidence interval."""
     # Order statistics assume nothing about the noise, which is heavy-tailed on a busy machine.
-    low, high = quantile_test(ratios, p=0.5).confidence_interval(0.95)
-    return median(ratios), float(low), float(high)
+    # They are counted here since `make bench-gpu` runs without SciPy.
+    ordered, count = sorted(ratios), len(ratios)
+    tails = accumulate(math.comb(count, below) for below in range(count))
+    if not (rank := sum(40 * tail < 2**count for tail in tails)):  # 2.5% at each end
+        return median(ordered), math.nan, math.nan
+    return median(ordered), ordered[rank - 1], ordered[-rank]

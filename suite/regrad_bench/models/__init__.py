@@ -12,9 +12,16 @@ from regrad_bench.models.custom import SHAPE, build_custom_model, shape_paramete
 from regrad_bench.models.small import lenet, mlp, small_cnn
 from regrad_bench.models.zoo import build_zoo_model, vgg11_bn_half, zoo_names
 from regrad_bench.plugins.arguments import parse_settings, settings_for
-from regrad_bench.plugins.loading import find_plugin, split_name
+from regrad_bench.plugins.loading import find_plugin, plugin_name, split_name
 
-__all__ = ["build_model", "check_model_name", "input_channels", "is_plugin_model", "model_names"]
+__all__ = [
+    "build_model",
+    "check_model_name",
+    "input_channels",
+    "is_plugin_model",
+    "model_names",
+    "model_plugin",
+]
 
 MAX_WIDTH = 32768
 
@@ -33,6 +40,10 @@ def model_names() -> list[str]:
 
 def is_plugin_model(text: str) -> bool:
     return split_name(text)[0] not in model_names()
+
+
+def model_plugin(text: str) -> str | None:
+    return plugin_name("model", text, model_names())
 
 
 def check_model_name(text: str) -> tuple[str, dict[str, Any]]:

@@ -5,7 +5,6 @@ from dataclasses import dataclass
 from statistics import fmean, stdev
 
 from regrad_bench.compare.significance import LEVEL, fraction_interval, mean_of, sign_test
-from regrad_bench.papers.attack.successes import successes_by_model
 from regrad_bench.papers.paper import ClaimVerdict, Criterion, Finding
 from regrad_bench.records import Record, RuleSpec, Scores, Speedup
 
@@ -126,7 +125,7 @@ def transfers_better(ours: Setting, other: Setting, victim: int, published: floa
         if not (first and second and (attack := first.cell.attack)):
             return _missing(records, ours, other)
         ruled, plain = (
-            successes_by_model(record)[record.cell.attack.victims[victim]]
+            record.successes_by_model()[record.cell.attack.victims[victim]]
             for record in (first, second)
             if record.cell.attack
         )

@@ -1,6 +1,7 @@
 """Diversified weight pruning: does a pruned surrogate make targeted attacks transfer?"""
 
-from regrad_bench.config.grid import Block
+from regrad_bench.config.settings import Block
+from regrad_bench.papers.attack.settings import AttackBlock
 from regrad_bench.papers.criteria import Setting, transfers_better
 from regrad_bench.papers.paper import Claim, Inputs, Paper, Scale
 
@@ -17,7 +18,7 @@ def blocks(scale: Scale, inputs: Inputs) -> list[Block]:
         "standard": (100, 100, 224),
         "full": (1000, 300, 299),
     }[scale]
-    block = Block(
+    block = AttackBlock(
         model=(str(inputs["resnet18"]),),
         victims=(str(inputs["resnet50"]), str(inputs["vit"])),
         data=(inputs["nips17"],),

@@ -1,6 +1,6 @@
 """Removing the filters of smallest L1 norm, and retraining."""
 
-from regrad_bench.config.grid import Block
+from regrad_bench.config.settings import Block
 from regrad_bench.papers.criteria import Setting, beats, matches
 from regrad_bench.papers.paper import Claim, Inputs, Paper, Scale
 

@@ -2,7 +2,7 @@
 
 from dataclasses import replace
 
-from regrad_bench.config.grid import Block
+from regrad_bench.config.settings import Block
 from regrad_bench.papers.criteria import Setting, beats, matches, speeds_up_backward, steps_faster
 from regrad_bench.papers.paper import Claim, Inputs, Paper, Scale
 

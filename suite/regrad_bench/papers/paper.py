@@ -5,7 +5,7 @@ from dataclasses import dataclass, field
 from enum import StrEnum
 from typing import Literal, NamedTuple
 
-from regrad_bench.config.grid import Block
+from regrad_bench.config.settings import Block
 from regrad_bench.records import Record
 
 Scale = Literal["quick", "standard", "full"]

@@ -13,15 +13,16 @@ from regrad_bench.core.paths import typed_path
 from regrad_bench.core.privacy import folder_name
 from regrad_bench.data import DEFAULT_DATA
 from regrad_bench.errors import UserError, unknown
-from regrad_bench.execution.planning import Job, plan_jobs
+from regrad_bench.execution.job import Job
+from regrad_bench.execution.planning import plan_jobs
 from regrad_bench.execution.resuming import Progress
 from regrad_bench.execution.runs import Run
-from regrad_bench.papers import PAPERS
 from regrad_bench.papers.attack.pretrained import pretrained_label
+from regrad_bench.papers.catalog import PAPERS
 from regrad_bench.papers.paper import Inputs, Paper, Scale
-from regrad_bench.papers.verdicts import COLUMNS, VERDICTS_FILE, render_verdicts, verdict_rows
+from regrad_bench.papers.verdicts import COLUMNS, render_verdicts, verdict_rows
 from regrad_bench.records import Record
-from regrad_bench.report import write_report
+from regrad_bench.report import VERDICTS_FILE, write_report
 
 
 def papers_named(names: Sequence[str]) -> list[Paper]:

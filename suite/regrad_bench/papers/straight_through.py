@@ -1,6 +1,6 @@
 """Rounded and binary weights, with their true gradient and with the straight-through one."""
 
-from regrad_bench.config.grid import Block
+from regrad_bench.config.settings import Block
 from regrad_bench.papers.criteria import Setting, matches, stays_under
 from regrad_bench.papers.paper import Claim, Inputs, Paper, Scale
 

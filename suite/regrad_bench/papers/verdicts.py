@@ -8,7 +8,6 @@ from regrad_bench.papers.paper import Paper
 from regrad_bench.records import Record
 from regrad_bench.report.markdown import plain_text
 
-VERDICTS_FILE = "verdicts.md"
 COLUMNS = ("claim", "the paper", "ours", "verdict")
 SPREADS = (
     "An accuracy is the mean ± the standard deviation over seeds, on the test split. Brackets hold "

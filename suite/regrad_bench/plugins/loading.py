@@ -9,6 +9,8 @@ from importlib.util import decode_source
 from pathlib import Path
 from typing import Any
 
+import torch
+
 from regrad_bench.core.paths import typed_path
 from regrad_bench.errors import UserError, unknown
 from regrad_bench.plugins import modules
@@ -49,13 +51,22 @@ def find_plugin(kind: str, name: str, built_in: Collection[str]) -> Callable[...
     return load_installed(entries[name])
 
 
+def plugin_name(kind: str, text: str, built_in: Collection[str]) -> str | None:
+    """The plug-in's name, unless the text is that of something built in."""
+    name = split_name(text)[0]
+    if name in built_in:
+        return None
+    return name if split_plugin(text) or name in installed(group_of(kind)) else None
+
+
 def group_of(kind: str) -> str:
     return f"regrad.{kind}s"
 
 
 def call_plugin(where: str, builder: Callable[..., Any], settings: Mapping[str, Any]) -> Any:
     try:
-        return builder(**settings)
+        with threads_kept():
+            return builder(**settings)
     except UserError:
         raise
     except (Exception, SystemExit) as error:
@@ -125,14 +136,17 @@ def load_installed(entry: EntryPoint) -> Callable[..., Any]:
 
 
 @contextmanager
-def _threads_and_seed_kept() -> Iterator[None]:
-    """Scripts often set both as they are imported, but a record states its own."""
-    import torch  # reports use this module too, and load no torch
-
+def threads_kept() -> Iterator[None]:
+    """Scripts often set torch's threads, but a record states its own."""
     threads = torch.get_num_threads()
     try:
-        with torch.random.fork_rng(devices=[]):
-            yield
+        yield
     finally:
         if torch.get_num_threads() != threads:
             torch.set_num_threads(threads)
+
+
+@contextmanager
+def _threads_and_seed_kept() -> Iterator[None]:
+    with threads_kept(), torch.random.fork_rng(devices=[]):
+        yield

@@ -5,7 +5,11 @@ from contextlib import AbstractContextManager, nullcontext
 import regrad
 from regrad_bench.errors import UserError
 from regrad_bench.plugins.arguments import settings_for
-from regrad_bench.plugins.loading import call_plugin, find_plugin, split_name
+from regrad_bench.plugins.loading import call_plugin, find_plugin, plugin_name, split_name
+
+
+def method_plugin(text: str) -> str | None:
+    return plugin_name("method", text, regrad.method_names())
 
 
 def check_method(text: str) -> None:

@@ -1,16 +1,19 @@
 """A run's summary, report and figures, made from its records alone."""
 
 from collections.abc import Collection
+from importlib.util import find_spec
 from pathlib import Path
 
-from regrad_bench.errors import unknown
+from regrad_bench.errors import MissingPackage, unknown
 from regrad_bench.records import read_records
 from regrad_bench.report.sharing import shareable
 
-__all__ = ["EXPORTS", "write_report"]
+__all__ = ["EXPORTS", "VERDICTS_FILE", "write_report"]
 
 FIGURE_EXPORTS = ("pdf", "svg")
 EXPORTS = (*FIGURE_EXPORTS, "latex")
+VERDICTS_FILE = "verdicts.md"  # a reproduction's, beside its report
+_PACKAGES = ("jinja2", "matplotlib", "pandas", "tabulate")
 
 
 def write_report(folder: Path, exports: Collection[str] = ()) -> list[Path]:
@@ -23,6 +26,12 @@ def write_report(folder: Path, exports: Collection[str] = ()) -> list[Path]:
         if export not in EXPORTS:
             raise unknown("export", export, EXPORTS)
     records = shareable(read_records(folder))
+
+    if missing := [name for name in _PACKAGES if not find_spec(name)]:
+        raise MissingPackage(
+            f"No report was drawn, for want of {', '.join(missing)}. The records are in {folder}: "
+            "run `regrad report` on that folder where regrad is installed."
+        )
 
     # Not at the top: `--help`, `compare` and `load_run` use this package, and draw nothing.
     from regrad_bench.report.figures import FIGURES, write_figures

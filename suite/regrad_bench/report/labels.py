@@ -21,6 +21,7 @@ def settings(record: Record, without: Collection[str] = ()) -> dict[str, str]:
         "method": cell.method,
         "device": cell.device,
         "dtype": cell.dtype,
+        "launch": "in CUDA graphs" if cell.launch == "graph" else "",
         "epochs": counted(cell.recipe.epochs, "epoch"),
         "lr": f"lr {cell.recipe.lr:g}",
         "seeds": f"seeds {' '.join(map(str, cell.recipe.seeds))}",

@@ -1,12 +1,12 @@
 """Replacing a report's files together, so that a full disk leaves the last report as it was."""
 
-import os
 import shutil
 from collections.abc import Collection, Iterator
 from contextlib import contextmanager
 from pathlib import Path
 from tempfile import TemporaryDirectory
 
+from regrad_bench.core.atomic_write import move_into_place
 from regrad_bench.errors import UserError
 
 PREFIX = ".unfinished-report-"
@@ -24,11 +24,7 @@ def staged(folder: Path, replacing: Collection[str] = ()) -> Iterator[Path]:
         with TemporaryDirectory(prefix=PREFIX, dir=folder) as name:
             yield (stage := Path(name))
             written = [path.name for path in stage.iterdir()]
-            for each in written:  # a network disk may say only now that it is full
-                with (stage / each).open("r+b") as file:
-                    os.fsync(file.fileno())
-            for each in written:
-                (stage / each).replace(folder / each)
+            move_into_place({stage / each: folder / each for each in written})
             for each in set(replacing).difference(written):
                 (folder / each).unlink(missing_ok=True)
     except OSError as error:

@@ -57,6 +57,7 @@ COLUMNS = {
     "test_at": ("cell.recipe.test_at", TEXT),
     "augment": ("cell.recipe.augment", FLAG),
     "normalise": ("cell.recipe.normalise", FLAG),
+    "launch": ("cell.launch", TEXT),
 }
 FORMULA_START = r"^(?=\s*[=+\-@＝＋－＠]|[\t\r])"
 

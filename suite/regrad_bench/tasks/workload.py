@@ -1,19 +1,14 @@
-"""A cell made concrete: its models, batches, loss and optimizer, the same for every measure."""
+"""A task once it is loaded: all that the check and the measures know of it."""
 
-from collections.abc import Callable
-from dataclasses import dataclass
-from functools import cached_property
-from typing import Any
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Collection, Iterator, Sized
+from dataclasses import dataclass, field, replace
+from typing import Any, ClassVar, Protocol
 
 import torch
 from torch import Tensor, nn
-from torch.nn.functional import cross_entropy
 
-from regrad_bench.data import Data, Split
-from regrad_bench.data.augment import shift_and_flip
-from regrad_bench.errors import UserError
-from regrad_bench.models import build_model, input_channels
-from regrad_bench.records import Cell, Layout
+from regrad_bench.records import Cell, Layout, Record
 from regrad_bench.tasks.optimizers import OPTIMIZERS
 
 MEMORY_FORMATS: dict[Layout, torch.memory_format] = {
@@ -22,61 +17,56 @@ MEMORY_FORMATS: dict[Layout, torch.memory_format] = {
 }
 
 Attach = Callable[[nn.Module], object]
-"""Puts a cell's rule on a model."""
+"""Puts a cell's treatment on a model."""
 
 
-def set_up_torch(threads: int) -> None:
-    """For one piece of work in a worker, before its first step."""
-    torch.set_num_threads(threads)
-    torch.backends.cudnn.benchmark = True  # cuDNN keeps its first choice
-    # After eight versions of a function torch runs it eagerly, and each model can need its own.
-    torch.compiler.reset()
-    torch._dynamo.config.recompile_limit = torch._dynamo.config.accumulated_recompile_limit
+class Batch(ABC):
+    """What one step takes, with the task's loss."""
+
+    @property
+    @abstractmethod
+    def inputs(self) -> tuple[Tensor, ...]:
+        """The model's arguments."""
+
+    @abstractmethod
+    def loss(self, output: Any) -> Tensor:
+        """A scalar, from what the model gives for `inputs`."""
+
+    def loss_of(self, model: nn.Module) -> Tensor:
+        """The forward pass of a step."""
+        return self.loss(model(*self.inputs))
+
+    @property
+    def device(self) -> torch.device:
+        return self.inputs[0].device
+
+
+class ScoredBatch(Batch):
+    @abstractmethod
+    def metric_of(self, model: nn.Module) -> Tensor:
+        """One value for each example. Their mean over a split is recorded as its accuracy."""
 
 
 @dataclass(frozen=True)
-class Batch:
-    images: Tensor
-    labels: Tensor
+class Workload(ABC):
+    """Enough for the check, speed and memory."""
 
-    def loss(self, logits: Tensor) -> Tensor:
-        return cross_entropy(logits, self.labels)
-
-
-@dataclass(frozen=True)
-class Workload:
+    kind: ClassVar[str]  # to start a message with
     cell: Cell
-    data: Data
-    layout: Layout = "contiguous"
-    model_source: str | None = None  # `Job.model`: a plug-in's path, which the cell does not hold
+    layout: Layout = field(default="contiguous", kw_only=True)
 
-    def __post_init__(self) -> None:
-        if self.cell.batch > len(self.data.train):
-            raise UserError(
-                f"A batch of {self.cell.batch} is more than the {len(self.data.train)} training "
-                f"images of {self.cell.data}. Choose a smaller batch."
-            )
+    @abstractmethod
+    def new_model(self) -> nn.Module:
+        """On the cell's device, in its dtype and in `layout`."""
 
-    @cached_property
-    def channels(self) -> int:
-        """Of the images that the model gets."""
-        return input_channels(
-            self.model_source or self.cell.model,
-            num_classes=self.data.num_classes,
-            channels=self.data.channels,
-            size=self.cell.size,
-        )
+    @abstractmethod
+    def first_batch(self) -> Batch:
+        """The same at each call. The check, speed and memory all use it."""
 
     def model(self, attach: Attach | None = None, seed: int | None = None) -> nn.Module:
-        """A fresh model in training mode; dense without `attach`. Seeds the global generator."""
+        """A fresh model; dense without `attach`. Seeds the global generator."""
         torch.manual_seed(self.cell.recipe.seeds[0] if seed is None else seed)
-        model = build_model(
-            self.model_source or self.cell.model,
-            num_classes=self.data.num_classes,
-            channels=self.channels,
-            size=self.cell.size,
-        )
-        model.to(**self._placement()).train()
+        model = self.new_model()
         if attach:
             attach(model)
         return model
@@ -85,27 +75,81 @@ class Workload:
         recipe = self.cell.recipe
         return OPTIMIZERS[recipe.optimizer](model, recipe.lr if lr is None else lr)
 
-    def batch(self, split: Split, indices: Tensor, augment: torch.Generator | None = None) -> Batch:
-        images, labels = split.batch(indices, self.cell.recipe.normalise)
-        if augment:
-            images = shift_and_flip(images, augment)
-        if self.channels != self.data.channels:
-            images = images.repeat(1, self.channels, 1, 1)
-        return Batch(images.to(**self._placement()), labels.to(self.cell.device))
+    def own_measures(
+        self, record: Record, attach: Attach, measures: Collection[str]
+    ) -> Iterator[Record]:
+        """The record after each stage of the measures that only this task has."""
+        yield from ()
+
+    @property
+    def steps_per_epoch(self) -> int:
+        return 1
+
+    def dense_step(self) -> Callable[[], object]:
+        """One of `steps_per_epoch`, to estimate a run's time from."""
+        model, batch = self.model(), self.first_batch()
+        optimizer = self.optimizer(model, lr=0.0)
+
+        def step() -> None:
+            batch.loss_of(model).backward()
+            optimizer.step()
+            optimizer.zero_grad()
+
+        return step
+
+    def usual_layout(self) -> Layout:
+        """`channels_last` for a model that has 2D filters and can run in it."""
+        workload = replace(self, layout="channels_last")
+        model, batch = workload.model(), workload.first_batch()
+        if not any(parameter.ndim == 4 for parameter in model.parameters()):
+            return "contiguous"
+        try:
+            batch.loss_of(model).backward()
+        except RuntimeError:  # as x.view(len(x), -1) raises
+            return "contiguous"
+        return "channels_last"
+
+    @property
+    def placement(self) -> dict[str, Any]:
+        """The arguments of `to`, for a model or for images."""
+        return {
+            "device": self.cell.device,
+            "dtype": getattr(torch, self.cell.dtype),
+            "memory_format": MEMORY_FORMATS[self.layout],
+        }
+
+
+class Splits(Protocol):
+    @property
+    def train(self) -> Sized: ...
+    @property
+    def validation(self) -> Sized: ...
+    @property
+    def test(self) -> Sized: ...
+
+
+@dataclass(frozen=True)
+class TrainingWorkload(Workload):
+    """With data and a metric, so that accuracy can be measured too."""
+
+    data: Splits
+
+    @abstractmethod
+    def batch(
+        self, split: Any, indices: Tensor, augment: torch.Generator | None = None
+    ) -> ScoredBatch:
+        """These examples of one of the `data`'s splits."""
+
+    @property
+    def steps_per_epoch(self) -> int:
+        return len(self.data.train) // self.cell.batch
 
     def epoch(self, order: torch.Generator) -> Tensor:
         """Shuffled training indices, one row a step. The few that fill no batch are left out."""
         shuffled = torch.randperm(len(self.data.train), generator=order)
         return shuffled.unfold(0, self.cell.batch, self.cell.batch)
 
-    def first_batch(self) -> Batch:
-        """The batch that training starts with; the check, speed and memory all use it."""
+    def first_batch(self) -> ScoredBatch:
+        """The batch that training starts with."""
         order = torch.Generator().manual_seed(self.cell.recipe.seeds[0])
         return self.batch(self.data.train, self.epoch(order)[0])
-
-    def _placement(self) -> dict[str, Any]:
-        return {
-            "device": self.cell.device,
-            "dtype": getattr(torch, self.cell.dtype),
-            "memory_format": MEMORY_FORMATS[self.layout],
-        }

@@ -1,9 +1,9 @@
-"""Rules as text: `topk:keep=0.05,scope=map`, or a user's own, `mine.py:MyRule:limit=1`."""
+"""Treatments as text: `topk:keep=0.05,scope=map`, or a user's own, `mine.py:MyRule:limit=1`."""
 
 import inspect
 import math
 from collections.abc import Callable
-from typing import Any
+from typing import Any, cast
 
 import torch
 from torch import Tensor
@@ -11,12 +11,14 @@ from torch import Tensor
 import regrad
 from regrad_bench.errors import UserError, unknown
 from regrad_bench.plugins.arguments import Value, parse_settings, parse_value, settings_for
-from regrad_bench.plugins.loading import call_plugin, find_plugin, split_name
+from regrad_bench.plugins.loading import call_plugin, find_plugin, plugin_name, split_name
 from regrad_bench.records import RuleSpec
 from regrad_bench.treatments.dense import Dense
-from regrad_bench.treatments.pruning.settings import Prune
+from regrad_bench.treatments.pruning.stages import Prune
+from regrad_bench.treatments.rule import RuleTreatment
+from regrad_bench.treatments.treatment import Treatment
 
-RuleBuilder = Callable[..., regrad.Rule | Dense]
+RuleBuilder = Callable[..., regrad.Rule | Treatment]
 
 _ROUNDINGS = ("round", "floor", "ceil", "trunc", "sign")
 
@@ -57,7 +59,17 @@ def setting_names(rule: str) -> list[str]:
     return list(inspect.signature(_builder(rule)).parameters)
 
 
-def build_rule(spec: RuleSpec) -> regrad.Rule | Dense:
+def rule_plugin(text: str) -> str | None:
+    return plugin_name("rule", text, RULES)
+
+
+def build_treatment(spec: RuleSpec) -> Treatment:
+    if isinstance(built := build_rule(spec), Treatment):
+        return built
+    return RuleTreatment(lambda: cast(regrad.Rule, build_rule(spec)))
+
+
+def build_rule(spec: RuleSpec) -> regrad.Rule | Treatment:
     settings: dict[str, Any] = {
         key: parse_value(value) if isinstance(value, str) else value
         for key, value in spec.settings.items()
@@ -65,7 +77,7 @@ def build_rule(spec: RuleSpec) -> regrad.Rule | Dense:
     if spec.name in RULES:
         return RULES[spec.name](**settings)
     rule = call_plugin(f"Rule {str(spec)!r}", _builder(spec.name), settings)
-    if not isinstance(rule, regrad.Rule | Dense):
+    if not isinstance(rule, regrad.Rule | Treatment):
         raise UserError(f"Rule {spec.name} gives {type(rule).__name__}, not a regrad rule.")
     return rule
 

@@ -10,7 +10,7 @@ import torch
 
 import regrad
 from planted import FAULTS
-from regrad_bench.execution import cell
+from regrad_bench.measure import stages
 from regrad_bench.records import RECORDS_FILE, read_records
 
 
@@ -80,8 +80,8 @@ def test_a_faulty_method_is_wrong_and_never_measured(
     monkeypatch.setitem(regrad.methods.METHODS, fault, FAULTS[fault])
     measure = Mock()
     for name in ("measure_speed", "measure_memory", "measure_accuracy"):
-        monkeypatch.setattr(cell, name, measure)
-    monkeypatch.setattr("regrad_bench.tasks.workload.build_model", biased_cnn)
+        monkeypatch.setattr(stages, name, measure)
+    monkeypatch.setattr("regrad_bench.tasks.classification.build_model", biased_cnn)
 
     result = regrad_command(
         f"{command} --model small_cnn --batch 4 --measure speed,memory,accuracy --out run",

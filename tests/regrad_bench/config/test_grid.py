@@ -2,9 +2,11 @@
 
 import pytest
 
-from regrad_bench.config.grid import Block, grid_names, load_blocks
+from regrad_bench.config.grid import grid_names, load_blocks
+from regrad_bench.config.settings import Block
 from regrad_bench.errors import UserError
 from regrad_bench.execution.planning import plan_jobs
+from regrad_bench.papers.attack.settings import AttackBlock
 
 TWO_BLOCKS = """
 model = "mlp"
@@ -25,7 +27,7 @@ def plan(tmp_path):
     def plan(text, **flags):
         path = tmp_path / "grid.toml"
         path.write_text(text, encoding="utf-8")
-        return plan_jobs(load_blocks(str(path), flags))
+        return plan_jobs(load_blocks(str(path), flags, AttackBlock))
 
     return plan
 

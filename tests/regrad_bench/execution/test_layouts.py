@@ -18,7 +18,7 @@ class Viewing(nn.Conv2d):
 @pytest.fixture
 def choose(make_jobs, few_pairs, monkeypatch):
     def choose(model, timed):
-        monkeypatch.setattr("regrad_bench.tasks.workload.build_model", lambda *_, **__: model)
+        monkeypatch.setattr("regrad_bench.tasks.classification.build_model", lambda *_, **__: model)
         monkeypatch.setattr("torch.set_num_threads", Mock())
         return choose_layout(make_jobs()[0], timed, 1).layout
 

@@ -5,7 +5,7 @@ from unittest.mock import Mock
 import regrad
 from regrad_bench.execution import cell, layouts
 from regrad_bench.execution.runner import run_jobs
-from regrad_bench.measure import accuracy
+from regrad_bench.measure import accuracy, stages
 from regrad_bench.measure.trainings import Trainings
 
 
@@ -18,7 +18,8 @@ class Fatal(str):
 
 def test_a_killed_cell_becomes_a_record_and_the_run_goes_on(make_jobs, environment):
     (job,) = make_jobs(measure="memory")
-    killed, after = run_jobs([replace(job, source=Fatal(job.source)), job], environment)
+    fatal = replace(job, task=replace(job.task, source=Fatal(job.task.source)))
+    killed, after = run_jobs([fatal, job], environment)
     assert (killed.status, after.status) == ("error", "ok")
     assert "memory" in killed.reason
     assert after.memory.rule.peak_bytes > 0
@@ -26,7 +27,7 @@ def test_a_killed_cell_becomes_a_record_and_the_run_goes_on(make_jobs, environme
 
 def test_an_exception_keeps_what_was_measured(make_jobs, environment, in_process, monkeypatch):
     failure = MemoryError("in /home/someone/kernel.cpp")
-    monkeypatch.setattr(cell, "measure_memory", Mock(side_effect=failure))
+    monkeypatch.setattr(stages, "measure_memory", Mock(side_effect=failure))
     (record,) = run_jobs(make_jobs(), environment)
     assert (record.status, record.reason) == ("error", "MemoryError: in kernel.cpp")
     assert record.check and record.speed
@@ -70,7 +71,8 @@ def test_what_is_measured_is_what_was_checked(make_jobs, environment, in_process
 def test_the_folder_of_the_data_becomes_its_label(make_jobs, environment, tmp_path, monkeypatch):
     folder = tmp_path / "my photos" / "stripes"
     folder.mkdir(parents=True)
-    job = replace(make_jobs()[0], source=str(folder))
+    (job,) = make_jobs()
+    job = replace(job, task=replace(job.task, source=str(folder)))
     monkeypatch.setattr(cell, "digests_of", Mock(side_effect=OSError(f"{folder}/a/1.png")))
     assert cell.run_cell(job, None, Trainings(), environment).reason == "OSError: stripes/a/1.png"
 

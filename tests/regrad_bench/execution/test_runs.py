@@ -13,9 +13,10 @@ import pytest
 from filelock import FileLock
 
 from regrad import Unsupported
-from regrad_bench.execution import calls, cell
-from regrad_bench.measure import accuracy
+from regrad_bench.execution import calls
+from regrad_bench.measure import accuracy, stages
 from regrad_bench.records import RECORDS_FILE, read_records
+from regrad_bench.treatments import rule as rule_treatment
 
 RUN = Path("run")
 RECORDS = RUN / RECORDS_FILE
@@ -54,7 +55,7 @@ def test_a_missing_measure_is_added_and_none_is_lost(regrad, monkeypatch):
     regrad("bench --measure accuracy --out run")
     before = RECORDS.read_bytes()
     with monkeypatch.context() as patches:
-        patches.setattr(cell, "measure_memory", Mock(side_effect=MemoryError))
+        patches.setattr(stages, "measure_memory", Mock(side_effect=MemoryError))
         assert regrad("bench --measure memory --out run").exit_code == 1
     assert RECORDS.read_bytes().startswith(before)
 
@@ -170,7 +171,7 @@ def test_a_cell_that_has_become_unsupported_keeps_its_training(regrad, monkeypat
     regrad("bench --measure accuracy --out run")
     before = read_records(RUN)
     with monkeypatch.context() as patches:
-        patches.setattr(cell, "with_check", Mock(side_effect=Unsupported("no compiler")))
+        patches.setattr(rule_treatment, "with_check", Mock(side_effect=Unsupported("no compiler")))
         for _ in range(2):
             assert "no compiler" in regrad("bench --measure memory --out run").output
             assert read_records(RUN)[:2] == before

@@ -3,14 +3,14 @@ import torch
 from torch import nn
 
 from regrad_bench.measure.memory import _from_cuda, footprint, measure_memory
-from regrad_bench.tasks.workload import Batch
+from regrad_bench.tasks.classification import ImageBatch
 
 FLOAT = 4
 ROWS, INPUTS, OUTPUTS = 32, 100, 200
 ACTIVATION, WEIGHT = ROWS * OUTPUTS * FLOAT, INPUTS * OUTPUTS * FLOAT
 
 
-class SumBatch(Batch):
+class SumBatch(ImageBatch):
     """A loss that saves nothing."""
 
     def loss(self, logits):

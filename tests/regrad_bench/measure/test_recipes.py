@@ -10,7 +10,7 @@ from regrad_bench.models import build_model
 from regrad_bench.tasks.optimizers import adam, rate_schedule
 from regrad_bench.treatments.catalog import build_rule, parse_rule
 from regrad_bench.treatments.pruning import retraining
-from regrad_bench.treatments.pruning.settings import Prune
+from regrad_bench.treatments.pruning.stages import Prune
 
 
 def test_adam_steps_a_sparse_weight_by_rows_and_the_rest_as_usual():

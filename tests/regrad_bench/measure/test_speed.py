@@ -5,10 +5,11 @@ from unittest.mock import Mock
 
 import pytest
 import torch
+from scipy.stats import quantile_test
 from torch.optim.optimizer import register_optimizer_step_post_hook
 
 import regrad
-from regrad.rules import pruned_weights
+from regrad.rules import weight_ranking
 from regrad_bench.measure import speed, timing
 from regrad_bench.records import Speedup, StepTimes
 
@@ -128,7 +129,7 @@ def test_timing_leaves_the_weights_where_they_are(make_workload, optimizer):
 
 
 def test_pruned_weights_are_ranked_in_every_step_as_in_training(make_workload, monkeypatch):
-    monkeypatch.setattr(pruned_weights, "smallest", ranking := Mock(wraps=pruned_weights.smallest))
+    monkeypatch.setattr(weight_ranking, "smallest", ranking := Mock(wraps=weight_ranking.smallest))
     step = speed.timed_step(make_workload(), lambda m: regrad.apply(m, regrad.PrunedWeights(0.5)))
     step()
     ranking.reset_mock()
@@ -176,3 +177,10 @@ def test_on_a_gpu_laps_are_events_and_only_the_ends_wait(monkeypatch):
     watch.lap()
     assert watch.seconds() == [0.002, 0.04]
     assert log == ["wait for cuda:1", *["stream of cuda:1"] * 3, "wait for 47"]
+
+
+def test_the_interval_of_a_median_is_scipys():
+    for count in range(1, 130):
+        ratios = torch.rand(count).tolist()
+        wanted = quantile_test(ratios, p=0.5).confidence_interval(0.95)
+        assert timing.median_with_interval(ratios)[1:] == pytest.approx(tuple(wanted), nan_ok=True)

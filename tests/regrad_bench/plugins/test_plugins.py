@@ -13,9 +13,9 @@ import torch
 
 import regrad
 from regrad_bench.errors import UserError
-from regrad_bench.execution import cell
 from regrad_bench.execution.cell import run_cell
 from regrad_bench.execution.worker import Worker
+from regrad_bench.measure import stages
 from regrad_bench.measure.trainings import Trainings
 from regrad_bench.models import build_model
 from regrad_bench.records import Record, append_record, read_records
@@ -135,7 +135,7 @@ def test_an_infinite_setting_reaches_the_rule_and_leaves_the_run_readable(
 
 
 def test_a_wrong_method_is_never_measured(make_jobs, environment, monkeypatch):
-    monkeypatch.setattr(cell, "measure_speed", measure := Mock())
+    monkeypatch.setattr(stages, "measure_speed", measure := Mock())
     names = regrad.method_names()
     (job,) = make_jobs(method="mine.py:Scaled:by=1.001", measure="speed")
     record = run(job, environment)
@@ -181,7 +181,7 @@ def test_files_of_one_name_and_their_neighbours_are_kept_apart(make_jobs):
     jobs = make_jobs(model=names)
     assert [job.cell.model for job in jobs] == ["v5/net.py:build", "v7/net.py:build"]
     for job, width in zip(jobs * 2, (5, 7) * 2, strict=True):
-        model = build_model(job.model, num_classes=4, channels=1, size=8)
+        model = build_model(job.task.model, num_classes=4, channels=1, size=8)
         assert model[2].weight.shape == (width, width)
 
 

@@ -1,9 +1,11 @@
+from dataclasses import dataclass
+
 import torch
 from torch import nn
 
 from regrad_bench.execution.runner import run_jobs
 from regrad_bench.measure import speed
-from regrad_bench.treatments.dense import Dense
+from regrad_bench.treatments.dense import Dense, baseline
 
 
 def test_autocast_computes_in_bfloat16_and_returns_float32():
@@ -39,3 +41,16 @@ def test_every_model_of_every_compiled_cell_runs_compiled(
         assert [record.status for record in run_jobs(jobs, environment)] == ["ok", "ok"]
     assert len(steps) == 18
     assert all(steps.values())
+
+
+def test_a_baseline_is_one_field_and_may_take_a_value():
+    log = []
+
+    @dataclass(frozen=True)
+    class More(Dense):
+        switch: bool = baseline(log.append)
+        glob: str = baseline(lambda model, value: log.append(value), "", first=True)
+
+    More().attach("model")
+    More(switch=True, glob="stem.*").attach("model")
+    assert log == ["stem.*", "model"]

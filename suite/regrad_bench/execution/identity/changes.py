@@ -2,11 +2,10 @@
 
 from collections.abc import Iterable
 
-from regrad_bench.data.sources import NAMED
 from regrad_bench.errors import MAX_LISTED, UserError
 from regrad_bench.execution.identity.digests import digests_of
 from regrad_bench.execution.isolation import isolated
-from regrad_bench.execution.planning import Job
+from regrad_bench.execution.job import Job
 from regrad_bench.plugins.loading import describe_error
 from regrad_bench.records import Digests, Record
 
@@ -20,21 +19,16 @@ class Present:
         self._found: dict[object, Digests] = {}
 
     def of(self, job: Job) -> Digests:
-        cell = job.cell
-        key = (
-            (job.source, cell.size, job.weights, cell.attack and cell.attack.images),
-            job.dense_plugin and job.model,
-            job.rule_plugin and (str(job.rule), job.method),
-        )
+        key = job.task, job.cell.size, job.rule_plugin and (str(job.rule), job.method)
         if key not in self._found:
-            self._found[key] = isolated(job.dense_plugin or job.rule_plugin, _digests_now, job)
+            self._found[key] = isolated(job.task.plugin or job.rule_plugin, _digests_now, job)
         return self._found[key]
 
     def made(self, job: Job, record: Record) -> Digests | None:
         """What made the record. An older one has no digests, but a built-in cell needs none."""
         if record.digests is not None:
             return record.digests
-        if job.dense_plugin or job.rule_plugin or job.source not in NAMED:
+        if job.rule_plugin or not job.task.is_built_in:
             return None
         return self.of(job) | {"regrad": {"version": record.environment.versions.get("regrad", "")}}
 

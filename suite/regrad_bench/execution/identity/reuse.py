@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from dataclasses import replace
 
 from regrad_bench.execution.identity.changes import Present, differences
-from regrad_bench.execution.planning import Job
+from regrad_bench.execution.job import Job
 from regrad_bench.measure.trainings import baseline_of, dense_part, settings_of
 from regrad_bench.records import Record
 

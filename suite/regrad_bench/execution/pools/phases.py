@@ -9,7 +9,7 @@ from tempfile import TemporaryDirectory
 
 from regrad_bench.config.options import Options
 from regrad_bench.execution.calls import Calls
-from regrad_bench.execution.planning import Job
+from regrad_bench.execution.job import Job
 from regrad_bench.execution.pools.local import LocalPool
 from regrad_bench.execution.pools.pool import Pool
 from regrad_bench.execution.pools.slurm import SlurmPool
@@ -91,8 +91,8 @@ def _choose_layouts(jobs: Sequence[Job], calls: Calls, pool: Pool) -> dict[objec
 
 
 def _timed_part(job: Job) -> Job:
-    """A cell that prunes times and retrains the weights that it has trained, so it stays whole."""
-    return job if job.pruning else replace(job, measures=job.measures - _ACCURACY)
+    """A cell that goes on from trained weights also times those, so it stays whole."""
+    return job if job.demands.continues_dense else replace(job, measures=job.measures - _ACCURACY)
 
 
 def _shared_baselines(jobs: Sequence[Job], calls: Calls) -> list[Job]:

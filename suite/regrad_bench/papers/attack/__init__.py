@@ -1,1 +1,1 @@
-"""Targeted transfer attacks, which stand in a cell where training would."""
+"""Targeted transfer attacks: a task of their own, which `dwp` needs."""

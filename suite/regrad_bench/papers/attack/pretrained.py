@@ -1,17 +1,22 @@
 """Pretrained classifiers, by their name on the Hugging Face Hub or from a folder."""
 
 import re
+from contextlib import suppress
+from functools import partial
+from pathlib import Path
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
+from regrad_bench.core.hashing import of_file, of_tensor, of_values
 from regrad_bench.core.paths import typed_path
 from regrad_bench.core.privacy import folder_name
 from regrad_bench.errors import UserError
 from regrad_bench.papers.attack.preprocessing import Preprocessing, check_on_tensors, probe_image
 
 _HUB_NAME = re.compile(r"\w[\w.-]*(/\w[\w.-]*)?")
+_CONFIGURATIONS = ("config.json", "preprocessor_config.json")
 _HOW_TO_GET = (
     "Name an image classifier on huggingface.co, or a folder made by "
     "`hf download NAME --local-dir FOLDER`."
@@ -99,3 +104,18 @@ def _starts_with_background(config: Any) -> bool:
         return False
     first, second = (config.id2label[number].lower() for number in (0, 1))
     return first in ("background", "label_0") or second.startswith(("tench", "n01440764"))
+
+
+def pretrained_digest(source: str) -> str:
+    """As it is loaded, since a name on the hub stands for whatever was last uploaded."""
+    tensors = load_pretrained(source, "cpu", "float32").state_dict().values()
+
+    from transformers.utils import cached_file
+
+    found = partial(cached_file, str(typed_path(source)), local_files_only=True)
+    files = []
+    for name in _CONFIGURATIONS:
+        with suppress(OSError):  # timm keeps all in one file
+            files.append(found(name))
+    configurations = [of_file(Path(file)) for file in files if file]
+    return of_values([*map(of_tensor, tensors), *configurations])

@@ -1,1 +1,1 @@
-"""Filter pruning, which stands in a cell where a rule would."""
+"""Filter pruning, as a treatment."""

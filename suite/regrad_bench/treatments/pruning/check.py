@@ -10,8 +10,8 @@ from torch import Tensor, nn
 
 import regrad
 from regrad_bench.records import Check, LayerCheck
-from regrad_bench.tasks.workload import Batch, Workload
-from regrad_bench.treatments.pruning.settings import Prune
+from regrad_bench.tasks.classification import ImageBatch, ImageWorkload
+from regrad_bench.treatments.pruning.settings import PruneSettings
 
 IMAGES = 8  # of the first batch: float64 convolutions are slow
 DITHER = 1e-3
@@ -19,13 +19,13 @@ LIMIT = 1e-8  # float64's rounding, after batch norm has magnified it through a 
 
 
 def check_pruning(
-    workload: Workload, prune: Prune
+    workload: ImageWorkload, prune: PruneSettings
 ) -> tuple[Check, str | None, list[regrad.PruningPlan]]:
     """The errors over all rounds on the untrained model, why it is wrong, and each round's plan."""
     model, batch = workload.model(), workload.first_batch()
     images = batch.images[:IMAGES].double()
     # A flat background ties in max pooling, where rounding alone would then route the gradient.
-    batch = Batch(images + DITHER * torch.randn_like(images), batch.labels[:IMAGES])
+    batch = ImageBatch(images + DITHER * torch.randn_like(images), batch.labels[:IMAGES])
     errors: dict[str, float] = {}
     plans = []
     for _ in range(prune.rounds):
@@ -45,7 +45,7 @@ def check_pruning(
     return Check(errors[worst], tuple(layers)), failure if errors[worst] > LIMIT else None, plans
 
 
-def _observe(model: nn.Module, batch: Batch, cuts: dict[str, Any]) -> dict[str, Tensor]:
+def _observe(model: nn.Module, batch: ImageBatch, cuts: dict[str, Any]) -> dict[str, Tensor]:
     """The layers' outputs and the images' gradient, with the channels of `cuts` silenced."""
     seen: dict[str, Tensor] = {}
 

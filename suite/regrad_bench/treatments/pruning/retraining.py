@@ -10,8 +10,8 @@ import regrad
 from regrad_bench.measure.accuracy import evaluate, fit
 from regrad_bench.measure.trainings import baseline_of
 from regrad_bench.records import Training
-from regrad_bench.tasks.workload import Workload
-from regrad_bench.treatments.pruning.settings import Prune
+from regrad_bench.tasks.classification import ImageWorkload
+from regrad_bench.treatments.pruning.settings import PruneSettings
 
 # What follows the dense training draws the same numbers whether or not that came from the cache,
 # and not those that made the initial weights.
@@ -35,7 +35,9 @@ class _Learner:
     optimizer: torch.optim.Optimizer
     order: torch.Generator
 
-    def train(self, workload: Workload, epochs: int, label: str, commit: str | None) -> Training:
+    def train(
+        self, workload: ImageWorkload, epochs: int, label: str, commit: str | None
+    ) -> Training:
         training = fit(workload, self.model, self.optimizer, self.order, epochs, label)
         return replace(training, commit=commit)
 
@@ -50,7 +52,9 @@ class _Learner:
 _TRAINED: dict[object, dict[int, tuple[_Learner, Training]]] = {}
 
 
-def _trained_dense(workload: Workload, seed: int, commit: str | None) -> tuple[_Learner, Training]:
+def _trained_dense(
+    workload: ImageWorkload, seed: int, commit: str | None
+) -> tuple[_Learner, Training]:
     baseline = repr(baseline_of(workload.cell)), workload.data, workload.layout
     if baseline not in _TRAINED:
         _TRAINED.clear()
@@ -65,7 +69,9 @@ def _trained_dense(workload: Workload, seed: int, commit: str | None) -> tuple[_
     return copy.deepcopy(by_seed[seed])
 
 
-def prune_and_retrain(workload: Workload, prune: Prune, seed: int, commit: str | None) -> History:
+def prune_and_retrain(
+    workload: ImageWorkload, prune: PruneSettings, seed: int, commit: str | None
+) -> History:
     recipe = workload.cell.recipe
     learner, dense = _trained_dense(workload, seed, commit)
     torch.manual_seed(seed + _SEED_OFFSET)

@@ -7,18 +7,19 @@ import torch
 
 import regrad
 from regrad_bench.measure.layers import match_layers
-from regrad_bench.tasks.workload import Workload
+from regrad_bench.tasks.classification import ImageWorkload
 
 CHOICES = {
     "criterion": ("l1", "l2", "bn_scale", "taylor", "random"),
     "scope": ("layer", "global"),
 }
 MAX_ROUNDS = 100
+MAX_RETRAIN = 100_000
 TRACED_IMAGES = 2
 
 
 @dataclass(frozen=True)
-class Prune(regrad.Rule):
+class PruneSettings:
     """Remove `ratio` of the filters over `rounds`, and train `retrain` epochs after each."""
 
     ratio: float = 0.5
@@ -41,13 +42,15 @@ class Prune(regrad.Rule):
             raise ValueError(f"reinit must be true or false, not {self.reinit!r}")
         if self.rounds > MAX_ROUNDS:
             raise ValueError(f"rounds is at most {MAX_ROUNDS}, not {self.rounds}")
+        if self.retrain > MAX_RETRAIN:
+            raise ValueError(f"retrain is at most {MAX_RETRAIN:,} epochs.")
         for name, choices in CHOICES.items():
             if (value := getattr(self, name)) not in choices:
                 raise ValueError(f"{name} is one of {', '.join(choices)}, not {value!r}")
 
     def one_round(
         self,
-        workload: Workload,
+        workload: ImageWorkload,
         model: torch.nn.Module,
         optimizer: torch.optim.Optimizer | None = None,
     ) -> regrad.PruningPlan:

@@ -1,23 +1,42 @@
 """A pruning cell: check, then each round beside the dense model."""
 
-from collections.abc import Iterator, Sequence
-from dataclasses import replace
+from collections.abc import Collection, Iterator, Sequence
+from dataclasses import dataclass, replace
 
 from torch import nn
 from torch.utils.flop_counter import FlopCounterMode
 
-from regrad_bench.execution.planning import Job
+from regrad_bench.errors import UserError
 from regrad_bench.measure.accuracy import scores_of
 from regrad_bench.measure.memory import measure_memory
 from regrad_bench.measure.speed import measure_speed
+from regrad_bench.measure.trainings import Trainings
 from regrad_bench.records import Accuracy, Pruning, Record, Round, Scores, Size, Training
+from regrad_bench.tasks.classification import ImageWorkload
 from regrad_bench.tasks.workload import Workload
 from regrad_bench.treatments.pruning.check import check_pruning
 from regrad_bench.treatments.pruning.retraining import History, prune_and_retrain
-from regrad_bench.treatments.pruning.settings import Prune
+from regrad_bench.treatments.pruning.settings import PruneSettings
+from regrad_bench.treatments.treatment import Demands, Treatment
 
 
-def pruning_stages(record: Record, job: Job, workload: Workload, prune: Prune) -> Iterator[Record]:
+@dataclass(frozen=True)
+class Prune(PruneSettings, Treatment):
+    def stages(
+        self, record: Record, workload: Workload, measures: Collection[str], known: Trainings
+    ) -> Iterator[Record]:
+        if not isinstance(workload, ImageWorkload):
+            raise UserError(f"{workload.kind} takes a rule or a baseline, not prune.")
+        return _stages(record, workload, measures, self)
+
+    @property
+    def demands(self) -> Demands:
+        return Demands(timings=self.rounds, further_epochs=self.rounds * self.retrain)
+
+
+def _stages(
+    record: Record, workload: ImageWorkload, measures: Collection[str], prune: PruneSettings
+) -> Iterator[Record]:
     """The record as it stands after each stage. Its own measures are those of the last round."""
     check, failure, plans = check_pruning(workload, prune)
     yield (record := replace(record, check=check))
@@ -26,8 +45,8 @@ def pruning_stages(record: Record, job: Job, workload: Workload, prune: Prune) -
         return
 
     histories = []
-    if "accuracy" in job.measures:
-        seeds, commit = job.cell.recipe.seeds, record.environment.commit
+    if "accuracy" in measures:
+        seeds, commit = workload.cell.recipe.seeds, record.environment.commit
         histories = [prune_and_retrain(workload, prune, seed, commit) for seed in seeds]
         yield (record := replace(record, accuracy=_accuracy(workload, prune, histories)))
         # Ranked over the whole model, widths depend on the weights: measure the trained ones.
@@ -38,8 +57,8 @@ def pruning_stages(record: Record, job: Job, workload: Workload, prune: Prune) -
     for number, plan in enumerate(plans):
         done = Round(
             size_of(workload, workload.model(plan.apply)),
-            measure_speed(workload, plan.apply) if "speed" in job.measures else None,
-            measure_memory(workload, plan.apply) if "memory" in job.measures else None,
+            measure_speed(workload, plan.apply) if "speed" in measures else None,
+            measure_memory(workload, plan.apply) if "memory" in measures else None,
             _scores([history.unretrained[number] for history in histories]),
             _scores([history.trainings[number + 1] for history in histories]),
         )
@@ -48,7 +67,7 @@ def pruning_stages(record: Record, job: Job, workload: Workload, prune: Prune) -
     yield replace(record, speed=rounds[-1].speed, memory=rounds[-1].memory)
 
 
-def size_of(workload: Workload, model: nn.Module) -> Size:
+def size_of(workload: ImageWorkload, model: nn.Module) -> Size:
     images = workload.first_batch().images[:1]
     # With gradients on, or a transformer takes a fused path that the counter does not know.
     with FlopCounterMode(display=False) as counter:
@@ -60,10 +79,12 @@ def _scores(trainings: Sequence[Training]) -> Scores | None:
     return scores_of([replace(each, curve=()) for each in trainings]) if trainings else None
 
 
-def _accuracy(workload: Workload, prune: Prune, histories: Sequence[History]) -> Accuracy:
+def _accuracy(
+    workload: ImageWorkload, prune: PruneSettings, histories: Sequence[History]
+) -> Accuracy:
     epochs = workload.cell.recipe.epochs + prune.rounds * prune.retrain
     return Accuracy(
         dense=scores_of([history.trainings[0] for history in histories]),
         rule=scores_of([history.trainings[-1] for history in histories]),
-        steps=epochs * (len(workload.data.train) // workload.cell.batch),
+        steps=epochs * workload.steps_per_epoch,
     )

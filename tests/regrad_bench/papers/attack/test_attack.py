@@ -10,7 +10,7 @@ from torch import nn
 from regrad_bench.errors import UserError
 from regrad_bench.execution.cell import run_cell
 from regrad_bench.measure.trainings import Trainings
-from regrad_bench.papers.attack import stages, steps
+from regrad_bench.papers.attack import steps, task
 from regrad_bench.papers.attack.images import find_targeted_images
 from regrad_bench.papers.attack.pretrained import load_pretrained
 
@@ -119,7 +119,7 @@ def attack(make_jobs, targeted, pretrained, environment):
 def test_clean_images_are_judged_by_each_models_own_logits(
     attack, targeted, pretrained, monkeypatch
 ):
-    monkeypatch.setattr(stages, "load_pretrained", load := Mock(wraps=load_pretrained))
+    monkeypatch.setattr(task, "load_pretrained", load := Mock(wraps=load_pretrained))
     record, images = attack("dense"), find_targeted_images(str(targeted), None)
     assert load.call_count == 2  # each model once
     assert [(each.model, each.iteration) for each in record.transfer] == [
@@ -133,8 +133,10 @@ def test_clean_images_are_judged_by_each_models_own_logits(
 
 def test_the_rule_reaches_the_attack_and_leaves_its_resizing_alone(attack, monkeypatch):
     images = []
-    judge = stages._judge
-    monkeypatch.setattr(stages, "_judge", lambda *args: images.append(args[1][21]) or judge(*args))
+    judge = task.judge_images
+    monkeypatch.setattr(
+        task, "judge_images", lambda *args: images.append(args[1][21]) or judge(*args)
+    )
     for rule in ("dense", "pruned_weights:ratio=0.7,p=0", "pruned_weights:ratio=0.7,p=0.5"):
         assert attack(rule).status == "ok"
     dense, nothing_dropped, pruned = (each.float() for each in images)

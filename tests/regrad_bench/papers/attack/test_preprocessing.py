@@ -9,7 +9,6 @@ from regrad_bench.errors import UserError
 from regrad_bench.execution.cell import run_cell
 from regrad_bench.measure.trainings import Trainings
 from regrad_bench.papers.attack.pretrained import load_pretrained
-from regrad_bench.papers.attack.stages import attack_inputs
 
 hf = pytest.importorskip("transformers")
 
@@ -146,4 +145,4 @@ def test_a_rule_is_checked_and_attacks_through_the_processor(
 
 def test_models_with_other_classes_are_not_mixed(tmp_path, job):
     with pytest.raises(UserError, match=r"tiny-vit has 5 classes and .* has 21"):
-        attack_inputs(job(save(tmp_path, *mobilenet(num_labels=21)), rule="dense"))
+        job(save(tmp_path, *mobilenet(num_labels=21)), rule="dense").workload()

@@ -7,7 +7,7 @@ from torch import nn
 import regrad
 from regrad_bench.measure.memory import footprint
 from regrad_bench.models import build_model
-from regrad_bench.tasks.workload import Batch
+from regrad_bench.tasks.classification import ImageBatch
 from regrad_bench.treatments.dense import Dense
 from saving import Code, assert_same, step
 
@@ -21,7 +21,7 @@ def listed_blocks():
 def test_checkpointing_saves_less_and_changes_no_gradient(name):
     sizes = {"num_classes": 3, "channels": 3, "size": 16}
     dense = listed_blocks() if name == "a ModuleList" else build_model(name, **sizes)
-    model, batch = copy.deepcopy(dense), Batch(torch.randn(2, 3, 16, 16), torch.arange(2))
+    model, batch = copy.deepcopy(dense), ImageBatch(torch.randn(2, 3, 16, 16), torch.arange(2))
     Dense(checkpoint=True).attach(model)
     assert_same(step(model, batch.images), step(dense, batch.images))
     assert footprint(model, batch).saved_bytes < 0.6 * footprint(dense, batch).saved_bytes

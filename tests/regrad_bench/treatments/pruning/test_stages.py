@@ -5,10 +5,10 @@ import pytest
 import regrad
 from regrad_bench.data import DEFAULT_DATA
 from regrad_bench.errors import UserError
-from regrad_bench.execution.console import describe
 from regrad_bench.execution.runner import run_jobs
 from regrad_bench.measure.accuracy import train
 from regrad_bench.records import append_record, read_records
+from regrad_bench.report.terminal import describe
 from regrad_bench.treatments.catalog import parse_rule
 from regrad_bench.treatments.pruning.settings import CHOICES
 

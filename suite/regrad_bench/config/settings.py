@@ -1,0 +1,139 @@
+"""Each setting of a cell, declared once: its grid key, its flag, its help and its checks.
+
+A setting reaches the field of `Cell` or `Recipe` that has its name, and `TaskSpec.plan`.
+"""
+
+from collections.abc import Callable, Collection, Mapping
+from dataclasses import MISSING, dataclass, field, fields
+from typing import TYPE_CHECKING, Annotated, Any, get_args
+
+import click
+import msgspec
+
+from regrad_bench.config import choices
+from regrad_bench.records import MEASURES, Launch
+
+if TYPE_CHECKING:
+    from regrad_bench.tasks.spec import TaskSpec
+
+Count = Annotated[int, msgspec.Meta(gt=0)]
+Rate = Annotated[float, msgspec.Meta(gt=0, le=1e30)]  # the upper bound shuts out inf
+COUNT, RATE = click.IntRange(min=1), click.FloatRange(min=0, min_open=True)
+
+
+@dataclass(frozen=True)
+class Declaration:
+    metavar: str | None = None  # with this and `help`, it is a flag as well as a grid key
+    help: str | None = None
+    type: click.ParamType | None = None  # of the flag's value, unless that is text
+    repeatable: bool = False  # as a flag
+    commas: bool = False  # the flag takes a list
+    whole: bool = False  # its list goes whole to each cell, and makes no further cells
+    path: bool = False  # its text may start with one
+    most: int | None = None
+    meaning: str = ""  # for the message about `most`, where the name may mislead
+    choices: Collection[str] | Callable[[], Collection[str]] | None = None
+    check: Callable[[Any], None] | None = None  # of each value; it raises a `UserError`
+
+
+def setting(*default: object, required: bool = False, **declared: Any) -> Any:
+    """A field of a `Block`, with its default values and the fields of `Declaration`."""
+    metadata = {"declaration": Declaration(**declared)}
+    return field(default=MISSING if required else default, metadata=metadata)
+
+
+@dataclass(frozen=True)
+class Block:
+    """One cell for each combination of values."""
+
+    model: tuple[str, ...] = setting(
+        required=True,
+        metavar="NAME",
+        help="A model from `regrad list`, or mine.py:build.",
+        repeatable=True,
+        path=True,
+    )
+    data: tuple[str | None, ...] = setting(
+        None,
+        metavar="NAME|PATH",
+        help="A data set, a folder of one, or mine.py:load.  [default: the shipped one]",
+        path=True,
+    )
+    size: tuple[Count | None, ...] = setting(
+        None,
+        metavar="PX",
+        help="Side of an image.  [default: the data's own]",
+        type=COUNT,
+        most=8_192,
+    )
+    rule: tuple[str, ...] = setting(
+        "topk:keep=0.05",
+        metavar="RULE",
+        help="A rule or mine.py:Name, and its settings.",
+        repeatable=True,
+        path=True,
+    )
+    method: tuple[str, ...] = setting(
+        "auto",
+        metavar="NAME",
+        help="How the rule is computed, or mine.py:Name.",
+        repeatable=True,
+        path=True,
+    )
+    layers: tuple[str, ...] = setting(
+        metavar="GLOB",
+        help="Layers by name, or `conv` or `linear`.  "
+        "[default: every Linear and convolution but the output layer]",
+        repeatable=True,
+        whole=True,
+    )
+    device: tuple[str, ...] = setting(
+        "cpu", metavar="DEVICE", help="Such as cpu or cuda.", check=choices.check_device
+    )
+    dtype: tuple[str, ...] = setting(
+        "float32",
+        metavar="TYPE",
+        help="Of the model and the images.",
+        choices=("float32", "float64", "bfloat16", "float16"),
+    )
+    batch: tuple[Count, ...] = setting(
+        64, metavar="N", help="Batch size.", type=COUNT, repeatable=True, most=10_000_000
+    )
+    measure: tuple[str, ...] = setting(
+        "speed",
+        "memory",
+        metavar="LIST",
+        help="Any of speed, memory and accuracy, joined by commas.",
+        commas=True,
+        whole=True,
+        choices=MEASURES,
+    )
+    epochs: tuple[Count, ...] = setting(
+        3, metavar="N", help="Epochs of training, for accuracy.", type=COUNT, most=100_000
+    )
+    lr: tuple[Rate, ...] = setting(0.05, metavar="RATE", help="Peak learning rate.", type=RATE)
+    seeds: tuple[Count, ...] = setting(
+        3,
+        metavar="N",
+        help="How many seeds to train with.",
+        type=COUNT,
+        most=1_000,
+        meaning="how many to train with, and ",
+    )
+    optimizer: tuple[str, ...] = setting(
+        "sgd", metavar="NAME", help="sgd, or adam at a constant rate.", choices=choices.optimizers
+    )
+    test_at: tuple[str, ...] = setting("end", choices=("end", "best"))
+    augment: tuple[bool, ...] = setting(False)
+    normalise: tuple[bool, ...] = setting(True)
+    launch: tuple[str, ...] = setting("eager", choices=get_args(Launch))
+
+    @classmethod
+    def declarations(cls) -> dict[str, Declaration]:
+        return {each.name: each.metadata["declaration"] for each in fields(cls)}
+
+    def task_kind(self, choice: Mapping[str, Any]) -> "type[TaskSpec]":
+        """For one combination of values. A subclass that adds settings may add a kind."""
+        from regrad_bench.tasks.catalog import task_kind  # loads torch
+
+        return task_kind(choice)

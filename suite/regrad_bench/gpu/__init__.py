@@ -1,1 +1,0 @@
-"""`make bench-gpu`. It runs from a checkout, and needs only torch, torchvision and SciPy."""

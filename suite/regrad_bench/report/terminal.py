@@ -1,0 +1,57 @@
+"""Records as the terminal shows them while a run goes on. Only the table needs a package."""
+
+from collections import Counter
+from collections.abc import Sequence
+from statistics import fmean
+
+from regrad_bench.records import Record
+from regrad_bench.report.labels import printable
+
+
+def describe(record: Record) -> str:
+    cell = record.cell
+    parts: list[str] = [record.status]
+    if pruning := record.pruning:
+        dense, last = pruning.dense, pruning.last
+        parts.append(
+            f"parameters {last.parameters / dense.parameters:.2f}×, "
+            f"FLOPs {last.flops / dense.flops:.2f}×"
+        )
+    if speed := record.speed:
+        parts.append(f"backward {speed.backward.median:.2f}×, step {speed.step.median:.2f}×")
+    if memory := record.memory:
+        parts.append(f"peak memory {memory.rule.peak_bytes / memory.dense.peak_bytes:.2f}×")
+    if accuracy := record.accuracy:
+        parts.append(f"accuracy {accuracy.rule.mean:.1%} (dense {accuracy.dense.mean:.1%})")
+    if record.transfer and cell.attack:
+        successes = record.successes_by_model()
+        rates = (f"{fmean(successes[name]):.0%} on {name}" for name in cell.attack.victims)
+        parts.append(f"targeted success {', '.join(rates)}")
+    if record.reason:
+        parts.append(record.reason)
+    method = cell.shown_method + ", in CUDA graphs" * (cell.launch == "graph")
+    return f"{cell.model}, batch {cell.batch}, {cell.rule}, {method}: {'; '.join(parts)}"
+
+
+def check_table(records: Sequence[Record]) -> str:
+    from tabulate import tabulate
+
+    rows = [
+        {
+            "model": printable(record.cell.model),
+            "batch": record.cell.batch,
+            "rule": printable(str(record.cell.rule)),
+            "method": printable(record.cell.shown_method),
+            "status": record.status,
+            "layers": len(record.check.layers) if record.check else None,
+            "max_error": record.check.max_error if record.check else None,
+        }
+        for record in records
+    ]
+    return tabulate(rows, headers="keys", floatfmt=".1e")
+
+
+def tally(records: Sequence[Record]) -> str:
+    """Such as `11 ok, 1 unsupported`."""
+    statuses = Counter(record.status for record in records)
+    return ", ".join(f"{number} {status}" for status, number in statuses.items())

@@ -1,0 +1,15 @@
+"""Which kind of task a cell's settings ask for."""
+
+from collections.abc import Mapping
+from typing import Any
+
+from regrad_bench.tasks.classification import Classification
+from regrad_bench.tasks.random_tensors import RandomTensors
+from regrad_bench.tasks.spec import TaskSpec
+
+# The tasks that bring their own data, by the name that `--data` takes.
+TASKS: dict[str, type[TaskSpec]] = {"random-tensors": RandomTensors}
+
+
+def task_kind(choice: Mapping[str, Any]) -> type[TaskSpec]:
+    return TASKS.get(choice["data"], Classification)

@@ -1,0 +1,7 @@
+"""`torch.compile`, with its defaults."""
+
+from torch import nn
+
+
+def compile_model(model: nn.Module) -> None:
+    model.compile()
