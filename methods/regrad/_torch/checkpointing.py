@@ -70,17 +70,24 @@ def position() -> Position:
 
 def repeated_region() -> int | CodeType | None:
     """The region whose backward pass is running this code: its id, or a `WithoutCtx`'s code."""
+    region = repeating()
+    if isinstance(region, BackwardCFunction):
+        function = region._forward_cls  # type: ignore[attr-defined]
+        if function.setup_context is not Function.setup_context:
+            return _forward_code(function)
+    return None if region is None else id(region)
+
+
+def repeating() -> Any:
+    """The Function's node, or non-reentrant checkpoint, whose backward pass runs this code."""
     frame = sys._getframe()
     while caller := frame.f_back:
         frame, module, name = caller, caller.f_globals.get("__name__"), caller.f_code.co_name
         if module == _CHECKPOINT and name == "unpack_hook":
-            return id(frame.f_locals.get("frame"))
-        if module == Function.__module__ and name.startswith("apply"):
-            node: Any = frame.f_locals.get("self")
-            if isinstance(node, BackwardCFunction):
-                function = node._forward_cls  # type: ignore[attr-defined]
-                has_ctx = function.setup_context is Function.setup_context
-                return id(node) if has_ctx else _forward_code(function)
+            return frame.f_locals.get("frame")
+        applies = module == Function.__module__ and name.startswith("apply")
+        if applies and isinstance(node := frame.f_locals.get("self"), BackwardCFunction):
+            return node
     return None
 
 

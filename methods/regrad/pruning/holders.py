@@ -7,12 +7,15 @@ from weakref import finalize
 
 import torch
 from torch import Tensor, nn
+from torch.autograd.function import BackwardCFunction
 from torch.nn.modules.module import register_module_forward_pre_hook
 from torch.nn.parallel import DistributedDataParallel
 from torch.optim import Optimizer
 from torch.optim.optimizer import register_optimizer_step_pre_hook
-from torch.utils.hooks import RemovableHandle
+from torch.utils.hooks import RemovableHandle, unserializable_hook
 
+from regrad._torch.autograd import next_node_number
+from regrad._torch.checkpointing import repeating
 from regrad.errors import Unsupported
 
 HOOK_TABLES = ("_backward_hooks", "_post_accumulate_grad_hooks")
@@ -55,11 +58,29 @@ def retire(replacements: Iterable[Replacement]) -> None:
                 setattr(old, table, None)
         if old.requires_grad:
             old.register_post_accumulate_grad_hook(partial(_hand_on, new, shrink))
+            _refuse_recomputation(new)
         _replaced.add(id(old))
         finalize(old, _forget, id(old))
         _check_optimizers()
         if _distributed() and not _wrapper_checks:
             _wrapper_checks.append(register_module_forward_pre_hook(_stop_wrapper))
+
+
+def _refuse_recomputation(new: Tensor) -> None:
+    """A reentrant checkpoint from before the pruning would repeat its pass on the new layers."""
+    pruned_at = next_node_number()
+
+    @unserializable_hook
+    def first_gradient(_: Tensor) -> None:
+        node = repeating()
+        if isinstance(node, BackwardCFunction) and node._sequence_nr() < pruned_at:  # type: ignore[attr-defined]
+            raise Unsupported(
+                "filters were removed between this backward pass and its forward pass, which "
+                "checkpointing would repeat with the smaller layers. Prune after backward()"
+            )
+        hook.remove()
+
+    hook = new.register_hook(first_gradient)
 
 
 def _forget(parameter_id: int) -> None:

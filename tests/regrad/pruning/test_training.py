@@ -8,6 +8,7 @@ import torch
 import torch.distributed as dist
 from torch import nn, optim
 from torch.nn.parallel import DistributedDataParallel
+from torch.utils.checkpoint import checkpoint
 
 import regrad
 from pruning_cases import conv, images, refused, residual, step, survivors
@@ -251,3 +252,16 @@ def test_distributed_data_parallel_raises_until_the_model_is_wrapped_again(proce
     assert all((parameter.grad == 7).all() for parameter in model.parameters())
     gc.collect()
     assert not nn.modules.module._global_forward_pre_hooks
+
+
+@pytest.mark.parametrize("reentrant", [False, True])
+def test_a_checkpoint_from_before_the_pruning_raises_and_a_later_one_does_not(reentrant):
+    model = nn.Sequential(nn.Linear(4, 8), nn.Tanh(), nn.Linear(8, 2))
+    x = torch.randn(3, 4, requires_grad=True)
+    loss = checkpoint(model, x, use_reentrant=reentrant).sum()
+    regrad.prune_filters(model, x, 0.5)
+    with pytest.raises(RuntimeError, match=r"Prune after backward|different metadata"):
+        loss.backward()
+    checkpoint(model, x, use_reentrant=reentrant).sum().backward()
+    (wanted,) = torch.autograd.grad(model(x).sum(), model[0].weight)
+    torch.testing.assert_close(model[0].weight.grad, wanted)
