@@ -42,7 +42,5 @@ def triton_device():
             # Half of the interpreter's time goes into overflow checks that it then throws away.
             builder = import_module("triton.runtime.interpreter").interpreter_builder
             patches.setattr(builder, "options", replace(builder.options, sanitize_overflow=False))
-        convolutions = torch.backends.cudnn.conv
-        before, convolutions.fp32_precision = convolutions.fp32_precision, "ieee"
+        patches.setattr(torch.backends.cudnn, "allow_tf32", False)
         yield torch.device("cuda" if torch.cuda.is_available() else "cpu")
-        convolutions.fp32_precision = before

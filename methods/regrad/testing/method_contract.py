@@ -51,10 +51,13 @@ class MethodContract:
             return starts.to(grad.device), examples
 
         monkeypatch.setattr(Sample, "draw", draw_on_the_cpu)
-        convolutions = torch.backends.cudnn.conv  # type: ignore[attr-defined]
-        before, convolutions.fp32_precision = convolutions.fp32_precision, "ieee"
+        # `allow_tf32` can always be written, but not read once a user has set `fp32_precision`.
+        cudnn: Any = torch.backends.cudnn
+        before = cudnn.conv.fp32_precision, cudnn.rnn.fp32_precision
+        cudnn.allow_tf32 = False
         yield
-        convolutions.fp32_precision = before
+        cudnn.allow_tf32 = "tf32" in before
+        cudnn.conv.fp32_precision, cudnn.rnn.fp32_precision = before
 
     def test_it_takes_some_case(self, method_name: str, method_device: torch.device) -> None:
         for rule, case in product(RULES.values(), self.layers):

@@ -87,7 +87,7 @@ def test_the_sample_does_not_depend_on_the_loss_scale():
     [
         ({}, "either keep"),
         ({"keep": 0.1, "variance": 1}, "either keep"),
-        ({"keep": 0.1, "weight_keep": 0}, "weight_keep is a share"),
+        ({"keep": 0.1, "weight_keep": 0}, "weight_keep is a fraction"),
         ({"variance": 0}, "positive"),
         ({"variance": math.nan}, "positive"),
         ({"variance": "low"}, "number"),

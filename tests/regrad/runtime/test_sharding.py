@@ -5,7 +5,7 @@ import subprocess
 import sys
 from pathlib import Path
 
-SCRIPT = Path(__file__).parents[1] / "fsdp_rank.py"
+SCRIPT = Path(__file__).parents[2] / "fsdp_rank.py"
 LOOPBACK = "lo0" if sys.platform == "darwin" else "lo"
 
 
