@@ -80,3 +80,9 @@ RULES: Mapping[str, type[Rule]] = {
     "stop": Stop,
     "compress_saved": CompressSaved,
 }
+"""The built-in rules, by the names that `regrad bench --rule` and the suite's records use.
+
+Examples:
+    >>> regrad.RULES["stop"](on="weight")
+    Stop(on='weight')
+"""

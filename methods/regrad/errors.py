@@ -5,7 +5,16 @@ from difflib import get_close_matches
 
 
 class Unsupported(RuntimeError):
-    """A method cannot do a rule on a layer. The message gives the reason."""
+    """regrad cannot do what was asked on this layer or model. The message gives the reason.
+
+    It is raised by the call that asks or, where only running the model shows it, by that pass.
+
+    Examples:
+        >>> regrad.apply(nn.ReLU(), regrad.PrunedWeights(0.5), layers=nn.ReLU)
+        Traceback (most recent call last):
+        regrad.errors.Unsupported: layer '(model)' is a ReLU, and PrunedWeights takes Linear layers
+        and convolutions
+    """
 
 
 def near(name: str, choices: Iterable[str]) -> str:

@@ -11,8 +11,24 @@ GradientsByName = dict[str, Tensor | None]
 class CallRecord:
     """The gradients of one call of a layer, for each tensor that it returned and took.
 
-    A gradient is None if the tensor needs none, or if none reached it. The tensors themselves are
-    kept with `activations=True`.
+    The dicts also cover tensors in tuples, dicts and dataclasses, under paths such as "output.0",
+    "output.logits" or an argument's name. A gradient is None if autograd did not compute it: under
+    `no_grad`, for an unused output, or for a first layer's input without `activations=True`.
+
+    Attributes:
+        grad_outputs: dL/dy for each output, as it arrives, before any rule on the layer.
+        grad_inputs: This call's own part of dL/dx for each input, after any rule. What a skip
+            connection or another layer sends to the input is left out.
+        outputs: With `activations=True`, a copy of each output.
+        inputs: With `activations=True`, a copy of each input.
+
+    Examples:
+        >>> model = nn.Sequential(nn.ReLU())
+        >>> with regrad.capture(model, nn.ReLU, activations=True) as c:
+        ...     (3 * model(torch.tensor([-1.0, 2.0]))).sum().backward()
+        >>> (record,) = c["0"]
+        >>> record.output, record.grad_output, record.grad_input
+        (tensor([0., 2.]), tensor([3., 3.]), tensor([0., 3.]))
     """
 
     grad_outputs: GradientsByName

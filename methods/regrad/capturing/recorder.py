@@ -31,11 +31,55 @@ from regrad.runtime.kinds.edited_call import LOOKING_AHEAD
 def capture(
     model: nn.Module, layers: Layers = None, *, activations: bool = False
 ) -> Iterator[Capture]:
-    """Record the gradients of the calls of `layers` inside the block.
+    """Record the gradients of each call of some layers, inside a `with` block.
 
-    `layers` is as in `regrad.apply`. With `activations`, each record also has the call's input
-    and output, and a layer behind frozen ones gets its gradients too. No parameter's gradient
-    changes, and nothing stays on the model.
+    No parameter's gradient changes, and nothing stays on the model. If the block has no backward
+    pass, those after it fill the capture. A block keeps all that it records, so open one a step.
+
+    Args:
+        model: The model.
+        layers: As for `apply`. The default is every Linear layer and convolution, and `nn.Module`
+            takes every module.
+        activations: Also copy each call's inputs and outputs. They then get a gradient even
+            behind frozen layers, which is all that Grad-CAM needs.
+
+    Yields:
+        The capture, which the backward pass fills.
+
+    Raises:
+        Unsupported: A lazy layer has not run, an output hides its tensors in an unknown kind of
+            object, or the pass uses `torch.func` or batched gradients.
+        ValueError: `layers` matches nothing.
+
+    Examples:
+        >>> model = nn.Sequential(nn.Linear(4, 3), nn.ReLU(), nn.Linear(3, 2))
+        >>> with regrad.capture(model) as c:
+        ...     model(torch.randn(1, 4)).mean().backward()
+        >>> list(c), c["2"][0].grad_output
+        (['0', '2'], tensor([[0.5000, 0.5000]]))
+
+    Unusual layers:
+        - With in-place ops in or after a layer, the records are those of the out-of-place model.
+          But if a layer returns its input or a view of it, and a later op writes to that, the two
+          are one tensor and the record includes the input's other users.
+        - If one tensor is given as several arguments, as in self-attention, each of them shows
+          the call's whole gradient for that tensor.
+        - A layer that is never called, such as attention's `out_proj`, or that is called as
+          `layer.forward(x)`, has an empty list. `params` has its gradients.
+
+    In training loops:
+        - Under autocast each gradient has its tensor's dtype. Under a `GradScaler` gradients are
+          scaled, so `assign` edits before `unscale_` or `step`.
+        - `torch.utils.checkpoint`, also selective, leaves the records the same. An
+          `autograd.Function` that repeats its `forward`, such as a reversible block, adds a call,
+          unless it keeps `ctx.run_function` as torch's does.
+        - While a block is open, all compiled code in the process runs eagerly.
+        - Under DistributedDataParallel the records are this rank's, and `params` are averaged.
+          Change them alike on every rank.
+        - Several passes through one call add up in its record, and `params` includes what `.grad`
+          held before. `torch.autograd.grad` fills the records that it passes, but not `params`.
+        - With `create_graph=True` the records are detached. A later plain pass replaces them, so
+          with a gradient penalty they are those of the final loss.
     """
     if not isinstance(activations, bool):
         raise TypeError(f"activations must be True or False, not {activations!r}")

@@ -23,7 +23,19 @@ class _Params(dict[str, Tensor]):
 
 
 class Capture(Mapping[str, list[CallRecord]]):
-    """Each layer's name, with a record for each of its calls in forward order."""
+    """A mapping from each layer's name to a list of `CallRecord`s, in the order of its calls.
+
+    `capture` and `load_capture` make it. A layer that was not captured raises a `KeyError`.
+
+    Examples:
+        >>> model = nn.Sequential(nn.Linear(2, 1))
+        >>> with regrad.capture(model) as c:
+        ...     model(torch.tensor([[0.5, 9.0]])).backward()
+        >>> c.params["0.weight"] = c.params["0.weight"].clamp(max=1)
+        >>> c.assign(model)
+        >>> model[0].weight.grad
+        tensor([[0.5000, 1.0000]])
+    """
 
     def __init__(self, calls: Calls, params: dict[str, Tensor]) -> None:
         self._calls, self._params = calls, _Params(params)
@@ -50,7 +62,11 @@ class Capture(Mapping[str, list[CallRecord]]):
 
     @property
     def params(self) -> dict[str, Tensor]:
-        """A copy of each parameter's `.grad` as backward left it, to read or change."""
+        """A copy of `.grad`, as backward left it, for each parameter of the chosen layers.
+
+        You may change, replace or delete its entries. A later step, `zero_grad` or clipping does
+        not change it, nor does a step inside backward. A tied weight has one entry.
+        """
         self._params.update({name: grad.clone() for name, grad in self._uncopied.items()})
         self._uncopied.clear()
         return self._params
@@ -58,22 +74,51 @@ class Capture(Mapping[str, list[CallRecord]]):
     def assign(self, model: nn.Module) -> None:
         """Write copies of `params` to the model's `.grad`: all of them or, after an error, none.
 
-        A gradient that was unscaled or clipped since stays, and an edit of it is an error.
+        A `.grad` that was unscaled or clipped since the backward pass stays as it is.
+
+        Args:
+            model: The captured model, or another with the same parameters.
+
+        Raises:
+            ValueError: A name, shape, dtype or device does not fit, or a parameter is frozen. Or
+                writing would undo a change: an edited entry's `.grad` was unscaled or clipped,
+                or a `.grad` was changed in place in another way.
+            TypeError: An entry of `params` is not a tensor.
         """
         assign(model, self.params, self._snapshots)
 
     def save(self, path: str | PathLike[str]) -> None:
-        """Write a safetensors file, which `regrad.load_capture` reads."""
+        """Write a safetensors file for `load_capture`. Sparse gradients are stored dense.
+
+        Args:
+            path: The file, which appears whole or not at all.
+
+        Raises:
+            OSError: The file cannot be written.
+            TypeError: An entry of `params` is not a tensor.
+        """
         files.save(self._calls, self.params, path)
 
     def to_pandas(self) -> "DataFrame":
-        """A row for each gradient, with its size and its fraction of zeros."""
+        """Summarise the gradients.
+
+        Returns:
+            A row for each gradient, with the columns `layer`, `call`, `gradient`, `tensor`,
+            `shape`, `dtype`, `norm`, `rms`, `max_abs` and `sparsity`, the fraction of zeros.
+        """
         from regrad.capturing import summary  # imports pandas
 
         return summary.to_pandas(self._calls, self.params)
 
     def plot(self) -> "Figure":
-        """A matplotlib figure of gradient size and sparsity by layer."""
+        """Plot `rms` and `sparsity`.
+
+        Returns:
+            A matplotlib figure with a row for each layer.
+
+        Raises:
+            ValueError: The capture holds no gradient, or has more than 1,000 layers.
+        """
         from regrad.capturing import summary
 
         return summary.plot(self._calls, self.params)
@@ -85,5 +130,23 @@ class Capture(Mapping[str, list[CallRecord]]):
 
 
 def load_capture(path: str | PathLike[str]) -> Capture:
-    """Read a file that `Capture.save` wrote. Its tensors come back on the CPU."""
+    """Read a file that `Capture.save` wrote. Nothing is unpickled.
+
+    Args:
+        path: The file.
+
+    Returns:
+        The capture, with its tensors on the CPU.
+
+    Raises:
+        ValueError: The file is cut short, of another kind or of a newer format version.
+
+    Examples:
+        >>> layer = nn.Linear(2, 1)
+        >>> with regrad.capture(layer) as c:
+        ...     layer(torch.tensor([[5.0, 7.0]])).backward()
+        >>> c.save("step.safetensors")
+        >>> regrad.load_capture("step.safetensors").params["weight"]
+        tensor([[5., 7.]])
+    """
     return Capture(*files.load(path))

@@ -11,9 +11,65 @@ BITS = (8, 4, 2)
 
 @dataclass(frozen=True)
 class CompressSaved(Rule):
-    """Round saved activations at random to `bits`, or keep the largest fraction `keep`.
+    """Store the activations that the backward pass needs in less memory. The output stays exact.
 
-    With neither, only the savings that lose nothing apply. The forward output is exact.
+    With neither argument, only the lossless savings apply. The rule covers everything that runs
+    inside the chosen modules: `layers=None` is the whole model, and a glob matches any module.
+
+    Args:
+        bits: 8, 4 or 2. Each value is rounded up or down at random, without bias, to a level
+            between the ends of its group of 256, which take 4 more bytes. A group with NaN or inf
+            decodes to NaN, so a `GradScaler` still sees it. Even float64 rounds through float32.
+        keep: The fraction of values to store, largest magnitudes first, with a bitmap. This is
+            biased. It selects within slices of about a million values (eight million on a GPU),
+            keeps NaN, inf and every tie with the smallest kept value, and stores no zero.
+
+    Raises:
+        ValueError: Both arguments are given, or one is out of range.
+        TypeError: `keep` is not a number.
+        Unsupported: In a pass, an activation has its own `__torch_dispatch__`, as DTensors and
+            jagged tensors do, or a part that trains parameters is compiled on its own.
+
+    Examples:
+        >>> layer, x = nn.Linear(1024, 8), torch.randn(64, 1024)
+        >>> for bits in 8, 2:
+        ...     report = regrad.verify(layer, regrad.CompressSaved(bits=bits), x)
+        ...     print(bits, report.ok, f"{report.cosine:.1f}")  # the cosine to the dense gradient
+        8 True 1.0
+        2 True 0.8
+
+    Randomness:
+        The rounding follows `torch.manual_seed` on any number of threads, and is new after each
+        backward pass. The forward pass only reads the generator, so dropout is as in a dense run.
+        Backward draws one number, if nothing has drawn on the CPU since the first covered module
+        began.
+
+    Never compressed:
+        - Parameters, with their casts, views and parametrisations, and the statistics of a norm.
+        - What the loss saves. If the model returns a scalar, all that follows its last layer
+          counts as the loss. A softmax or sigmoid that the model returns stays whole too.
+        - What goes into a logarithm, a root or a divisor, with no layer or mean in between.
+        - Softplus, ELU and a probability's copy in a product, unless a layer follows them in the
+          covered module.
+        - A tensor that some other op needs whole, since each tensor is stored once.
+        - The input that `Mask` or `Transform` keeps for `ctx`.
+        - On torch 2.9, the tensor of an in-place op on a view, such as `ReLU(inplace=True)` after
+          a Linear layer on a sequence.
+
+    With other features:
+        - Other rules, `override` and `capture` apply too, each by its own method.
+        - Under autocast, the half-precision activations are compressed. Other Tensor subclasses
+          are treated as plain tensors.
+        - A checkpoint around a covered module leaves the gradient the same, and what it recomputes
+          is compressed. One inside the module keeps its input whole and recomputes exactly; to
+          compress there too, choose the checkpointed blocks as `layers`. What a selective policy
+          saves stays whole.
+        - Saved-tensor hooks around the model, such as `save_on_cpu`, get the packed tensors when
+          the forward pass ends. Changing a saved tensor in place raises autograd's usual error.
+        - `create_graph=True` works, on whole decoded tensors. `torch.func.grad` does not, because
+          torch refuses saved-tensor hooks there.
+        - Under `torch.compile` the covered modules run uncompiled. A part that is compiled on its
+          own, and trains no parameter, is one op and keeps its tensors whole.
     """
 
     bits: int | None = None
@@ -29,6 +85,7 @@ class CompressSaved(Rule):
 
     @property
     def codec(self) -> Codec | None:
+        """What packs an activation, or None if only the lossless savings apply."""
         if self.bits is not None:
             return Quantized(int(self.bits))
         return None if self.keep is None or self.keep == 1 else Pruned(float(self.keep))

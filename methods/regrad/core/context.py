@@ -8,7 +8,13 @@ from torch import Tensor
 
 
 class Context:
-    """One call of the layer `name`, in one backward pass. Each field is fetched when first read."""
+    """The `ctx` that a rule receives: one call of a layer, in one backward pass.
+
+    Each field is fetched when it is first read. One that cannot be known raises `Unsupported`.
+
+    Attributes:
+        name: The layer's name.
+    """
 
     def __init__(self, name: str, read: Callable[[str], Any]) -> None:
         self.name = name
@@ -16,27 +22,44 @@ class Context:
 
     @cached_property
     def call(self) -> int:
-        """Which of the layer's calls since the last backward pass this is, from 0."""
+        """0 for the layer's first call since the last backward pass, then 1, and so on.
+
+        Calls under `no_grad` do not count, and the count also restarts once the earlier calls'
+        graphs are freed. It is not known inside `checkpoint(..., use_reentrant=True)`.
+        """
         return self._read("call")
 
     @cached_property
     def weight(self) -> Tensor | None:
+        """The weight as the layer saw it, so after a `StraightThrough` and before any later step.
+
+        It is not known if it was modified in place since the forward pass and not copied then.
+        One that learns is copied until the first backward pass, and later if the rule has read it.
+        """
         return self._read("weight")
 
     @cached_property
     def bias(self) -> Tensor | None:
+        """The bias, on the same terms as `weight`. Either is None if the layer has none."""
         return self._read("bias")
 
     @cached_property
     def input(self) -> Tensor:
+        """The input as the layer saw it. It is not known once it has been modified in place."""
         return self._read("input")
 
     @cached_property
     def grad_output(self) -> Tensor:
-        """dL/dy as it reached the layer."""
+        """dL/dy as it reached the layer, before any rule on the layer changed it."""
         return self._read("grad_output")
 
     @cached_property
     def grad_input(self) -> Tensor:
-        """The dL/dx that the stock backward pass makes of `grad_output`."""
+        """The dL/dx that the stock backward pass makes of `grad_output`.
+
+        A rule on dL/dW reads it for free, unless another rule changed it or the input needs no
+        gradient. Then the layer runs once more, which in a block also fires the hooks and rules
+        inside. On a module other than a stock Linear layer or convolution, it is not known if the
+        input needs no gradient or another rule has changed dL/dy.
+        """
         return self._read("grad_input")

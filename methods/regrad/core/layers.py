@@ -37,12 +37,33 @@ class KnownMap(nn.Module):
 
 
 def select_layers(model: nn.Module, layers: Layers = None) -> dict[str, nn.Module]:
-    """The layers that `layers` picks, by name, in the order of `named_modules()`.
+    """Show which modules a value of `layers=` picks.
 
-    A glob with wildcards picks among Linear layers and convolutions, so "layer3.*" does not put
-    a rule on a block and again on everything in it. An exact name, a type or a function picks
-    any module. Each selector in a list must match something. The input projection of an
-    `nn.MultiheadAttention` counts as its Linear layer "in_proj".
+    GPT-2's `Conv1D` counts as a Linear layer. So does the input projection of
+    `nn.MultiheadAttention`, as "in_proj", or "q_proj", "k_proj" and "v_proj" if the widths differ.
+
+    Args:
+        model: The model. Its own name is "".
+        layers: One of these, or a list of them for their union:
+
+            - None picks every Linear layer and convolution, the model itself included.
+            - A glob such as "layer3.*" picks the Linear layers and convolutions that match, so
+              that a rule does not go on a block and again on everything in it.
+            - An exact name picks that module, of any type. "layer3" is the block as a whole.
+            - A type such as `nn.Conv2d` picks its instances.
+            - A function `fn(name, module)` picks the modules for which it is true.
+
+    Returns:
+        The modules by name, in the order of `named_modules()`. A shared one has its first name.
+
+    Raises:
+        ValueError: A selector matches nothing, or the list is empty.
+        TypeError: `model` is not a module, or a selector is none of the above.
+
+    Examples:
+        >>> model = nn.Sequential(nn.Conv2d(3, 8, 3), nn.ReLU(), nn.Conv2d(8, 8, 3))
+        >>> list(regrad.select_layers(model)), list(regrad.select_layers(model, [nn.ReLU, "2"]))
+        (['0', '2'], ['1', '2'])
     """
     return _select(model, layers, with_projections=True)
 

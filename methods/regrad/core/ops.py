@@ -18,7 +18,17 @@ from regrad.errors import Unsupported
 
 
 class Needs(NamedTuple):
-    """Which gradients are wanted."""
+    """Which gradients of a layer's call autograd wants.
+
+    Attributes:
+        input: Whether dL/dx is wanted.
+        weight: Whether dL/dW is wanted.
+        bias: Whether dL/db is wanted.
+
+    Examples:
+        >>> regrad.Needs(weight=True, bias=True)  # as in a model's first layer
+        Needs(input=False, weight=True, bias=True)
+    """
 
     input: bool = False
     weight: bool = False
@@ -26,6 +36,19 @@ class Needs(NamedTuple):
 
 
 class Gradients(NamedTuple):
+    """What `CustomMethod.gradients` returns. A gradient that is not wanted may be None.
+
+    Attributes:
+        input: dL/dx, in the shape of `call.input`.
+        weight: dL/dW, in the shape of `call.weight`.
+        bias: dL/db, with one value for each output channel.
+
+    Examples:
+        >>> grad, x = torch.tensor([[2.0]]), torch.tensor([[3.0, 4.0]])
+        >>> regrad.Gradients(input=None, weight=grad.T @ x, bias=grad.sum(0))
+        Gradients(input=None, weight=tensor([[6., 8.]]), bias=tensor([2.]))
+    """
+
     input: Tensor | None
     weight: Tensor | None
     bias: Tensor | None

@@ -22,35 +22,86 @@ OWN_CODE = "it is not a stock Linear layer or convolution, so only hooks can cha
 
 @dataclass(frozen=True)
 class Job:
-    """What is asked on one layer: all that a method needs to accept or refuse it."""
+    """What is asked on one layer, as `CustomMethod.refusal` receives it.
+
+    Attributes:
+        layer: The module.
+        stock: Whether its output is torch's own linear map, with no user code around it.
+        gradient_rule: The `TopK` or `Sample` on the layer, or None.
+        weight_rule: The `PrunedWeights` on the layer, or None.
+        dtype: The dtype that the layer computes in.
+        device: The device that it computes on.
+        grad_shape: Roughly the shape of dL/dy, or None before the first call.
+        around: The rules that act outside the linear map, such as a `Mask`.
+
+    Examples:
+        >>> class Picky(regrad.CustomMethod):
+        ...     def refusal(self, job):
+        ...         return f"it dislikes {job.dtype}"
+        ...
+        ...     def gradients(self, call, grad, needs): ...
+        >>> with regrad.register_method("picky", Picky()):
+        ...     regrad.apply(nn.Linear(2, 2), regrad.TopK(k=1), method="picky")
+        Traceback (most recent call last):
+        regrad.errors.Unsupported: picky cannot do TopK on ...: it dislikes torch.float32. Use ...
+    """
 
     layer: nn.Module
-    stock: bool  # the output is torch's own linear map, with no code of the user's around it
+    stock: bool
     gradient_rule: GradientRule | None
     weight_rule: WeightRule | None
     dtype: torch.dtype
     device: torch.device
-    grad_shape: torch.Size | None  # of dL/dy, roughly; None before the first call
-    around: tuple[
-        Rule, ...
-    ] = ()  # rules that act outside the linear map, through `Method.hook_gradient`
+    grad_shape: torch.Size | None
+    around: tuple[Rule, ...] = ()
 
     @property
     def rules(self) -> list[Rule]:
+        """All the rules of this job."""
         return [rule for rule in (self.gradient_rule, self.weight_rule, *self.around) if rule]
 
     @property
     def is_linear(self) -> bool:
+        """Whether the layer is a Linear layer, and not a convolution or another module."""
         return is_linear(self.layer)
 
     @property
     def sparse_rows(self) -> bool:
+        """Whether the rule asks for dL/dW as a sparse tensor."""
         return bool(self.gradient_rule and self.gradient_rule.gives_sparse_rows)
 
 
 @dataclass(frozen=True)
 class Call:
-    """One call of a layer's linear map."""
+    """One call of a Linear layer or convolution, as `CustomMethod.gradients` receives it.
+
+    Attributes:
+        name: The layer's name.
+        op: The stock pass, `op.backward(grad, input, weight, needs)`. For a convolution it also
+            has `stride`, `padding`, `dilation`, `groups`, `transposed` and `output_padding`.
+        input: The batch, with each row of a Linear layer's input as an example.
+        weight: The weight as `PrunedWeights` leaves it. It and `input` may be zeros if no wanted
+            gradient reads them.
+        bias: The bias in the forward pass, and None in the backward pass.
+        rule: The `TopK` or `Sample` on the layer, or None.
+        weight_mask: The weights that dL/dx sees. It is None in the backward pass.
+        observer: Receives each selection, so that `verify` can replay it.
+        by_name: Whether the user named the method, so that no other may stand in for it.
+
+    Examples:
+        >>> class Show(regrad.CustomMethod):
+        ...     def refusal(self, job): ...
+        ...
+        ...     def gradients(self, call, grad, needs):
+        ...         kept = call.select(grad).weight.of(grad)
+        ...         print(call.input.shape, kept)
+        ...         return call.op.backward(kept, call.input, call.weight, needs)
+        >>> layer = nn.Linear(4, 3)
+        >>> with regrad.register_method("show", Show()):
+        ...     with regrad.apply(layer, regrad.TopK(k=1), method="show"):
+        ...         layer(torch.ones(4)).backward(torch.tensor([1.0, 3.0, 2.0]))
+        torch.Size([1, 4]) tensor([[0., 3., 0.]])
+    """
 
     name: str
     op: Op
@@ -58,12 +109,20 @@ class Call:
     weight: Tensor
     bias: Tensor | None
     rule: GradientRule | None
-    weight_mask: Tensor | None  # the weights that dL/dx sees
+    weight_mask: Tensor | None
     observer: Observer | None
-    by_name: bool  # the user named the method, so no other may stand in for it
+    by_name: bool
 
     def select(self, grad: Tensor) -> Selection:
-        """What the rule keeps of this dL/dy; without a rule, all of it."""
+        """Select what the rule keeps of dL/dy. `Sample` draws here, so call it exactly once.
+
+        Args:
+            grad: dL/dy, as the method received it.
+
+        Returns:
+            The picks for dL/dx (`input`) and dL/dW (`weight`). Each has a boolean `mask`, and
+            `of(grad)` gives the masked and rescaled gradient. Without a rule, all is kept.
+        """
         if self.rule is None:
             everything = Pick(grad.new_ones([1] * grad.dim(), dtype=torch.bool))
             return Selection(everything, everything)
@@ -94,7 +153,7 @@ class Method(ABC):
 
     @abstractmethod
     def refusal(self, job: Job) -> str | None:
-        """Why this method cannot do the job, or None if it can."""
+        """Return the reason why this method cannot do the job, or None if it can."""
 
     @abstractmethod
     def run(self, call: Call) -> Tensor:

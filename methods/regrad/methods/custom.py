@@ -10,16 +10,40 @@ from regrad.methods.own_backward import OwnBackward
 
 
 class CustomMethod(OwnBackward):
-    """Your own backward pass of Linear layers and convolutions: write `refusal` and `gradients`.
+    """The base class for your own backward pass of Linear layers and convolutions.
 
-    `regrad.register_method` gives it a name, and `regrad.verify` checks it.
+    Write `refusal` and `gradients`, name the method with `register_method`, and check it with
+    `verify`. It runs under `TopK`, `Sample` and `PrunedWeights`. regrad handles empty batches, and
+    refuses `row_sparse` and `create_graph=True`.
+
+    Examples:
+        >>> class Mine(regrad.CustomMethod):
+        ...     def refusal(self, job):
+        ...         return None if job.is_linear else "it takes only Linear layers"
+        ...
+        ...     def gradients(self, call, grad, needs):
+        ...         kept = call.select(grad)
+        ...         for_x, for_w = kept.input.of(grad), kept.weight.of(grad)
+        ...         bias = (grad if call.exact_bias else for_w).sum(0)
+        ...         return regrad.Gradients(for_x @ call.weight, for_w.T @ call.input, bias)
+        >>> layer, x = nn.Linear(4, 8), torch.randn(3, 4)
+        >>> with regrad.register_method("mine", Mine()):
+        ...     regrad.verify(layer, regrad.TopK(k=2), x, method="mine").ok
+        True
     """
 
     @abstractmethod
     def gradients(self, call: Call, grad: Tensor, needs: Needs) -> Gradients:
-        """dL/dx, dL/dW and dL/db, from a dL/dy of shape (examples, channels, *positions).
+        """Compute dL/dx, dL/dW and dL/db. Leave `grad` and the call's tensors unchanged.
 
-        Each may be None unless `needs` asks for it. Leave `grad` and the call's tensors unchanged.
+        Args:
+            call: The layer's tensors, its rule and its stock backward pass.
+            grad: dL/dy, of shape (examples, channels, *positions).
+            needs: Which gradients are wanted.
+
+        Returns:
+            The gradients. Each may be None unless `needs` asks for it. A missing or misshapen
+            one, or a tensor changed in place, makes the backward pass raise.
         """
 
     def why_not(self, job: Job) -> str | None:
@@ -31,6 +55,7 @@ class CustomMethod(OwnBackward):
         return super().why_not(job)
 
     def backward(self, call: Call, grad: Tensor, needs: Needs) -> Gradients:
+        """Call `gradients`, and raise for the mistakes that autograd would let through."""
         name = type(self).__name__
         refuse_second_order(call.name, name)
         # Others read these too, as a skip connection does dL/dy, and so does the reference.

@@ -21,14 +21,42 @@ BUILT_IN = tuple(METHODS)
 
 
 def method_names() -> list[str]:
-    """Every name that `method=` takes."""
+    """List the names that `method=` takes.
+
+    Returns:
+        The built-in methods, whether or not this machine can run them, then yours, then "auto".
+
+    Examples:
+        >>> regrad.method_names()
+        ['hooks', 'function', 'saved_tensors', 'fused_cpu', 'fused_select', 'fused_cuda', 'auto']
+    """
     return [*METHODS, "auto"]
 
 
 def register_method(name: str, method: Method) -> ExitStack:
-    """Let `method=name` run a method of your own: for good, or to the end of a `with` block.
+    """Let `method=name` run a method of your own. `auto` never chooses it.
 
-    `auto` never chooses it. A name that was registered before now means the new method.
+    Args:
+        name: Its name. One that was registered before now means the new method.
+        method: An instance of your subclass of `CustomMethod`.
+
+    Returns:
+        A context manager that undoes the registration. Ignore it to keep the method for good.
+
+    Raises:
+        ValueError: The name is that of a built-in method.
+        TypeError: The name is not a string, or the method is no such instance.
+
+    Examples:
+        >>> class Stock(regrad.CustomMethod):
+        ...     def refusal(self, job):
+        ...         return None
+        ...
+        ...     def gradients(self, call, grad, needs):
+        ...         return call.op.backward(grad, call.input, call.weight, needs)
+        >>> with regrad.register_method("stock", Stock()):
+        ...     regrad.method_names()[-2:]
+        ['stock', 'auto']
     """
     if not isinstance(name, str):
         raise TypeError(f"register_method takes a name and then the method, not {name!r} first")

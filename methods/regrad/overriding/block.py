@@ -39,11 +39,60 @@ Table = dict[str, Gradient]
 
 
 class override:
-    """Inside the block, or the decorated function, the given ops get another gradient.
+    """Give torch ops another gradient, inside a `with` block or a decorated function.
 
-    Each op maps to "identity", to None for no connection, or to `fn(grad, *inputs)`, which returns
-    a gradient or None for each input. An op covers its method, in-place, operator and alias forms.
-    Blocks nest, and each applies to its own thread.
+    Each op returns exactly its usual value, and the backward pass may come after the block. Blocks
+    nest, the inner one wins, and each holds for its own thread only. On a generator or an `async`
+    function, the decorator holds while the code runs and not while it waits.
+
+    Args:
+        gradients: Maps each op to one of these:
+
+            - "identity" gives each input the result's gradient, summed where it was broadcast.
+            - None cuts the connection, as `detach` does. What only this op leads to gets None,
+              and its backward pass does not run. After a write to part of a tensor, or to one
+              that retains its gradient, it gets zeros.
+            - `fn(grad, *inputs)` returns a gradient or None for each input, as a tuple if there
+              are several. Each has its input's shape, dtype and device, or the result's where the
+              op broadcast or cast that input. Anything else is an error that names the op.
+
+    Raises:
+        TypeError: `gradients` is not a dict, or a key is not a torch op.
+        ValueError: A value is none of the above, or two spellings of an op get different ones.
+        Unsupported: In the block, for any of these:
+
+            - "identity" or a function on an op that returns integers or several tensors;
+            - "identity" where an input does not broadcast to the result;
+            - an in-place reshape such as `x.t_()`;
+            - `torch.batch_norm`, `instance_norm`, `embedding` or `embedding_bag`, whose forms in
+              `torch.nn.functional`, and so their modules, do work;
+            - `F.linear` or a convolution in a layer with `TopK`, `Sample` or `PrunedWeights`;
+            - `torch.func`, export and tracing.
+
+    Examples:
+        >>> x = torch.tensor([0.4, 1.6], requires_grad=True)
+        >>> with regrad.override({torch.sign: lambda grad, x: grad * (x.abs() <= 1)}):
+        ...     x.sign().sum().backward()
+        >>> x.grad
+        tensor([1., 0.])
+
+    The inputs of a function:
+        They are the call's tensors in the op's own order, however they were passed, as they were
+        before any write. Settings such as `dim` are left out. Arithmetic passes both operands even
+        if one is a number: `2 - x` gives `(2, x)`, but `2 + x` and `2 * x` reach torch as `(x, 2)`.
+
+    In training loops:
+        - `fn` runs under the forward pass's autocast. Under a `GradScaler`, `grad` is scaled, and
+          `fn` must let inf through for the step to be skipped.
+        - Recomputation by `torch.utils.checkpoint`, also selective, or in the `backward` of an
+          `autograd.Function` has the forward pass's overrides, also after the block has ended.
+        - `torch.distributed`'s composable checkpoint is refused. With your own checkpoint made of
+          saved-tensor hooks, enter the block inside the checkpointed function.
+        - `torch.compile` breaks the graph at every op in the block, so `fullgraph=True` fails.
+        - Under DistributedDataParallel, parameters that None cuts off need
+          `find_unused_parameters=True`.
+        - Accumulation, `retain_graph` and `torch.autograd.grad` work. With `create_graph=True`,
+          second derivatives are those of `fn`.
     """
 
     def __init__(self, gradients: Mapping[TorchOp, Gradient]) -> None:

@@ -24,19 +24,38 @@ MAX_BYTES = 64 * 2**20
 
 @dataclass(frozen=True, repr=False)
 class PruningPlan:
-    """Every round of pruning that a model has been through.
+    """Every round of pruning that a model has been through. Print it to see what each layer lost.
 
-    `shapes` are those of its parameters before the first. Each round gives, by layer name, the
-    `removed_outputs` and `removed_inputs`, numbered as they were at the start of that round.
+    It includes the rounds of the model's submodules, and the model's part of its parent's. If
+    something else changes a parameter's shape, such as a new head, the next plan starts from there.
+
+    Attributes:
+        shapes: Each parameter's shape before the first round.
+        rounds: For each round, the `removed_outputs` and `removed_inputs` of the layers that it
+            changes, by name. They are numbered as at the start of that round.
+
+    Examples:
+        >>> model = nn.Sequential(nn.Linear(4, 8), nn.Linear(8, 2))
+        >>> regrad.prune_filters(model, torch.randn(1, 4), filters={"0": [0, 3]})
+        Plan of 1 round
+        layer  outputs removed  inputs removed
+        0      2                -
+        1      -                2
     """
 
     shapes: Shapes
     rounds: tuple[dict[str, Cut], ...]
 
     def apply(self, model: nn.Module, optimizer: Optimizers = None) -> None:
-        """Remove the same filters from a fresh model, so that the pruned checkpoint loads.
+        """Remove the same filters from another model, so that the pruned checkpoint loads.
 
-        A model that has been through the plan's first rounds gets the rest. All or nothing.
+        Args:
+            model: A fresh model, or one that has been through the first rounds and gets the rest.
+            optimizer: An optimizer or a list of them, to carry on with sliced state.
+
+        Raises:
+            ValueError: The model's parameters have other names or shapes, or it has been through
+                the whole plan already. After any error, nothing has changed.
         """
         check_model(model)
         optimizers, past = read_optimizers(optimizer), history(model)
@@ -50,7 +69,11 @@ class PruningPlan:
         carry_out(self, model, done, optimizers)
 
     def save(self, path: str | os.PathLike[str]) -> None:
-        """Write the plan as JSON. An existing file is replaced whole, or not at all."""
+        """Write the plan as JSON, for `load_plan`.
+
+        Args:
+            path: The file. An existing one is replaced whole, or not at all.
+        """
         with draft_of(path) as draft:
             draft.write_text(_encode(self) + "\n", encoding="utf-8")
 
@@ -81,7 +104,24 @@ class PruningPlan:
 
 
 def load_plan(path: str | os.PathLike[str]) -> PruningPlan:
-    """Read a plan that `PruningPlan.save` wrote."""
+    """Read a plan that `PruningPlan.save` wrote.
+
+    Args:
+        path: The JSON file.
+
+    Returns:
+        The plan, ready to apply to a fresh model.
+
+    Raises:
+        ValueError: The file is not a plan, has another format version, or is over 64 MiB.
+
+    Examples:
+        >>> model, fresh = (nn.Sequential(nn.Linear(4, 8), nn.Linear(8, 2)) for _ in range(2))
+        >>> regrad.prune_filters(model, torch.randn(1, 4), ratio=0.5).save("plan.json")
+        >>> regrad.load_plan("plan.json").apply(fresh)
+        >>> fresh.load_state_dict(model.state_dict())
+        <All keys matched successfully>
+    """
     with Path(path).open("rb") as file:
         data = file.read(MAX_BYTES + 1)
     if len(data) > MAX_BYTES:

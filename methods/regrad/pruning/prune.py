@@ -37,15 +37,68 @@ def prune_filters(
     round_to: int = 1,
     unused: str | Sequence[str] = (),
 ) -> PruningPlan:
-    """Remove the lowest fraction `ratio` of filters, or `filters`, with what depends on them.
+    """Remove filters of convolutions and units of Linear layers, with all that depends on them.
 
-    `example` is a small input, a tuple of inputs or a dict of keyword inputs, or a list of such
-    examples. They must reach every layer but those that `unused` names. `criterion` is "l1", "l2",
-    "bn_scale", "taylor", "random" or `fn(name, layer)`, which scores each filter. Filters compete
-    within a layer, or with `scope="global"` across `layers`. Widths become multiples of
-    `round_to`. The `optimizer`, or each of a list, goes on with its sliced state.
+    Filters that are added or multiplied together, or joined by a depthwise convolution, go
+    together, also in a layer that `layers` leaves out. They count once, and their scores are
+    averaged. Each group of a grouped convolution loses equally many. Filters that are tied to the
+    model's input or output stay. After any error, the model and the optimizer are as before.
 
-    Returns the plan of all the model's rounds so far. After an error, nothing has changed.
+    Args:
+        model: The model, which is changed in place.
+        example: An input, a tuple of inputs or a dict of keyword inputs, or a list of such
+            examples, one for each path through the model. An input that is itself a list goes in
+            a tuple. Its values do not affect the ranking, and its size costs time and memory, so
+            one image is best.
+        ratio: The fraction of the present filters to remove, in [0, 1). It is rounded to whole
+            filters, and leaves at least one in each layer and group.
+        filters: In place of `ratio`, exactly these, such as `{"conv1": [0, 3]}`. It takes no
+            `layers`, `criterion`, `scope` or `round_to`.
+        layers: Whose filters are ranked, as for `apply`.
+        criterion: The score. The lowest go, and ties go to the lower index.
+
+            - "l1" and "l2" are the filter's norm. Between layers they compare per weight, by mean
+              magnitude or root mean square.
+            - "bn_scale" is the magnitude of the channel's scale in batch norm.
+            - "taylor" is the first-order change of the loss if the channel were silenced,
+              |Σ w·dL/dw| over the weights that read it. It uses `.grad`, so prune between
+              `backward()` and `zero_grad()`.
+            - "random" follows `torch.manual_seed`, and is refused in a process group.
+            - `fn(name, layer)` returns a tensor with a score for each filter. It must give every
+              rank the same scores.
+        optimizer: An optimizer or a list of them. Each gets the new parameters in its own groups,
+            with their state sliced. This works for SGD, Adam, AdamW, SparseAdam, RMSprop, Adagrad,
+            Adadelta, Adamax, NAdam, RAdam, ASGD, Rprop and their subclasses. With any other, prune
+            without it and build a new one. One that holds replaced parameters and was not passed
+            raises at its next step.
+        scope: "layer" takes the fraction from each layer. "global" ranks all together, and can
+            leave a weak layer with one filter.
+        round_to: Each width goes to the nearest multiple of this. A narrower layer stays whole.
+        unused: Names or globs of modules and parameters that no example reaches, and that share
+            no channels with pruned layers.
+
+    Returns:
+        The plan of all the model's rounds so far.
+
+    Raises:
+        Unsupported: The structure around a layer, which the error names, cannot be resized, or no
+            example reaches a layer or parameter that `unused` leaves out.
+        ValueError: A setting is invalid, or a named layer is tied to the model's input or output.
+        TypeError: An argument has the wrong type.
+
+    Examples:
+        >>> model = nn.Sequential(nn.Conv2d(3, 8, 3), nn.BatchNorm2d(8), nn.Conv2d(8, 2, 1))
+        >>> plan = regrad.prune_filters(model, torch.randn(1, 3, 8, 8), ratio=0.25)
+        >>> model[0].out_channels, model[1].num_features, model[2].in_channels
+        (6, 6, 6)
+
+    What carries over:
+        - The model keeps its rules, hooks on modules and parameters, train or eval mode, batch-norm
+          statistics, frozen parameters, gradients, dtype, device and memory layout. It is never
+          run: tracing uses copies without hooks or rules, and leaves torch's random state alone.
+        - A loss from before pruning can still go backward, and the new parameters get the whole
+          model's gradients, sliced. A process group refuses that. With checkpointing, which would
+          repeat the smaller layers, prune after the backward pass.
     """
     from regrad.pruning.graph import Graph  # imports Torch-Pruning
 

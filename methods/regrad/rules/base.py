@@ -16,10 +16,19 @@ from regrad.errors import Unsupported, near
 
 
 class Rule:
-    """What changes in a layer's backward pass."""
+    """The base class of every rule: what changes in a layer's backward pass.
+
+    To write your own, subclass `EditRule`, and override the members below only if you need to.
+    `apply` raises a `TypeError` for a direct subclass, which it would not know how to run.
+
+    Examples:
+        >>> rules = regrad.TopK(keep=0.1), regrad.StraightThrough(torch.sign)
+        >>> [(isinstance(rule, regrad.Rule), rule.changes_forward) for rule in rules]
+        [(True, False), (True, True)]
+    """
 
     def caveat(self, layer: nn.Module) -> str | None:
-        """What a user would want to be warned of, on this layer."""
+        """Return a warning for `apply` to give about this layer, or None."""
         return None
 
     def check_layer(self, name: str, layer: nn.Module) -> None:
@@ -29,9 +38,10 @@ class Rule:
         """Raise if the rule speaks of a layer that is not among the chosen ones."""
 
     def snapshot(self, name: str) -> "Rule":
-        """The rule as it stands for one call of that layer, whatever is written to it later.
+        """Return the rule as it stands for one call of the layer `name`.
 
-        The snapshot of a snapshot is itself.
+        Each forward pass calls it, so a rule whose tensors are refilled can return a copy of
+        itself. The snapshot of a snapshot must be itself.
         """
         return self
 
@@ -64,7 +74,8 @@ class GradientRule(Rule, ABC):
     """Changes dL/dy, which it sees as (examples, channels, *positions)."""
 
     @abstractmethod
-    def select(self, grad: Tensor) -> Selection: ...
+    def select(self, grad: Tensor) -> Selection:
+        """Choose what is kept of this dL/dy."""
 
     @abstractmethod
     def fraction_kept(self, shape: torch.Size | None) -> float:
@@ -99,7 +110,7 @@ class WeightRule(Rule, ABC):
 
     @abstractmethod
     def bind(self, layers: Mapping[str, nn.Module]) -> WeightMasks:
-        """The masks for these layers; asked once for each call of a layer."""
+        """Return the masks for these layers, which are asked for once in each call of a layer."""
 
     def check_layer(self, name: str, layer: nn.Module) -> None:
         if not is_linear_layer(layer):
@@ -119,25 +130,61 @@ GRADIENTS = {
 
 
 class EditRule(Rule, ABC):
-    """Replaces one gradient of each call of a layer. Subclass it to write a rule of your own.
+    """The base class for a rule of your own, which replaces one gradient of each call of a layer.
 
-    `on` is "grad_output", "grad_input", "weight_grad" or "bias_grad".
+    The rule acts on one call's part of a gradient, before that is added to anything. Gradients
+    accumulated earlier, a skip connection and other users of a tied weight are untouched. It does
+    not run where the gradient is not computed, as for a frozen weight or `bias=False`.
+
+    Under a `GradScaler`, the rule sees unscaled gradients, in `ctx` too, and its result is scaled
+    again. A float16 gradient then arrives as float32, so that it does not underflow. An overflow
+    stays visible to the scaler whatever the rule returns, until the scale is down to 1. regrad
+    learns the scale by wrapping `GradScaler.scale`, so it cannot see one that you apply by hand.
+
+    Attributes:
+        on: The gradient to replace: "grad_output", "grad_input", "weight_grad" or "bias_grad".
+
+    Raises:
+        Unsupported: The module lacks the tensor. Or it takes or returns tuples, lists or dicts,
+            and more than one tensor there needs the gradient that is edited, the module changes
+            a list or dict of inputs, or a gradient hides in a dataclass.
+
+    Examples:
+        >>> class Sign(regrad.EditRule):
+        ...     on = "weight_grad"
+        ...
+        ...     def change(self, grad, ctx):
+        ...         return grad.sign()
+        >>> layer = nn.Linear(2, 1)
+        >>> with regrad.apply(layer, Sign()):
+        ...     layer(torch.tensor([[-5.0, 7.0]])).backward()
+        >>> layer.weight.grad
+        tensor([[-1.,  1.]])
     """
 
     on: str = "grad_output"
 
     @abstractmethod
     def change(self, grad: Tensor, ctx: Context) -> Tensor:
-        """A gradient of the same shape, dtype and device. Leave `grad` itself as it is."""
+        """Compute the new gradient.
+
+        Args:
+            grad: The gradient that `on` names. Leave it unchanged.
+            ctx: The layer's name, tensors and other gradients.
+
+        Returns:
+            A tensor of the same shape, dtype and device. Anything else is an error that names
+            the layer.
+        """
 
     @property
     def reads_context(self) -> bool:
-        """If not, the layer's input and gradients need not be kept for `ctx`."""
+        """Whether `change` reads `ctx`. If not, the layer's input need not be kept for it."""
         return True
 
     @property
     def needs_unscaled_grad(self) -> bool:
-        """If not, `change` is linear in `grad`, which then keeps a `GradScaler`'s factor."""
+        """False if `change` is linear in `grad`, which may then keep a `GradScaler`'s factor."""
         return True
 
     def check_layer(self, name: str, layer: nn.Module) -> None:

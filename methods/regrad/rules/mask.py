@@ -19,11 +19,27 @@ MaskObserver = Callable[[str, Tensor], None]
 
 @dataclass(frozen=True, eq=False)
 class Mask(EditRule):
-    """Multiply one gradient of each call by `mask`: a tensor, a dict by layer name, or `mask(ctx)`.
+    """Multiply one gradient of each call of a layer by a mask.
 
-    `on` is "grad_output", "grad_input", "weight_grad" or "bias_grad". The mask must broadcast to
-    that gradient's shape. Where a tensor on "weight_grad" or "bias_grad" is 0, no optimizer moves
-    the parameter, unless `hold` is False.
+    Args:
+        mask: A tensor, a dict of tensors by layer name, or a function `mask(ctx)`. A layer that
+            the dict leaves out is not masked. The mask must broadcast to the gradient's shape, be
+            on its device, and be `bool`, `float32` or of its dtype. You may refill a tensor: each
+            call keeps a copy from its forward pass.
+        on: The gradient to mask: "grad_output", "grad_input", "weight_grad" or "bias_grad".
+        hold: Where a tensor or dict on "weight_grad" or "bias_grad" is 0, keep the parameter
+            bit-identical under any optimizer or wrapper of one. See also `Handle.hold`.
+
+    Raises:
+        TypeError: `mask` or `hold` has the wrong type.
+        ValueError: `on` is unknown or, once applied, the mask does not fit the layer it names.
+
+    Examples:
+        >>> layer = nn.Linear(3, 1)
+        >>> with regrad.apply(layer, regrad.Mask(torch.tensor([1.0, 0.0, 1.0]), on="weight_grad")):
+        ...     layer(torch.tensor([[5.0, 6.0, 7.0]])).backward()
+        >>> layer.weight.grad
+        tensor([[5., 0., 7.]])
     """
 
     mask: Tensor | Mapping[str, Tensor] | Callable[[Context], Tensor]
@@ -57,6 +73,7 @@ class Mask(EditRule):
 
     @property
     def is_fixed(self) -> bool:
+        """Whether the mask is a tensor or a dict, and not a function."""
         return isinstance(self.mask, Tensor | Mapping)
 
     def fixed_for(self, name: str) -> Tensor | None:
@@ -113,6 +130,7 @@ class Mask(EditRule):
             self.check_fits(name, mask, parameter, placed=False)
 
     def check_fits(self, name: str, mask: object, grad: Tensor, placed: bool = True) -> None:
+        """Raise unless `mask` can multiply `grad`. Without `placed`, only the shape counts."""
         what = f"layer {label(name)!r}: the mask on {self.on}"
         if not isinstance(mask, Tensor):
             raise TypeError(f"{what} is {type(mask).__name__}; expected {describe(grad)}")

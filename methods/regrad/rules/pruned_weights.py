@@ -16,11 +16,32 @@ from regrad.rules.weight_ranking import GlobalRanking, current_weight, refuse_sh
 
 @dataclass(frozen=True, eq=False)
 class PrunedWeights(WeightRule):
-    """Compute dL/dx, and with `passes="both"` the output too, from pruned weights.
+    """Compute dL/dx from pruned weights. The stored weights never change.
 
-    The fraction `ratio` of smallest weights is prunable, over all layers ("global") or in each
-    ("layer"). Or give `mask`, zero where a weight is prunable: a tensor, or a dict by layer name.
-    At each call of a layer, each prunable weight is dropped with probability `p`.
+    Args:
+        ratio: The fraction of smallest weights that is prunable, in [0, 1]. The ranking follows
+            the weights as they change.
+        p: The probability that a prunable weight is dropped, anew at each call of the layer.
+        scope: Rank over all chosen layers ("global") or within each ("layer").
+        passes: With "backward", the output and this layer's formula for dL/dW are dense. With
+            "both", the layer computes with the pruned weight, under `no_grad` too, and dL/dW is
+            zero where a weight was dropped.
+        mask: In place of `ratio`, 0 where a weight is prunable and 1 elsewhere. It is a tensor of
+            the weight's shape, or a dict by layer name; layers that it leaves out stay dense.
+
+    Raises:
+        ValueError: Both or neither of `ratio` and `mask` are given, or a setting is invalid.
+        TypeError: A setting has the wrong type.
+        Unsupported: A global ranking cannot read every weight, because a layer is still lazy, a
+            hook computes one (`torch.nn.utils.prune`) or FSDP2 shards one. Use `scope="layer"`.
+
+    Examples:
+        >>> layer, x = nn.Linear(4, 1), torch.ones(1, 4, requires_grad=True)
+        >>> layer.weight = nn.Parameter(torch.tensor([[1.0, -4.0, 2.0, 3.0]]))
+        >>> with regrad.apply(layer, regrad.PrunedWeights(0.5)):
+        ...     layer(x).backward()
+        >>> x.grad
+        tensor([[ 0., -4.,  0.,  3.]])
     """
 
     ratio: float | None = None

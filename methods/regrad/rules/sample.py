@@ -26,11 +26,32 @@ class Budget(NamedTuple):
 
 @dataclass(frozen=True)
 class Sample(GradientRule):
-    """Keep each entry of dL/dy with a probability p ∝ its size, capped at 1, and divide it by p.
+    """Keep each entry g of dL/dy with probability p = min(1, |g| / cut), and divide it by p.
 
-    `keep` is the expected fraction kept over the batch. Or give `variance`: each layer
-    then keeps the least that adds this much variance, relative to ‖dL/dy‖². dL/dW can have
-    its own `weight_keep`; dL/db is exact. `scope="position"` samples whole pixels or rows.
+    The gradient is unbiased, dL/db is exact, and NaN and inf are always kept. One seed gives the
+    same sample in any memory layout, on any number of threads, and in every method up to the
+    rounding of the cut.
+
+    Args:
+        keep: The expected fraction kept over the batch, in (0, 1], or less if too few entries are
+            non-zero. 1 is exact.
+        weight_keep: A separate fraction for dL/dW. The kernel then makes two passes.
+        scope: Sample single entries ("element"), or whole pixels or rows by their L2 norm over
+            the channels ("position").
+        variance: In place of `keep`, the variance to add to dL/dy, relative to ‖dL/dy‖². At each
+            step, each layer keeps the least that meets it.
+
+    Raises:
+        ValueError: Both or neither of `keep` and `variance` are given, or one is out of range.
+        TypeError: A setting has the wrong type.
+        Unsupported: In a backward pass with batched gradients, where torch cannot draw.
+
+    Examples:
+        >>> layer, x = nn.Identity(), torch.ones(8, 1, requires_grad=True)
+        >>> with regrad.apply(layer, regrad.Sample(keep=0.25), layers=nn.Identity):
+        ...     layer(x).sum().backward()
+        >>> x.grad[x.grad != 0]  # a quarter of the eight ones, each times four
+        tensor([4., 4.])
     """
 
     keep: float | None = None
@@ -54,7 +75,7 @@ class Sample(GradientRule):
 
     @property
     def budgets(self) -> tuple[Budget, Budget]:
-        """For dL/dx and for dL/dW."""
+        """The budgets for dL/dx and for dL/dW."""
         own = Budget(self.keep, self.variance)
         return own, own if self.weight_keep is None else Budget(self.weight_keep)
 

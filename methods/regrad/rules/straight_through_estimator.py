@@ -15,9 +15,30 @@ from regrad.rules.base import SubstituteRule, check_callable, check_choice, chec
 
 @dataclass(frozen=True)
 class StraightThrough(SubstituteRule):
-    """The layer sees exactly `fn(tensor)` for its "weight", "input" or "output".
+    """Give a layer exactly `fn(tensor)`, and pass the gradient as if it had the tensor itself.
 
-    The gradient passes as if it had not, and is zero where the tensor's magnitude exceeds `clip`.
+    This holds under `no_grad` too. The stored weights never change.
+
+    Args:
+        fn: A function that keeps the tensor's shape, dtype and device.
+        on: "weight", or every floating-point tensor that the module takes ("input") or returns
+            ("output"), nested ones too. Attention masks are left alone: a further input whose
+            name ends in `mask` or is `attn_bias`, or that holds −inf or its dtype's lowest value.
+        clip: The gradient is zero where the tensor's magnitude exceeds this.
+
+    Raises:
+        TypeError: `fn` is not callable, or `clip` is not a number.
+        ValueError: `on` is unknown, `clip` is negative, or the result of `fn` does not fit.
+        Unsupported: In the forward pass, `fn` uses a parameter, which would never learn.
+
+    Examples:
+        >>> layer = nn.Linear(2, 1, bias=False)
+        >>> layer.weight = nn.Parameter(torch.tensor([[0.3, 2.0]]))
+        >>> with regrad.apply(layer, regrad.StraightThrough(torch.sign, clip=1)):
+        ...     y = layer(torch.tensor([[5.0, 6.0]]))
+        >>> y.backward()
+        >>> y.item(), layer.weight.grad
+        (11.0, tensor([[5., 0.]]))
     """
 
     fn: Callable[[Tensor], Tensor] = torch.round
@@ -39,7 +60,27 @@ class StraightThrough(SubstituteRule):
 def straight_through(
     fn: Callable[[Tensor], Tensor], clip: float | None = None
 ) -> Callable[[Tensor], Tensor]:
-    """`fn` with the gradient of the identity, or zero where the magnitude exceeds `clip`."""
+    """Give a function the gradient of the identity: `StraightThrough` for your own code.
+
+    Args:
+        fn: A function of one tensor that keeps its shape, dtype and device.
+        clip: The gradient is zero where the tensor's magnitude exceeds this.
+
+    Returns:
+        A function whose value is exactly `fn(tensor)`. It can be pickled if `fn` can.
+
+    Raises:
+        TypeError: `fn` is not callable, or `clip` is not a number.
+        ValueError: `clip` is negative or, in a call, the result of `fn` does not fit.
+        Unsupported: In a call, `fn` uses a parameter, which would never learn.
+
+    Examples:
+        >>> x = torch.tensor([0.4, 1.6], requires_grad=True)
+        >>> y = regrad.straight_through(torch.round)(x)
+        >>> y.sum().backward()
+        >>> y.tolist(), x.grad
+        ([0.0, 2.0], tensor([1., 1.]))
+    """
     _check_settings(fn, clip)
     return _Through(fn, clip)
 

@@ -13,12 +13,33 @@ from regrad.rules.base import GradientRule, Pick, Selection, check_choice, check
 
 @dataclass(frozen=True)
 class TopK(GradientRule):
-    """Zero all of dL/dy but its k largest magnitudes.
+    """Zero all of dL/dy but its k largest magnitudes. dL/dx, dL/dW and dL/db follow from the rest.
 
-    Give the fraction `keep` or the count `k`. `scope` says what competes: one example's output
-    ("example"), each example's channel on its own ("map"), or whole channels for the whole batch,
-    by the sum of magnitudes ("channel"). With `dense_bias`, dL/db is exact. With `row_sparse`,
-    a Linear layer's dL/dW is a sparse tensor of the rows that some example has kept.
+    Ties go to the lower logical index in any memory layout. NaN and inf rank highest, so a
+    `GradScaler` still sees an overflow.
+
+    Args:
+        keep: The fraction to keep, in (0, 1]. Of n candidates, k = max(1, round(keep·n)).
+        k: The number to keep, in place of `keep`.
+        scope: What competes: one example's output ("example"), each example's channel on its own
+            ("map"), or whole channels for the whole batch, by the sum of magnitudes ("channel").
+            On a Linear layer "map" keeps everything, with a warning.
+        dense_bias: Leave dL/db exact.
+        row_sparse: Make `weight.grad` a sparse tensor of the rows that some example has kept; the
+            others are neither computed nor stored. It needs a stock Linear layer with no other
+            rule or parametrisation, the method `function`, and `SparseAdam`, `Adagrad` or `SGD`
+            without weight decay. DistributedDataParallel raises on sparse gradients.
+
+    Raises:
+        ValueError: Both or neither of `keep` and `k` are given, or a setting is out of range.
+        TypeError: A setting has the wrong type.
+
+    Examples:
+        >>> layer = nn.Linear(2, 4)
+        >>> with regrad.apply(layer, regrad.TopK(k=2)):
+        ...     layer(torch.ones(1, 2)).backward(torch.tensor([[1.0, -4.0, 2.0, 3.0]]))
+        >>> layer.bias.grad
+        tensor([ 0., -4.,  0.,  3.])
     """
 
     keep: float | None = None

@@ -27,12 +27,66 @@ from regrad.runtime.placement import Placement
 def apply(
     model: nn.Module, rule: Rule, layers: Layers = None, method: str | Mapping[str, str] = "auto"
 ) -> "Handle":
-    """Change the backward pass of `layers` by `rule`, until the handle is removed.
+    """Put a rule on some layers of a model, until the handle is removed.
 
-    `layers` is a glob on module names, a module type, `fn(name, module) -> bool`, a list of those,
-    or None for every Linear layer and convolution (for `CompressSaved`, the whole model). `method`
-    is one name, or a dict by layer name such as an earlier `handle.methods`. If any layer is
-    refused, the model is left as it was.
+    The parameters, the `state_dict` keys and the signature of `forward` stay as they are. A rule's
+    randomness follows `torch.manual_seed`.
+
+    Args:
+        model: The model, which is changed in place.
+        rule: What changes in the backward pass, such as `TopK(keep=0.05)`.
+        layers: A name, glob, type, function or list of those; see `select_layers`. None means
+            every Linear layer and convolution, or for `CompressSaved` the whole model.
+        method: One of `method_names()`, or a dict by layer name such as an earlier
+            `handle.methods`. A method that you name is never replaced by another.
+
+    Returns:
+        A handle that swaps, pauses and removes the rule, and works in a `with` block.
+
+    Raises:
+        Unsupported: A layer or the method cannot take the rule. After any error, the model is as
+            it was.
+        ValueError: `layers` matches nothing, or `method` names an unknown method or layer.
+        TypeError: `rule` is not a rule, or `model` is not a module.
+
+    Examples:
+        >>> model = nn.Sequential(nn.Linear(4, 10), nn.Tanh(), nn.Linear(10, 1))
+        >>> with regrad.apply(model, regrad.TopK(keep=0.2), layers="0"):
+        ...     model(torch.randn(1, 4)).backward()
+        >>> model[0].bias.grad.count_nonzero()
+        tensor(2)
+
+    Copies:
+        A copy (`copy.deepcopy`, `torch.save`) computes what the original does. It carries
+        `StraightThrough` and `PrunedWeights(passes="both")` until `apply` puts a rule on that
+        layer of the copy, and no rule that changes only the backward pass. Saving needs a function
+        that can be pickled, so no lambda. The copy has no handle, so its rule does not follow a
+        layer that is replaced, as by `quantize_dynamic`.
+
+    Unusual layers:
+        - The rule applies to each call on its own, with in-place ops after the layer, frozen
+          tensors and parametrised weights. It applies to a module that changes its input in
+          place, even if the caller ignores the result.
+        - A subclass's own `forward` runs. `TopK` and `Sample` act on what it returns, through
+          `hooks`, which there refuses `weight_keep` and an exact dL/db. `PrunedWeights` acts where
+          it passes `self.weight` to `F.linear` or a convolution, and is refused if it never does.
+        - A Linear layer takes the rows of a jagged nested tensor as examples.
+        - `torch.nn.utils.prune` on attention's projections raises.
+
+    Weights used outside their layer:
+        - A parent may read `layer.weight` in `forward`, or in a method that is given a tensor,
+          such as `training_step`. `F.linear`, `x @ W.T`, `W @ x` or a convolution with it, or with
+          a slice of it, counts as a call of the layer. In attention, such a call sees torch's
+          order (sequence, batch, features).
+        - Any other op on the data gets the rules on the weight and bias. Other rules raise, unless
+          the op is no product and the layer is called too.
+        - What a parent computes from parameters alone, such as a penalty or an average, sees the
+          stored weight.
+        - Weights of several layers that are joined into one map, as by `cat`, raise unless the
+          layers are also called in that pass.
+        - If a weight is fetched by `parameters()` or handed to an `autograd.Function`, the first
+          training pass raises and `verify` fails. Code outside the model's methods, and another
+          layer that shares the weight, do not count as uses of the layer.
     """
     chosen = layers_for(rule, model, layers)
     by_layer = dict(method) if isinstance(method, Mapping) else dict.fromkeys(chosen, method)
@@ -48,9 +102,21 @@ def layers_for(rule: Rule, model: nn.Module, layers: Layers) -> dict[str, nn.Mod
 
 
 class Handle:
-    """A rule on some layers. Print it to see each layer's method; `with` removes it at the end.
+    """A rule on some layers, as `apply` returns it. A `with` block removes the rule at its end.
 
-    A forward pass takes the rule as it stands then, and keeps it for its backward pass.
+    Print it to see each layer's method and the reason. A backward pass uses the rule that its
+    forward pass had, also under checkpointing. Changing a removed handle raises a `RuntimeError`.
+
+    Examples:
+        >>> model = nn.Sequential(nn.Linear(2, 2))
+        >>> handle = regrad.apply(model, regrad.TopK(k=1), method="hooks")
+        >>> handle.rule = regrad.Stop(on="weight")
+        >>> handle.pause()
+        >>> print(handle)
+        Stop(on='weight') (paused)
+        layer  method  why
+        0      hooks   asked for by name
+        >>> handle.remove()
     """
 
     def __init__(
@@ -70,7 +136,11 @@ class Handle:
 
     @property
     def rule(self) -> Rule:
-        """Assign another rule to swap it on every layer, or on none if one refuses."""
+        """The current rule. Assign another to swap it on every layer, or on none if one refuses.
+
+        `CompressSaved` can give way to another kind of rule only if the handle covers nothing but
+        Linear layers and convolutions.
+        """
         return self._rule
 
     @rule.setter
@@ -106,6 +176,7 @@ class Handle:
 
     @property
     def paused(self) -> bool:
+        """Whether the rule is paused."""
         return self._paused
 
     def pause(self) -> None:
@@ -113,13 +184,26 @@ class Handle:
         self._set_paused(True)
 
     def resume(self) -> None:
+        """Apply the rule again after `pause`."""
         self._set_paused(False)
 
     def hold(self, optimizer: Optimizer) -> None:
-        """Keep the entries that this handle's `Mask` zeroes bit-identical through `optimizer.step`.
+        """Keep the entries that this handle's `Mask` zeroes bit-identical through each step.
 
-        For a mask function, or a mask of whole nodes on dL/dy: a fixed mask on a parameter's
-        gradient holds by itself. It lasts until `remove`, but for pauses.
+        Use it for a mask function, or a mask of whole nodes on dL/dy, which holds their weights
+        and biases. A fixed mask on a parameter's gradient holds by itself.
+
+        An entry is put back if every call since the last step masked it, also in a weight that
+        another layer shares. The optimizer's state is left to evolve. Holding follows a swapped
+        rule, rests during a pause, ends with `remove`, and works under FSDP2. A parametrised
+        weight is refused, and so is a mask function in distributed training, where ranks could
+        hold different entries.
+
+        Args:
+            optimizer: The optimizer, or a wrapper of one.
+
+        Raises:
+            ValueError: The rule is no such mask, or the optimizer updates no masked parameter.
         """
         self._check_attached()
         self._hold.add(optimizer, self._rule)
@@ -128,9 +212,16 @@ class Handle:
     def schedule(
         self, optimizer: Optimizer, rule_at: Callable[[int], Rule | None], start: int = 0
     ) -> None:
-        """Use `rule_at(step)` now and after each step of the optimizer; None pauses the handle.
+        """Change the rule as training goes, until `remove` or the next schedule.
 
-        Steps count from `start`. It lasts until `remove` or the next schedule.
+        `torch.compile` compiles again for each new rule, so change it seldom there.
+
+        Args:
+            optimizer: The optimizer whose steps count, or a wrapper such as Lookahead or
+                accelerate's. A step that the wrapper or a `GradScaler` skips does not count.
+            rule_at: Gives the rule for a step, or None to pause. It is called with `start` at
+                once, and with the next number after each `optimizer.step()`.
+            start: The number of the first step, for a run that resumes.
         """
         self._check_attached()
         check_optimizer("schedule", optimizer)

@@ -17,14 +17,43 @@ from regrad.testing.cases import LAYERS, LAYOUTS, RULES, make_case
 
 @pytest.mark.filterwarnings("ignore:Using padding='same'", "ignore:.*scope='map'")
 class MethodContract:
-    """Subclass it as `Test...` and set `method`. Cases that the method refuses are skipped."""
+    """The tests that every method must pass. Subclass it as `Test...` in a pytest file.
+
+    It compares the method with an independent float64 reference, for each rule setting and layer.
+    Cases that the method refuses are skipped, but refusing all of them fails. Whatever `layers`
+    says, one Linear and one Conv2d are also tested with frozen tensors, under two rules at once,
+    and in half precision.
+
+    Attributes:
+        method: The method to test.
+        layers: The names of the cases to go through. The test ids show them all.
+        device: The device to run on.
+
+    Examples:
+        pytest runs every test. Here one is called by hand, and finds that the rule is ignored:
+
+        >>> class Dense(regrad.CustomMethod):
+        ...     def refusal(self, job): ...
+        ...
+        ...     def gradients(self, call, grad, needs):
+        ...         return call.op.backward(grad, call.input, call.weight, needs)
+        >>> class TestDense(regrad.testing.MethodContract):
+        ...     method = Dense()
+        >>> with regrad.register_method("dense", TestDense.method):
+        ...     TestDense().test_one_gradient_alone("linear", "weight", "dense", "cpu")
+        Traceback (most recent call last):
+        AssertionError: ...
+    """
 
     method: regrad.CustomMethod
-    layers: Collection[str] = tuple(LAYERS)  # the names of the cases to go through
+    layers: Collection[str] = tuple(LAYERS)
     device = "cpu"
 
     def takes(self, method: str, rule: Rule, layer: nn.Module) -> bool | None:
-        """Override it to say what must run (True) and what must be refused (False)."""
+        """Override it to say what must run (True) and what must be refused (False).
+
+        With None, the default, a refusal skips the case.
+        """
         return None
 
     def pytest_generate_tests(self, metafunc: pytest.Metafunc) -> None:
@@ -33,12 +62,14 @@ class MethodContract:
 
     @pytest.fixture
     def method_name(self) -> Iterator[str]:
+        """A fixture that registers `method` for one test, and gives its name."""
         name = type(self.method).__name__
         with regrad.register_method(name, self.method):
             yield name
 
     @pytest.fixture
     def method_device(self) -> torch.device:
+        """A fixture that gives `device`."""
         return torch.device(self.device)
 
     @pytest.fixture(autouse=True)

@@ -17,10 +17,32 @@ from regrad.testing.cases import LAYERS, LAYOUTS, make_case
 
 @pytest.mark.filterwarnings("ignore:Using padding='same'")
 class RuleContract:
-    """Subclass it as `Test...` and set `rule`. Each run gets a copy, so a rule may keep state."""
+    """The tests that every rule must pass. Subclass it as `Test...` in a pytest file.
+
+    It checks that `verify` passes, that a seed repeats the result, and that no tensor is modified.
+    It also checks that a zero dL/dy stays finite, and runs `verify` in bfloat16 and float64 on the
+    first layer.
+
+    Attributes:
+        rule: The rule to test. Each run gets a copy, so a rule may keep state.
+        layers: The names of the cases that the rule is meant for. The test ids show them all.
+        methods: The methods to run it with.
+
+    Examples:
+        pytest runs every test. Here one is called by hand, and finds a wrong rule:
+
+        >>> class TestHalve(regrad.testing.RuleContract):
+        ...     rule = regrad.Transform(lambda grad, ctx: grad / 3)
+        ...
+        ...     def formula(self, grad, ctx):
+        ...         return grad / 2
+        >>> TestHalve().test_an_edit_follows_its_formula("linear", "hooks")
+        Traceback (most recent call last):
+        AssertionError: ...
+    """
 
     rule: regrad.Rule
-    layers: Collection[str] = tuple(LAYERS)  # the names of the cases that the rule is meant for
+    layers: Collection[str] = tuple(LAYERS)
     methods: Collection[str] = ("hooks", "function")
 
     def formula(self, grad: Tensor, ctx: Any) -> Tensor:

@@ -23,33 +23,69 @@ class Finding(NamedTuple):
 
 @dataclass(frozen=True)
 class LayerCheck:
-    """One layer, over all of its calls."""
+    """What `verify` found on one layer, over all of its calls.
+
+    The four figures from `cosine` on compare dL/dW, with the rule on every chosen layer, to the
+    dense gradient. They do not affect the verdict, and are None where they cannot be computed.
+
+    Attributes:
+        name: The layer's name.
+        method: The method that ran.
+        error: The largest relative L2 error of any gradient, against the rule's reference.
+        problem: Why the layer failed, or an empty string.
+        cosine: The cosine to the dense gradient.
+        relative_error: The relative distance to it, which the table calls "distance".
+        added_variance: The squared distance to it. The table divides this by `batch_variance`.
+        batch_variance: The dense gradient's variance between batches, estimated by negating every
+            second example's loss gradient.
+        torch_error: The error of torch's own op, if the layer passed only beside it, or else 0.
+
+    Examples:
+        >>> model = nn.Sequential(nn.Linear(8, 4))
+        >>> halve = regrad.Transform(lambda grad, ctx: grad / 2)
+        >>> (layer,) = regrad.verify(model, halve, torch.randn(16, 8)).layers
+        >>> layer.name, layer.problem, round(layer.cosine, 3), round(layer.relative_error, 3)
+        ('0', '', 1.0, 0.5)
+    """
 
     name: str
     method: str
-    error: float  # the largest relative L2 error of any gradient, against the rule's reference
-    problem: str  # empty if the layer passed
-    # The rest compares dL/dW, with the rule on every chosen layer, to the dense gradient.
+    error: float
+    problem: str
     cosine: float | None
     relative_error: float | None
-    added_variance: float | None  # the squared distance between the two
-    batch_variance: float | None  # of the dense gradient between batches, estimated from this one
-    # Not 0 where torch's own op misses float64 by so much, and the layer passed beside it.
+    added_variance: float | None
+    batch_variance: float | None
     torch_error: float = 0.0
 
     @property
     def far_from_dense(self) -> bool:
+        """Whether `cosine` is below 0.9, or `relative_error` is above 0.5."""
         return _is_far(self.cosine, self.relative_error)
 
 
 @dataclass(frozen=True, repr=False)
 class Report:
+    """What `verify` found. It prints as a table by layer, and is true if `ok` is.
+
+    Attributes:
+        layers: The result for each layer that was checked.
+        bypassed: The chosen layers that the model never used. They do not count against `ok`.
+        cosine: The cosine to the dense gradient, over all of the model's parameters.
+
+    Examples:
+        >>> report = regrad.verify(nn.Linear(8, 4), regrad.TopK(keep=1.0), torch.randn(16, 8))
+        >>> report.ok, report.reason, report.max_error < 1e-5, round(report.cosine, 3)
+        (True, '', True, 1.0)
+    """
+
     layers: list[LayerCheck]
-    bypassed: list[str]  # chosen, but never called by the model, so neither changed nor checked
-    cosine: float | None = None  # to the dense gradient, over all of the model's parameters
+    bypassed: list[str]
+    cosine: float | None = None
 
     @property
     def ok(self) -> bool:
+        """Whether the method computes the rule on every layer, of at least one that was checked."""
         return not self.reason
 
     def __bool__(self) -> bool:
@@ -65,11 +101,12 @@ class Report:
 
     @property
     def max_error(self) -> float:
+        """The largest `error` of any layer, or inf if none was checked."""
         return max((layer.error for layer in self.layers), default=math.inf)
 
     @property
     def far_from_dense(self) -> bool:
-        """Of any layer, or of the whole model. `ok` says only that the method computes the rule."""
+        """Whether any layer, or the whole model, is far from dense. This does not affect `ok`."""
         return _is_far(self.cosine) or any(layer.far_from_dense for layer in self.layers)
 
     def __repr__(self) -> str:

@@ -32,10 +32,47 @@ def verify(
     method: str | Mapping[str, str] = "auto",
     loss: Callable[[Any], Tensor] | None = None,
 ) -> Report:
-    """Check `rule` on `model(x)` layer by layer against float64 dense autograd.
+    """Check a rule on a model, layer by layer, against dense autograd in float64.
 
-    `x` is one input or a tuple of them. `loss` turns the output into a scalar; by default it is
-    a fixed random projection. The model, its other rules and the random state are left alone.
+    It works on copies, so the model, its other rules and the random state are left alone. Call it
+    before `fully_shard`. On a device without float64, such as MPS, the reference runs on the CPU.
+
+    Args:
+        model: The model.
+        rule: The rule to check.
+        x: One input, or a tuple of inputs.
+        layers: As for `apply`.
+        method: As for `apply`.
+        loss: Maps the model's output to a scalar. The default is a fixed random projection.
+
+    Returns:
+        Whether the method computes the rule, and how far the rule is from the dense gradient.
+        A wrong result makes `report.ok` false, and raises nothing.
+
+    Raises:
+        Unsupported: A layer or the method cannot take the rule.
+        ValueError: Nothing needs a gradient, or `layers` matches nothing.
+        TypeError: The output holds no floating-point tensor, and no `loss` is given.
+
+    Examples:
+        >>> model = nn.Sequential(nn.Linear(8, 32), nn.ReLU(), nn.Linear(32, 4))
+        >>> report = regrad.verify(model, regrad.TopK(k=1), torch.randn(16, 8))
+        >>> report.ok, report.far_from_dense
+        (True, True)
+
+    What passes:
+        - The relative L2 error may be 1e-12 in float64, 1e-5 in float32, 2e-3 in TF32 and float16,
+          and 1.6e-2 in bfloat16. NaN never passes, and behind a `Stop` only None does.
+        - Where terms cancel to under a tenth of the sum of their magnitudes, as for a bias before
+          batch norm, an error of 1e-5 of that sum passes too (1e-12 in float64). In a module that
+          is not linear, its largest gradient stands in for that sum.
+        - Where torch's own op misses the limit, as in long sums over flat images, a result passes
+          if it is within the limit of torch's or, while torch is off by at most 1e-3, at most
+          twice as far off. `LayerCheck.torch_error` then has torch's error.
+        - A random rule is also drawn 32 times on each layer. It fails if entries are kept more or
+          less often than their probabilities say, by 7 standard errors.
+        - A layer whose weight was used without the rule fails. Of a module with several outputs,
+          the first is followed.
     """
     names = list(layers_for(rule, model, layers))
     if (check := CHECKS.find(rule)) is None:

@@ -23,7 +23,15 @@ __all__ = [
 
 
 def cpu_kernel_isa() -> str | None:
-    """The instruction set of the CPU kernel, which this builds; None if it cannot be built."""
+    """Name the CPU kernel's instruction set. The first call builds the kernel if need be.
+
+    Returns:
+        "AVX-512", "AVX2", "NEON" or "generic"; None if it cannot be built, as without a compiler.
+
+    Examples:
+        >>> regrad.cpu_kernel_isa() in ("AVX-512", "AVX2", "NEON", "generic")
+        True
+    """
     kernel = library()
     if isinstance(kernel, BuildError):
         return None
