@@ -13,10 +13,12 @@ PAGE = Path(__file__).with_suffix(".md")
 INTRO = """\
 # What works with what
 
-The [methods](methods.md) that take each rule alone on each kind of layer, in float32 on a CPU.
-`auto` works wherever one is listed, and anything else raises `regrad.Unsupported` with the reason.
+This table shows which [methods](methods.md) can run each rule alone on each kind of layer, in
+float32 on a CPU. The default method works wherever one is listed, as in
+`regrad.apply(nn.Conv1d(2, 2, 1), regrad.TopK(keep=0.5))`. Anything else raises
+`regrad.Unsupported` with the reason.
 
-`python docs/support.py` writes this page by trying every combination.
+`python docs/support.py` writes this page by trying every combination on these layers:
 """
 
 
@@ -34,7 +36,7 @@ LAYERS = {
     "transposed": lambda: nn.ConvTranspose2d(2, 2, 1),
     "subclass with its own `forward`": lambda: OwnForward(2, 2),
     "other module with a weight and bias": lambda: nn.BatchNorm2d(2),
-    "module without them": nn.ReLU,
+    "weightless module": nn.ReLU,
 }
 GRADIENTS = "grad_output", "grad_input", "weight_grad", "bias_grad"
 RULES = [
@@ -70,8 +72,15 @@ def rows():
         for outcome, targets in by_outcome.items():
             for methods in dict.fromkeys(outcome):
                 layers = [name for name, its in zip(LAYERS, outcome, strict=True) if its == methods]
-                where = "any module" if len(layers) == len(LAYERS) else ", ".join(layers)
-                yield f"`{kind.__name__}`", as_code(targets), where, as_code(methods) or "none"
+                able = as_code(methods) or "none"
+                yield f"`{kind.__name__}`", as_code(targets), in_words(layers), able
+
+
+def in_words(layers):
+    others = [name for name in LAYERS if name not in layers]
+    if len(others) > 2:
+        return ", ".join(layers)
+    return f"all except: {', '.join(others)}" if others else "all"
 
 
 def as_code(names):
@@ -80,7 +89,8 @@ def as_code(names):
 
 def page():
     table = tabulate(rows(), ("rule", "on", "layers", "methods"), "github")
-    return f"{INTRO}\n{re.sub('-{4,}', '---', re.sub(' +', ' ', table))}\n"
+    table = re.sub("-{4,}", "---", re.sub(" +", " ", table))
+    return f"{INTRO}{', '.join(LAYERS)}.\n\n{table}\n"
 
 
 if __name__ == "__main__":
