@@ -8,7 +8,7 @@ PAPER ?= all
 CHECKOUT := PYTHONPATH=$(CURDIR)/methods:$(CURDIR)/suite
 IN_PLACE := $(CHECKOUT) timeout 480 $(PYTHON)
 
-.PHONY: help bench bench-full reproduce plots test test-oldest lint microbench calibrate test-gpu bench-gpu
+.PHONY: help bench bench-full reproduce plots test test-oldest lint docs microbench calibrate test-gpu bench-gpu
 
 help: ## List these targets
 	@awk -F ':.*## ' '/^[a-z-]+:.*## / {printf "%-12s%s\n", $$1, $$2}' $(MAKEFILE_LIST)
@@ -39,6 +39,9 @@ lint: $(READY) ## Run ruff, mypy and import-linter
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
 	$(BIN)/lint-imports --no-cache
+
+docs: $(READY) ## Build these docs and the API reference, into site/
+	$(BIN)/mkdocs build --strict
 
 microbench: $(READY) ## Time single layers with pytest-benchmark
 	$(BIN)/pytest -q tests/benchmarks --benchmark-enable --benchmark-warmup=on \

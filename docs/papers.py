@@ -14,17 +14,13 @@ RESULTS = PAGE.parents[1] / "results"
 JPEG = "CIFAR-10 (JPEG copy)"  # what the committed runs had
 
 
-def run_link(name):
-    return f"[`{name}`](../results/{name}/verdicts.md)" if records_of(name) else f"`{name}`"
-
-
 def records_of(name):
     return read_records(RESULTS / name) if (RESULTS / name).is_dir() else []
 
 
 def verdicts():
     rows = [
-        (run_link(name) if number == 0 else "", row[0].replace("CIFAR-10", JPEG), *row[1:])
+        (f"`{name}`" if number == 0 else "", row[0].replace("CIFAR-10", JPEG), *row[1:])
         for name, paper in PAPERS.items()
         for number, row in enumerate(verdict_rows(paper, records_of(name)))
     ]
