@@ -87,6 +87,7 @@ def test_a_stored_record_of_format_1_opens_whole(tmp_path):
         return {key: value for key, value in pairs if value is not None}
 
     wanted = json.loads(stored, object_pairs_hook=filled) | {"transfer": []}
+    wanted["cell"]["launch"] = "eager"
     wanted["cell"]["recipe"] |= {
         "optimizer": "sgd",
         "test_at": "end",

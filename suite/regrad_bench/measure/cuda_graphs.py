@@ -8,19 +8,19 @@ import torch
 import regrad
 from regrad_bench.measure.timing import WARM_UP_STEPS
 
-Part = Callable[[], None]
+StepPart = Callable[[], None]
 
 
 @dataclass(frozen=True)
 class _Replay:
     graph: "torch.cuda.CUDAGraph"
-    part: Part  # keeps alive the tensors that the graph reads and writes
+    part: StepPart  # keeps alive the tensors that the graph reads and writes
 
     def __call__(self) -> None:
         self.graph.replay()
 
 
-def as_graphs(parts: Sequence[Part], device: torch.device) -> list[Part]:
+def as_graphs(parts: Sequence[StepPart], device: torch.device) -> list[StepPart]:
     """One for each part, to be called in the same order."""
     if device.type != "cuda":
         raise regrad.Unsupported(f'launch = "graph" needs a CUDA device, not {device}')

@@ -92,7 +92,7 @@ def test_what_a_kill_leaves_is_cleared_unread(run):
 
 def test_cells_that_records_cannot_tell_apart_are_not_resumed(run):
     jobs, _, path = run
-    namesake = replace(jobs[0], source="elsewhere/stripes")
+    namesake = replace(jobs[0], task=replace(jobs[0].task, source="elsewhere/stripes"))
     with pytest.raises(UserError, match="one name"), resumed(path.parent, [*jobs, namesake]):
         pass
 

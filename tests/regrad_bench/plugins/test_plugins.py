@@ -117,7 +117,7 @@ def test_plugins_run_in_the_child_process_and_records_hold_no_path(
         ("tiny", "topk:keep=0.05", "far.py:Scaled", {"1": "far.py:Scaled"}),
         ("tiny", "topk:keep=0.05", "scaled:by=1", {"1": "scaled:by=1"}),
     ]
-    assert jobs[0].model == model
+    assert jobs[0].task.model == model
     assert b"folder" not in msgspec.json.encode(records)
 
 

@@ -22,6 +22,7 @@ from regrad_bench.execution.identity.changes import differences, mixed
 from regrad_bench.execution.identity.digests import digests_of
 from regrad_bench.execution.planning import plan_jobs
 from regrad_bench.measure import accuracy
+from regrad_bench.papers.attack.settings import AttackBlock
 from regrad_bench.records import RECORDS_FILE, Record, read_records
 
 RUN = Path("run")
@@ -217,7 +218,9 @@ def test_an_attack_is_known_by_its_images_targets_and_weights(targeted, pretrain
     shutil.copytree(targeted, "images")
     shutil.copytree(pretrained["vit"], "vit")
     flags = {"model": str(pretrained["resnet18"]), "victims": ["vit"], "data": "images"}
-    (job,) = plan_jobs(load_blocks(None, flags | {"measure": "transfer", "rule": "dense"}))
+    (job,) = plan_jobs(
+        load_blocks(None, flags | {"measure": "transfer", "rule": "dense"}, AttackBlock)
+    )
 
     def swap(path, old, new):
         Path(path).write_text(Path(path).read_text().replace(old, new))
