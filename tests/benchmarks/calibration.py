@@ -56,7 +56,7 @@ def dense_against_dense(workload: ImageWorkload, repeats: int) -> bool:
             f"Dense against dense, {part}: {covered[part]} of {repeats} intervals cover 1; "
             f"medians {min(medians):.3f} to {max(medians):.3f}; "
             f"typically ±{median(each.high - each.low for each in speedups) / 2:.1%} "
-            f"from {median(speed.builds for speed in speeds):.0f} builds"
+            f"from {median(speed.builds for speed in speeds):.0f} trials"
         )
     return min(covered.values()) >= LEAST_COVERED * repeats
 
