@@ -8,7 +8,6 @@ from typing import Any, TypeVar
 import torch
 from torch import nn
 
-T = TypeVar("T")
 R = TypeVar("R")
 
 never_compiled = torch._disable_dynamo  # a decorator that imports the compiler at the first call
@@ -24,12 +23,15 @@ def uncompiled(function: Callable[..., Any]) -> Callable[..., Any]:
     return torch.compiler.disable(function) if compiler_is_loaded() else function
 
 
-def at_trace_time(function: Callable[[T], R]) -> Callable[[T], R]:
-    """`torch.compile` runs it while tracing, and takes its result for a constant."""
-    disabled = cache(lambda: torch.compiler.disable(function))
+def at_trace_time(function: Callable[[], R]) -> Callable[[], R]:
+    """`torch.compile` runs it while tracing, and takes its result for a constant.
 
-    def run(argument: T) -> R:
-        return (disabled() if compiler_is_loaded() else function)(argument)
+    It takes no argument, since torch 2.9 would want that to be a constant too.
+    """
+    disabled = cache(lambda: torch.compiler.disable(lambda: function()))
+
+    def run() -> R:
+        return (disabled() if compiler_is_loaded() else function)()
 
     vars(run)["_dynamo_marked_constant"] = True  # as torch.compiler.assume_constant_result does
     return run
@@ -37,7 +39,10 @@ def at_trace_time(function: Callable[[T], R]) -> Callable[[T], R]:
 
 def is_tracing() -> bool:
     """Whether `torch.export`, `torch.jit.trace` or `torch.fx` is recording a graph."""
-    if torch.compiler.is_exporting() or torch.jit.is_tracing():
-        return True
-    compiling = torch.compiler.is_compiling()
-    return not compiling and nn.Module.__call__.__code__.co_name == "module_call_wrapper"
+    if torch.compiler.is_compiling():
+        return _is_exporting()
+    return torch.jit.is_tracing() or nn.Module.__call__.__code__.co_name == "module_call_wrapper"
+
+
+# Traced by torch 2.9, the call itself is true under `torch.compile` too.
+_is_exporting = at_trace_time(torch.compiler.is_exporting)

@@ -76,14 +76,18 @@ class LinearOp:
 
 @dataclass(frozen=True)
 class ConvOp:
-    """The fields stand in the order in which `torch.convolution` takes them."""
-
     stride: tuple[int, ...]
     padding: tuple[int, ...]
     dilation: tuple[int, ...]
     transposed: bool
     output_padding: tuple[int, ...]
     groups: int
+
+    @property
+    def _settings(self) -> tuple[Any, ...]:
+        """In the order in which `torch.convolution` takes them."""
+        sliding = self.stride, self.padding, self.dilation
+        return *sliding, self.transposed, self.output_padding, self.groups
 
     def rough_output_shape(self, x: Tensor, weight: Tensor) -> torch.Size:
         """As if the padding made up for the filter's size: enough to estimate costs."""
@@ -93,13 +97,13 @@ class ConvOp:
         return torch.Size((len(x), len(weight), *(-(-n // s) for n, s in sides)))
 
     def forward(self, x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
-        return torch.convolution(x, weight, bias, *vars(self).values())
+        return torch.convolution(x, weight, bias, *self._settings)
 
     def backward(self, grad: Tensor, x: Tensor, weight: Tensor, needs: Needs) -> Gradients:
         if not any(needs):
             return Gradients(None, None, None)
         found = torch.ops.aten.convolution_backward.default(
-            grad, x, weight, [grad.shape[1]], *vars(self).values(), list(needs)
+            grad, x, weight, [grad.shape[1]], *self._settings, list(needs)
         )
         # Some back ends return a gradient that was not asked for.
         return Gradients(*(g if needed else None for g, needed in zip(found, needs, strict=True)))
@@ -197,7 +201,9 @@ def _per_dim(value: int | Sequence[int], dims: int) -> tuple[int, ...]:
 def autocast_dtype(tensor: Tensor) -> torch.dtype | None:
     """What autocast computes in on the tensor's device, or None if it is off."""
     device = "cpu" if tensor.is_cpu else tensor.device.type
-    if torch.amp.is_autocast_available(device) and torch.is_autocast_enabled(device):
+    # torch 2.9 cannot trace the second test.
+    available = device in ("cpu", "cuda") or torch.amp.is_autocast_available(device)
+    if available and torch.is_autocast_enabled(device):
         return torch.get_autocast_dtype(device)
     return None
 

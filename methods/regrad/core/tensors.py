@@ -32,9 +32,9 @@ def alias(tensor: Tensor) -> Tensor:
 
 def with_usual_strides(tensor: Tensor) -> Tensor:
     """A channels-last batch whose dimensions of size 1 say so too, since batch norm trusts them."""
-    if tensor.dim() not in (4, 5) or torch.compiler.is_compiling() or tensor.is_nested:
+    if tensor.dim() not in (4, 5) or tensor.is_nested or 1 not in tensor.shape:
         return tensor
-    if 1 not in tensor.shape or tensor.layout != torch.strided or tensor.is_contiguous():
+    if torch.compiler.is_compiling() or tensor.layout != torch.strided or tensor.is_contiguous():
         return tensor
     last = tensor.movedim(1, -1)
     return last.view(-1).view(last.shape).movedim(-1, 1) if last.is_contiguous() else tensor

@@ -35,7 +35,7 @@ def gradients_by_pick(
     exact_bias = needs.bias and call.exact_bias
     if exact_bias:
         needs = Needs(needs.input, needs.weight, False)
-    if picks[0] is picks[1]:
+    if not call.rule.separate_weight_grad and picks[0] is picks[1]:
         found = run(picks[0], needs)
     else:
         dx = run(picks[0], Needs(input=True)).input if needs.input else None

@@ -73,7 +73,7 @@ def _refuse_recomputation(new: Tensor) -> None:
     @unserializable_hook
     def first_gradient(_: Tensor) -> None:
         node = repeating()
-        if isinstance(node, BackwardCFunction) and node._sequence_nr() < pruned_at:  # type: ignore[attr-defined]
+        if isinstance(node, BackwardCFunction) and node._sequence_nr() < pruned_at:
             raise Unsupported(
                 "filters were removed between this backward pass and its forward pass, which "
                 "checkpointing would repeat with the smaller layers. Prune after backward()"

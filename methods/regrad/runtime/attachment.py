@@ -8,15 +8,15 @@ from functools import partial
 from typing import Any
 
 import torch
-from torch import nn
+from torch import Tensor, nn
 
 from regrad._torch.compiler import at_trace_time
 from regrad.core.copies import WITHOUT_RULES
 from regrad.core.layers import InProjection, host_of, is_stock
 from regrad.methods.auto import Choice
 from regrad.runtime.borrowing.borrowed import without_loans
-from regrad.runtime.borrowing.lender import Lender
 from regrad.runtime.kind import BlockKind, Group, Request
+from regrad.runtime.lender import Lender
 from regrad.runtime.patch import Patch
 from regrad.runtime.plan import NO_RULES, Rules
 from regrad.runtime.recomputation import Pins, may_be_repeated
@@ -43,6 +43,9 @@ class Attachment:
         self.rules = NO_RULES
         self._pins: Pins[Rules] = Pins(NO_RULES, on_release=self._wire)
         self._waiting: list[Callable[[], None]] = []
+        # While tracing, since a checkpoint in a compiled graph may have no side effect.
+        self._note_traced_call = at_trace_time(self._note_call)
+        self._run_waiting = at_trace_time(lambda: [check() for check in list(self._waiting)])
 
     @staticmethod
     def of(layer: nn.Module) -> "Attachment":
@@ -106,6 +109,8 @@ class Attachment:
 
     def rules_for_call(self) -> Rules:
         """A call that checkpointing repeats gets the rules that it had the first time."""
+        if not (self.rules.blocks or may_be_repeated()):
+            return self.rules
         rules = self._pins.recall(self.rules)
         if rules.blocks and (inside := _INSIDE.get()):
             own = [(k, r) for k, r in rules.blocks if not (r.inside_block and k in inside)]
@@ -116,13 +121,13 @@ class Attachment:
 
     def _call(self, /, *args: Any, **kwargs: Any) -> Any:
         if self._waiting:
-            _run_waiting(self)
+            self._run_waiting()
         rules = self.rules
         if rules.plan or rules.blocks:
             refuse_tracing(self.name)
         if not torch.compiler.is_compiling():
             return self._run(args, kwargs)
-        _note_traced_call(self)
+        self._note_traced_call()
         if not (rules.plan or rules.blocks):
             return self._forward(*args, **kwargs)
         plan = None if rules.blocks or not self._stock else rules.plan
@@ -146,8 +151,9 @@ class Attachment:
     def _run_plan(self, rules: Rules, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         if (plan := rules.plan_now) is None:
             return self._forward(*args, **kwargs)
-        arguments = without_loans(args), kwargs
-        return self.runner.run(plan, self.layer, self._forward, self._stock, arguments)
+        if len(args) != 1 or type(args[0]) is not Tensor:
+            args = without_loans(args)
+        return self.runner.run(plan, self.layer, self._forward, self._stock, (args, kwargs))
 
     def _note_call(self) -> None:
         self.called = self.ran = True
@@ -218,13 +224,3 @@ def _run_block(kind: BlockKind, request: Request, inner: Callable[[], Any]) -> A
 
 def _key(layer: nn.Module) -> str:
     return layer.key if isinstance(layer, InProjection) else ""
-
-
-# While tracing, since a checkpoint in a compiled graph may have no side effect.
-_note_traced_call = at_trace_time(Attachment._note_call)
-
-
-@at_trace_time
-def _run_waiting(attachment: Attachment) -> None:
-    for check in list(attachment._waiting):
-        check()

@@ -1,8 +1,8 @@
 """Notice that a chosen layer has been replaced, and find what has taken its place."""
 
-from collections.abc import Callable, Iterable, Mapping, Sequence
-from functools import cache
-from typing import Any, NamedTuple
+from collections.abc import Callable, Iterable, Mapping
+from functools import cache, partial
+from typing import NamedTuple
 from weakref import WeakKeyDictionary, WeakSet
 
 import torch
@@ -61,7 +61,7 @@ class Follower:
                     below.append(attachment)
         _watch_assignments()
         for parent, (edges, below) in checks.items():
-            check = _Check(self, list(edges.values()), below)
+            check = _as_pre_hook(partial(self._check_below, list(edges.values()), below))
             self._undo.append(Patch.of(parent).add_hook(parent.register_forward_pre_hook(check)))
             _WATCHED.setdefault(parent, WeakSet()).add(self)
             if isinstance(parent, nn.TransformerEncoder) and any(x.changes_forward for x in below):
@@ -90,6 +90,11 @@ class Follower:
             for path in self._paths.get(host_of(layer)[0], ())
             for host in self._successors(name, path, modules, present)
         ]
+
+    def _check_below(self, edges: list[_Edge], below: list[Attachment]) -> None:
+        self.check(edges)
+        for attachment in below:
+            attachment.repair()
 
     def _successors(
         self, name: str, path: str, modules: Mapping[str, nn.Module], present: set[nn.Module]
@@ -123,21 +128,9 @@ class Follower:
                     self._undo.append(Attachment.of(module).before_next_call(self.check))
 
 
-class _Check:
-    """A forward pre-hook."""
-
-    def __init__(self, follower: Follower, edges: list[_Edge], below: Sequence[Attachment]) -> None:
-        self.follower, self.edges, self.below = follower, edges, below
-
-    def __call__(self, module: nn.Module, args: Any) -> None:
-        _run_check(self)
-
-
-@at_trace_time
-def _run_check(check: _Check) -> None:
-    check.follower.check(check.edges)
-    for attachment in check.below:
-        attachment.repair()
+def _as_pre_hook(check: Callable[[], None]) -> Callable[..., None]:
+    run = at_trace_time(check)
+    return lambda module, args: run()
 
 
 @cache

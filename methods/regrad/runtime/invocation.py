@@ -195,6 +195,15 @@ class StockInvocation(Invocation):
     def inputs(self) -> list[Tensor]:
         return [self.args[0]]
 
+    def parameter(self, name: str) -> Tensor | None:
+        if name not in self._parameters:
+            # `get` is not watched, and costs a fraction of the attribute.
+            found = self.layer._parameters.get(name)
+            if found is None or found.is_meta or name in vars(self.layer):
+                return super().parameter(name)
+            self._parameters[name] = found
+        return self._parameters[name]
+
     def refuse_hidden(self, output: Any = None) -> None:
         pass
 

@@ -21,12 +21,17 @@ class UseCheck:
 
     def __init__(self, model: nn.Module, attachments: Sequence[Attachment]) -> None:
         self._attachments, self._first_graph = attachments, True
+        self._end_pass = at_trace_time(self._end_lenders_pass)
         self.remove = Patch.of(model).add_hook(model.register_forward_hook(self._after_pass))
 
     def _after_pass(self, model: nn.Module, args: Any, output: Any) -> None:
-        _end_pass(self)
+        self._end_pass()
         if self._first_graph and not torch.compiler.is_compiling():
             self._check_graph(model, output)
+
+    def _end_lenders_pass(self) -> None:
+        for attachment in self._attachments:
+            attachment.lender.end_pass()
 
     def _check_graph(self, model: nn.Module, output: Any) -> None:
         """A parent may get the weight from `parameters()`, or keep a reference of its own."""
@@ -40,12 +45,6 @@ class UseCheck:
                 "leave it out of layers="
             )
         self._first_graph = False
-
-
-@at_trace_time
-def _end_pass(check: UseCheck) -> None:
-    for attachment in check._attachments:
-        attachment.lender.end_pass()
 
 
 def used_without_call(model: nn.Module, idle: Mapping[str, nn.Module], output: Any) -> list[str]:

@@ -29,6 +29,7 @@ class Wrapper:
         self._outer: object = None  # the layer's forward when ours was last reached
         self._guard: list[Callable[[], None]] = []
         self._name = ""
+        self._check_reached = at_trace_time(self._refuse_if_bypassed)
 
     def install(self) -> None:
         if self._method is not None:
@@ -79,7 +80,15 @@ class Wrapper:
         return forward is None or forward == MethodType(type(self._layer).forward, self._layer)
 
     def _after_call(self, layer: nn.Module, args: object, output: object) -> None:
-        _check_reached(self)
+        self._check_reached()
+
+    def _refuse_if_bypassed(self) -> None:
+        found = vars(self._layer).get("forward")
+        if found is not self._outer and found is not self._method:
+            raise Unsupported(
+                f"layer {label(self._name)!r} has been given a forward that goes around its rule. "
+                "Remove the handle, and call regrad.apply again after that change"
+            )
 
     def _refuse_script(self) -> None:
         refuse_tracing(self._name, always=True)
@@ -88,16 +97,6 @@ class Wrapper:
         if called_by_fx():
             refuse_tracing(self._name, always=True)
         return type(self._layer).named_modules(self._layer, *args, **kwargs)
-
-
-@at_trace_time
-def _check_reached(wrapper: Wrapper) -> None:
-    found = vars(wrapper._layer).get("forward")
-    if found is not wrapper._outer and found is not wrapper._method:
-        raise Unsupported(
-            f"layer {label(wrapper._name)!r} has been given a forward that goes around its rule. "
-            "Remove the handle, and call regrad.apply again after that change"
-        )
 
 
 def call_own_forward(self: nn.Module, inner: Any, /, *args: Any, **kwargs: Any) -> Any:

@@ -47,7 +47,7 @@ def test_autograd_tells_the_passes_apart():
         in_both_passes(autograd.backward_pass_id)[0] != in_both_passes(autograd.backward_pass_id)[0]
     )
     seen, node = in_both_passes(autograd.running_node)
-    assert seen == [None, node] and node.name() == autograd.node_name(Probe)
+    assert seen == [None, node] and type(node).__name__ == autograd.node_name(Probe)
     for retain in False, True:
         assert in_both_passes(autograd.retains_graph, retain_graph=retain)[0][1] is retain
 
@@ -94,10 +94,10 @@ def test_checkpointing_shows_its_region_in_both_passes(reentrant):
 def test_the_compiler_runs_a_function_while_tracing_and_leaves_another_alone():
     torch.compiler.reset()
     calls = []
-    note = compiler.at_trace_time(calls.append)
+    note = compiler.at_trace_time(lambda: calls.append("traced"))
 
     def run(x):
-        note("traced")
+        note()
         return x + 1
 
     compiled = torch.compile(run, backend="eager", fullgraph=True)

@@ -34,10 +34,10 @@ def test_outputs_that_other_ops_save_are_untouched(method):
 def test_the_input_is_stored_without_a_copy(method):
     layer, x = nn.Conv2d(2, 2, 1), torch.randn(1, 2, 3, 3, requires_grad=True)
     with regrad.apply(layer, PrunedWeights(0.5), method=method):
-        node = layer(x).grad_fn
+        node = (output := layer(x)).grad_fn
         with torch.no_grad():
             saved = node.saved_tensors[0] if method == "function" else node._saved_input
-    assert saved.data_ptr() == x.data_ptr()
+    assert saved.data_ptr() == x.data_ptr() != output.data_ptr()
 
 
 @pytest.mark.parametrize("changed", ["input", "weight"])

@@ -113,13 +113,15 @@ def test_a_background_class_before_imagenets_is_not_counted(tmp_path, names, fir
     [(torch.Tensor.detach, "no gradient"), (lambda x: x.flip(1), "otherwise than an image file")],
 )
 def test_a_processor_that_cannot_serve_on_tensors_is_refused(tmp_path, monkeypatch, fault, cause):
-    folder, call = save(tmp_path, *mobilenet()), hf.MobileNetV1ImageProcessor.__call__
+    folder = save(tmp_path, *mobilenet())
+    processor = type(hf.AutoImageProcessor.from_pretrained(folder, use_fast=True))
+    call = processor.__call__
 
     def faulty(self, images, **options):
         return call(self, fault(images) if torch.is_tensor(images) else images, **options)
 
-    monkeypatch.setattr(hf.MobileNetV1ImageProcessor, "__call__", faulty)
-    with pytest.raises(UserError, match=f"MobileNetV1ImageProcessor: .*{cause}"):
+    monkeypatch.setattr(processor, "__call__", faulty)
+    with pytest.raises(UserError, match=f"{processor.__name__}: .*{cause}"):
         load_pretrained(folder, "cpu", "float32")
 
 

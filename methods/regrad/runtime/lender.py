@@ -72,9 +72,12 @@ class Lender:
             lending.watch_replica(self.host, lenders)
             self._watched = type(self.host)
         elif on and lenders.keys() & self.host._parameters.keys():
-            self._undo.append(lending.watch(self.host, lenders, partial(_stays_in_graph, self)))
+            self._undo.append(
+                lending.watch(self.host, lenders, at_trace_time(self._stays_in_graph))
+            )
         if on and self.host is not self._attachment.layer:  # it may have no parent to check it
-            hook = self.host.register_forward_pre_hook(lambda *_: _repair(self))
+            repair = at_trace_time(self.repair)
+            hook = self.host.register_forward_pre_hook(lambda *_: repair())
             self._undo.append(Patch.of(self.host).add_hook(hook))
         for attribute, lender in lenders.items() if on else ():
             if parametrize.is_parametrized(self.host, attribute):
@@ -83,7 +86,7 @@ class Lender:
                 self._undo.append(Patch.of(chain).add_hook(hook))
 
     def repair(self) -> None:
-        if self._watched is None:
+        if self._watched is None or (self._watched is type(self.host) and not self._always_lent):
             return
         self.watch(True)
         hidden = self._attributes["weight"] in vars(self.host)
@@ -145,6 +148,14 @@ class Lender:
     def _has_bias(self) -> bool:
         return own_parameter(self._attachment.layer, "bias") is not None
 
+    def _stays_in_graph(self) -> bool:
+        """A kernel asked for by name joins the graph, which `weight.dtype` must not break."""
+        plan = self._attachment.rules.plan
+        if not (plan and plan.fits_a_graph) or self._always_lent or self._was_used:
+            return False
+        self._read_in_graph = True
+        return True
+
     def _lenders(self) -> dict[str, lending.Lend]:
         return {key: partial(self._lend, name) for name, key in self._attributes.items()}
 
@@ -199,19 +210,6 @@ class Lender:
             "calling it. The rule follows a weight into F.linear, x @ W.T and convolutions. Use "
             "one of those, or leave the layer out of layers="
         )
-
-
-_repair = at_trace_time(Lender.repair)
-
-
-@at_trace_time
-def _stays_in_graph(lender: Lender) -> bool:
-    """A kernel that is asked for by name joins the graph, which `weight.dtype` must not break."""
-    plan = lender._attachment.rules.plan
-    if not (plan and plan.fits_a_graph) or lender._always_lent or lender._was_used:
-        return False
-    lender._read_in_graph = True
-    return True
 
 
 def _holds_tensor(arguments: object) -> bool:
