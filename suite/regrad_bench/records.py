@@ -147,7 +147,7 @@ class Footprint:
 
     peak_bytes: int
     saved_bytes: int  # still alive when the forward pass ends
-    # The most that is allocated in each of some equal spans of time: as many for the forward pass
+    # The most that is allocated in each of 50 equal spans of time: as many for the forward pass
     # as for backward. Unlike the rest it varies between runs, and is None on a GPU.
     timeline: tuple[int, ...] | None = field(default=None, compare=False)
 
@@ -268,6 +268,7 @@ class Record:
     pruning: Pruning | None = None  # then speed, memory and accuracy are the last round's
     transfer: tuple[Transfer, ...] = ()
     layout_timed: bool | None = None  # whether the layout was chosen for a timed cell
+    # Of regrad, the data, the model, the rule, the method and the weights.
     digests: Digests | None = None  # None: an older record, or a cell that failed as it began
     # On its way from a worker to the error log. It is never stored.
     traceback: str | None = field(default=None, compare=False, repr=False)

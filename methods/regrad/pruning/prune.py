@@ -97,8 +97,8 @@ def prune_filters(
           statistics, frozen parameters, gradients, dtype, device and memory layout. It is never
           run: tracing uses copies without hooks or rules, and leaves torch's random state alone.
         - A loss from before pruning can still go backward, and the new parameters get the whole
-          model's gradients, sliced. A process group refuses that. With checkpointing, which would
-          repeat the smaller layers, prune after the backward pass.
+          model's gradients, sliced. That raises in a process group, and under checkpointing,
+          which would repeat the smaller layers.
     """
     from regrad.pruning.graph import Graph  # imports Torch-Pruning
 

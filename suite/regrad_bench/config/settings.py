@@ -82,7 +82,7 @@ class Block:
     )
     layers: tuple[str, ...] = setting(
         metavar="GLOB",
-        help="Layers by name, or `conv` or `linear`.  "
+        help="Layers by name, or `conv` or `linear`. Each must match in every model.  "
         "[default: every Linear and convolution but the output layer]",
         repeatable=True,
         whole=True,

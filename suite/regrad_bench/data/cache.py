@@ -1,6 +1,9 @@
 """The user's cache, where a set too large for memory is decoded once for all cells and runs.
 
-An entry is one file: the pixels, the summary, and a footer with the lengths of both.
+An entry is one file: the pixels, the summary, and a footer with the lengths of both. It gets its
+name only once it is whole; on NFS and macOS a kill leaves a `.draft`, which is never read. The
+entry of a set from code is shared by the workers and goes when the command ends, or after a kill
+when the set is next decoded.
 """
 
 import atexit

@@ -1,4 +1,7 @@
-"""report.html: the whole report in one file that fetches nothing."""
+"""report.html: the whole report in one file that fetches nothing.
+
+A header sorts its column, with missing values last. The filter keeps the rows that have every word.
+"""
 
 from base64 import b64encode
 from collections.abc import Mapping, Sequence
