@@ -75,10 +75,14 @@ class Follower:
             _WATCHED.get(edge.parent, set()).discard(self)
 
     def check(self, edges: Iterable[_Edge] | None = None) -> None:
+        if self.has_changed(edges):
+            self._on_change()
+
+    def has_changed(self, edges: Iterable[_Edge] | None = None) -> bool:
         for parent, key, child in self._edges.values() if edges is None else edges:
             if parent._modules.get(key) is not child:
-                self._on_change()
-                return
+                return True
+        return False
 
     def successors(self, layers: Iterable[tuple[str, nn.Module]]) -> list[tuple[str, nn.Module]]:
         """The modules that now do the work of these layers, each under its layer's name."""

@@ -132,7 +132,7 @@ class Handle:
         )
         self._for_blocks = type(rule) if whole else None
         self._schedule: AfterSteps | None = None
-        self.rule = rule
+        self._set_rule(rule)
 
     @property
     def rule(self) -> Rule:
@@ -146,6 +146,9 @@ class Handle:
     @rule.setter
     def rule(self, rule: Rule) -> None:
         self._check_attached()
+        self._placement.follow(partial(self._set_rule, rule))
+
+    def _set_rule(self, rule: Rule) -> None:
         kind = kind_of(rule)
         rule.check_names(self._layers)
         for name, layer in self._layers.items():
@@ -286,6 +289,8 @@ class Handle:
 
     def _set_paused(self, paused: bool) -> None:
         self._check_attached()
+        if not paused:
+            self._placement.follow(self._renew, only_if_moved=True)
         self._paused = self._hold.paused = paused
         self._placement.update(paused=paused)
 
@@ -294,7 +299,7 @@ class Handle:
         return self._placement.attachments if self._layers else {}
 
     def _renew(self) -> None:
-        self.rule = self._rule
+        self._set_rule(self._rule)
 
     def _check_attached(self) -> None:
         if self._removed:

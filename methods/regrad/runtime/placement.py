@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Iterator
 from dataclasses import replace
+from functools import partial
 from weakref import WeakKeyDictionary
 
 import torch
@@ -27,10 +28,10 @@ class Placement:
     ) -> None:
         """`renew` sets the owner's rule again, on the layers as they are then."""
         self.layers = layers
-        self._owner, self._model, self._renew = owner, model, renew
+        self._owner, self._model = owner, model
         self._names: WeakKeyDictionary[Attachment, str] = WeakKeyDictionary()
         self._inside: WeakKeyDictionary[Attachment, str] = WeakKeyDictionary()
-        self._follower = Follower(model, self._follow)
+        self._follower = Follower(model, partial(self.follow, renew))
         self._watching: object = None
         self._use_check: UseCheck | None = None
         self.attachments = {name: Attachment.of(layer) for name, layer in layers.items()}
@@ -53,8 +54,6 @@ class Placement:
         self._watch()
 
     def update(self, **changes: object) -> None:
-        if changes.get("paused") is False:
-            self._follower.check()
         for each in self._all():
             each.set(self._owner, replace(each.requests[self._owner], **changes))  # type: ignore[arg-type]
         self._watch()
@@ -101,7 +100,10 @@ class Placement:
         if not isinstance(request.group.kind, BlockKind):
             self._use_check = UseCheck(self._model, [*self.attachments.values()])
 
-    def _follow(self) -> None:
+    def follow(self, renew: Callable[[], None], only_if_moved: bool = False) -> None:
+        """Take in the layers that have replaced ours, and let `renew` put the rule on them all."""
+        if not self._follower.has_changed():
+            return None if only_if_moved else renew()
         known = {each.layer for each in self._names}
         found = self._follower.successors([(name, x.layer) for x, name in self._names.items()])
         added = {Attachment.of(layer): name for name, layer in found if layer not in known}
@@ -111,7 +113,7 @@ class Placement:
         self._names.update(added)
         self._watching = None
         try:
-            self._renew()
+            renew()
         except (Unsupported, ValueError) as error:
             for each in added:
                 del self._names[each]

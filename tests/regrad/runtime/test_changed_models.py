@@ -74,6 +74,26 @@ def test_a_layer_that_is_replaced_during_a_pause_and_one_that_only_moves():
         assert (learns(model, model[0]), learns(model, model[1])) == (False, True)
 
 
+@pytest.mark.parametrize("rule", [SIGN, Mask(torch.zeros(9, 4), "weight_grad")])
+def test_a_rule_that_is_swapped_in_reaches_a_new_layer(rule):
+    model = Net()
+    with regrad.apply(model, Mask(torch.ones(3, 4), "weight_grad"), "head") as handle:
+        model.head = nn.Linear(4, 9, bias=False)
+        handle.rule = rule
+        x = torch.randn(6, 4)
+        rounded = torch.equal(model(x), F.linear(model.body(x), model.head.weight.sign()))
+        assert rounded is learns(model, model.head) is (rule is SIGN)
+
+
+def test_a_handle_that_cannot_resume_stays_paused():
+    with regrad.apply(model := Net(), NO_WEIGHT_GRAD, "head") as handle:
+        handle.pause()
+        model.head = nn.Tanh()
+        with pytest.raises(regrad.Unsupported, match="cannot follow"):
+            handle.resume()
+        assert handle.paused
+
+
 def test_a_head_can_be_dropped():
     model, x = Net(), torch.randn(6, 4)
     with regrad.apply(model, SIGN, "head"):
