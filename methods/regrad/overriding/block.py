@@ -25,13 +25,14 @@ from regrad._torch.dispatch import (
     push_mode,
     python_body,
 )
+from regrad._torch.recomputation_scope import follow
 from regrad._torch.stack import module_that_called_the_op
 from regrad.core import linear_map
 from regrad.errors import Unsupported
 from regrad.overriding.composites import attention
 from regrad.overriding.decorating import decorate
 from regrad.overriding.gradient import Gradient, run
-from regrad.overriding.recomputation import AwaitedNodes, follow
+from regrad.overriding.recomputation import AwaitedNodes
 from regrad.overriding.spellings import TorchOp, check_op, name_of, names_of_call
 
 _Function = TypeVar("_Function", bound=Callable[..., Any])

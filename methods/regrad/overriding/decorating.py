@@ -7,7 +7,7 @@ from contextlib import AbstractContextManager
 from functools import wraps
 from typing import Any
 
-from regrad.overriding.recomputation import Scope
+from regrad._torch.recomputation_scope import Scope
 
 
 def decorate(function: Callable[..., Any], new_scope: Scope) -> Any:

@@ -2,6 +2,7 @@
 
 import ctypes
 import weakref
+from contextlib import nullcontext
 from functools import partial
 
 import pytest
@@ -13,7 +14,16 @@ from torch.nn.utils import parametrize
 from torch.overrides import TorchFunctionMode
 from torch.utils.checkpoint import checkpoint, create_selective_checkpoint_contexts
 
-from regrad._torch import autograd, checkpointing, compiler, dispatch, native, pytree, stack
+from regrad._torch import (
+    autograd,
+    checkpointing,
+    compiler,
+    dispatch,
+    native,
+    pytree,
+    recomputation_scope,
+    stack,
+)
 
 
 def leaf():
@@ -89,6 +99,24 @@ def test_checkpointing_shows_its_region_in_both_passes(reentrant):
     assert (nothing, repeated, second.regions) == (None, id(owner), [])
     assert checkpointing.is_reentrant(owner) is reentrant is (hook is None)
     assert checkpointing.is_non_reentrant(owner) is second.discarded is (not reentrant)
+
+
+@pytest.mark.parametrize("reentrant", [False, True])
+def test_recomputation_scope_surrounds_the_second_pass(reentrant):
+    events = []
+
+    def scope():
+        events.append("scope")
+        return nullcontext()
+
+    def region(x):
+        events.append("pass")
+        for each in checkpointing.position().regions:
+            recomputation_scope.follow(each, scope)
+        return x.sin()
+
+    checkpoint(region, leaf(), use_reentrant=reentrant).sum().backward()
+    assert events == ["pass", "scope", "pass"]
 
 
 def test_the_compiler_runs_a_function_while_tracing_and_leaves_another_alone():
