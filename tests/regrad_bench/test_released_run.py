@@ -8,6 +8,7 @@ import pandas as pd
 import pytest
 
 from regrad_bench import load_run
+from regrad_bench.execution.identity import digests
 from regrad_bench.records import encode_record, read_records
 
 RELEASED = Path(__file__).with_name("released_run")
@@ -59,6 +60,10 @@ def test_it_is_compared(regrad_command, run):
     assert result.exit_code == 1 and "peak memory" in result.output
 
 
-def test_it_resumes_with_nothing_to_do(regrad_command, run):
-    result = regrad_command("bench --dry-run --out", run, RELEASED.with_suffix(".toml"))
-    assert "3 cells done, 0 to run" in result.output
+def test_it_resumes_under_its_own_version_alone(regrad_command, run, monkeypatch):
+    def dry_run():
+        return regrad_command("bench --dry-run --out", run, RELEASED.with_suffix(".toml")).output
+
+    assert "regrad was 0.1.0" in (output := dry_run()) and "0 cells done, 3 to run" in output
+    monkeypatch.setattr(digests, "regrad_version", lambda: "0.1.0")
+    assert "3 cells done, 0 to run" in dry_run()
