@@ -8,6 +8,7 @@ from typing import Literal
 import torch
 from torch import Tensor, nn
 
+from regrad.core.layers import is_linear
 from regrad.rules.base import GradientRule, Pick, Selection, check_choice, check_fraction
 
 
@@ -63,7 +64,7 @@ class TopK(GradientRule):
                 raise TypeError(f"{name} must be True or False, not {value!r}")
 
     def caveat(self, layer: nn.Module) -> str | None:
-        if self.scope == "map" and isinstance(layer, nn.Linear):
+        if self.scope == "map" and is_linear(layer):
             return "scope='map' keeps everything on a Linear layer, whose maps are single entries"
         return None
 
