@@ -26,11 +26,9 @@ IMAGES = {
 
 
 @pytest.mark.parametrize("image", IMAGES.values(), ids=IMAGES)
-@pytest.mark.parametrize(
-    "first", [nn.Identity(), nn.Conv2d(4, 4, 1, bias=False)], ids=["bare", "conv"]
-)
-def test_batch_norm_gets_the_right_gradient_beside_a_dimension_of_size_1(image, first):
-    x = image()
+@pytest.mark.parametrize("conv", [False, True], ids=["bare", "conv"])
+def test_batch_norm_gets_the_right_gradient_beside_a_dimension_of_size_1(image, conv):
+    x, first = image(), nn.Conv2d(4, 4, 1, bias=False) if conv else nn.Identity()
     layers = nn.Sequential(first, nn.BatchNorm2d(4))
     # The layer must get the very strides, which a clone of the input would not always keep.
     model = Code(lambda scale, layers: layers(x.to(scale)) * scale, layers)
