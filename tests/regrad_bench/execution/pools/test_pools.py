@@ -169,7 +169,8 @@ def test_a_job_inherits_the_users_variables_but_not_an_outer_jobs(slurm, tmp_pat
     before = dict(os.environ)
     outcomes(SlurmPool(Options(slurm={"partition": "cpu"}), 1, tmp_path), [call(abs, 1)])
     ((seen,), (script,)) = slurm.glob("*.env"), slurm.glob("*.sh")
-    given = dict(line.partition("=")[::2] for line in seen.read_text().splitlines())
+    lines = os.fsdecode(seen.read_bytes()).splitlines()  # a variable need not be UTF-8
+    given = dict(line.partition("=")[::2] for line in lines)
     assert {name: given[name] for name in kept | dropped if name in given} == kept
     assert "#SBATCH --time=60\n" in script.read_text()
     assert os.environ == before
