@@ -172,7 +172,7 @@ class Lender:
         if not any(getattr(rule, "on", None) == "bias_grad" for rule in plan.rules):
             use = use.with_bias_as_given()
         output = self._run(plan, use, True, (x,))
-        if use.lacks_bias and self._has_bias:
+        if use.lacks_bias and self._has_bias and not output.is_inference():  # it has no version
             vars(output)[_WITHOUT_BIAS] = self, use, x, output._version
         return output
 

@@ -416,3 +416,10 @@ def test_swin(version, rule):
     block = getattr(swin_transformer, version)(8, [2, 2], [1, 1], 2)
     report = regrad.verify(block, RULES[rule], torch.randn(1, 4, 4, 8), ["qkv", "proj"])
     assert report.ok and len(report.layers) == 2, report
+
+
+@pytest.mark.parametrize("rule", ["round weight", "round input", "pruned both"])
+def test_a_product_and_then_its_bias_in_inference_mode(rule):
+    model, twin, x = Parent(READERS["matmul"]), Parent(called), torch.randn(4, 6)
+    with regrad.apply(model, RULES[rule]), regrad.apply(twin, RULES[rule]), torch.inference_mode():
+        torch.testing.assert_close(model(x), twin(x))
