@@ -167,3 +167,12 @@ def hostile_run(tmp_path_factory, hostile):
         r.append_record(folder, replace(record, environment=machine))
     write_report(folder, ["pdf", "svg", "latex"])
     return folder
+
+
+def within(old, new):
+    """Whether all of the old JSON is in the new."""
+    if isinstance(old, dict):
+        return all(within(part, new[key]) for key, part in old.items())
+    if isinstance(old, list):
+        return len(old) == len(new) and all(map(within, old, new))
+    return old == new

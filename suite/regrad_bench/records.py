@@ -1,16 +1,21 @@
 """The record format: what a run keeps of each cell, one JSON object a line.
 
-Times are in seconds, sizes in bytes, and accuracies are fractions from 0 to 1. The JSON is strict:
-a number that is not finite is written as `null` and read back as `None`.
+Times are in seconds, sizes in bytes, and accuracies are fractions from 0 to 1. A task's own metric
+goes where accuracy goes. The JSON is strict: a number that is not finite is written as `null` and
+read back as `None`.
 """
 
 import logging
+import math
 import os
+import struct
+import zlib
 from collections import defaultdict
+from collections.abc import Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 from statistics import fmean
-from typing import Literal
+from typing import Literal, Self
 
 import msgspec
 
@@ -20,6 +25,7 @@ from regrad_bench.errors import UserError
 FORMAT_VERSION = 1
 RECORDS_FILE = "records.jsonl"
 NO_METHOD = "stock autograd"
+MAX_TEST_SIZE = 50_000_000
 MEASURES = ("speed", "memory", "accuracy", "transfer")  # each is a field of `Record`
 
 Status = Literal["ok", "wrong", "unsupported", "error"]
@@ -48,10 +54,14 @@ class Recipe:
     epochs: int
     lr: float
     seeds: tuple[int, ...]
-    optimizer: str = "sgd"  # with one cycle of the rate; "adam" keeps the rate constant
+    optimizer: str = "sgd"  # with one cycle; "adamw" warms up and decays; "adam" is constant
     test_at: str = "end"  # or "best": where validation accuracy is highest
     augment: bool = False  # random shifts and flips
     normalise: bool = True  # by the training images' mean and deviation; else pixels are 0 to 1
+    weight_decay: float | None = None  # None: the optimizer's usual one
+    head_lr: float | None = None  # of the output layer; None: `lr`
+    budgets: tuple[float, ...] = (1.0,)  # fractions of the epochs' steps, ascending; 1 is one
+    tune: tuple[float, ...] = ()  # factors of both rates, which each side tries beside 1
 
 
 @dataclass(frozen=True)
@@ -69,7 +79,7 @@ class Cell:
 
     model: str
     data: str  # the data set's name, never its path
-    size: int  # of an image's side, in pixels
+    size: int  # of an image's side, in pixels; 0 for a user's task
     rule: RuleSpec
     layers: tuple[str, ...]  # as asked for; empty: the default for the rule
     method: str
@@ -79,6 +89,13 @@ class Cell:
     recipe: Recipe
     attack: Attack | None = None
     launch: Launch = "eager"  # of a timed step: from Python, or replayed from CUDA graphs
+    task: str | None = None  # a named task, or a user's, which is then also `model` and `data`
+    autocast: bool = False  # to bfloat16, on both sides
+    compile: bool = False  # on both sides
+    # The first so many images of each class, by split. None: all.
+    per_class: int | None = None
+    validation_per_class: int | None = None
+    test_per_class: int | None = None
 
     @property
     def shown_method(self) -> str:
@@ -166,14 +183,64 @@ class CurvePoint:
 
 
 @dataclass(frozen=True)
+class PairedStep:
+    """A step of a training, and a dense step on the same weights and batch."""
+
+    step: int  # counted from 1
+    dense: float
+    rule: float
+
+
+@dataclass(frozen=True)
+class ExampleScores:
+    """The metric of each test example, in the split's order."""
+
+    count: int
+    packed: bytes = field(repr=False)  # little-endian float32, compressed by zlib
+
+    @classmethod
+    def of(cls, values: Sequence[float]) -> Self:
+        return cls(len(values), zlib.compress(struct.pack(f"<{len(values)}f", *values), 9))
+
+    @property
+    def values(self) -> tuple[float, ...]:
+        if not 0 < self.count <= MAX_TEST_SIZE:
+            raise UserError(
+                f"A record has {self.count:,} test examples, not 1 to {MAX_TEST_SIZE:,}."
+            )
+        try:
+            raw = zlib.decompressobj().decompress(self.packed, 4 * self.count + 1)
+            return struct.unpack(f"<{self.count}f", raw)
+        except (zlib.error, struct.error) as error:
+            raise UserError(f"A record's scores by example are damaged: {error}") from error
+
+
+@dataclass(frozen=True)
 class Training:
-    """One seed's training. If it diverged, its curve ends there and it scores 0."""
+    """One seed's training.
+
+    If it diverged, its curve ends there. It then scores 0, or in a task's own metric, where 0 may
+    be good, what the untrained model does.
+    """
 
     seed: int
     test_accuracy: float
     diverged: bool
     curve: tuple[CurvePoint, ...]
     commit: str | None = None  # that it was trained with; with --reuse, not always the record's
+    budget: float = 1.0
+    rate_factor: float = 1.0  # of the recipe's rates
+    steps: int = 0  # that it was to take
+    seconds: float | None = None  # in those steps, on a machine that may have been busy
+    paired: tuple[PairedStep, ...] = ()  # none in a dense training, or with a single budget
+    examples: ExampleScores | None = None  # whose mean is `test_accuracy`
+
+    @property
+    def step_cost(self) -> float | None:
+        """A mean step's time, in dense steps. Two pairs, in opposite orders, make a moment."""
+        ratios = [pair.rule / pair.dense for pair in self.paired]
+        moments = [math.sqrt(a * b) for a, b in zip(ratios[::2], ratios[1::2], strict=False)]
+        return fmean(moments) if moments else None
 
 
 @dataclass(frozen=True)
@@ -182,14 +249,19 @@ class Scores:
 
     mean: float
     std: float | None  # the sample standard deviation; None with one seed
-    trainings: tuple[Training, ...]
+    trainings: tuple[Training, ...]  # at a budget of 1, and at the rate that was chosen
+    other_budgets: tuple[Training, ...] = ()  # at that rate too
+    other_rates: tuple[Training, ...] = ()  # that were tried, and lost on the validation split
 
 
 @dataclass(frozen=True)
 class Accuracy:
     dense: Scores
     rule: Scores
-    steps: int = 0  # of one training
+    steps: int = 0  # of one training, at a budget of 1
+    test_size: int | None = None
+    metric: str = "accuracy"  # any other is not a fraction, and is shown as it is
+    higher_is_better: bool = True
 
 
 @dataclass(frozen=True)

@@ -5,12 +5,17 @@ from pathlib import Path
 
 import pytest
 
+from made_up_records import within
 from regrad_bench.errors import UserError
 from regrad_bench.records import (
     RECORDS_FILE,
+    Cell,
     Check,
+    ExampleScores,
     LayerCheck,
+    PairedStep,
     Record,
+    Training,
     append_record,
     check_storable,
     read_records,
@@ -83,18 +88,34 @@ def test_a_stored_record_of_format_1_opens_whole(tmp_path):
     (tmp_path / "records.jsonl").write_bytes(stored)
     (record,) = read_records(tmp_path)
 
-    def filled(pairs):  # a field that was added since reads as None, or as given below
-        return {key: value for key, value in pairs if value is not None}
+    assert within(json.loads(stored), json.loads(json.dumps(asdict(record))))
+    cell, recipe = record.cell, record.cell.recipe
+    assert cell == Cell(**{key: getattr(cell, key) for key in json.loads(stored)["cell"]})
+    assert (cell.launch, cell.task, cell.autocast, cell.per_class) == ("eager", None, False, None)
+    assert (recipe.optimizer, recipe.test_at, recipe.budgets) == ("sgd", "end", (1,))
+    assert (recipe.augment, recipe.normalise, recipe.weight_decay) == (False, True, None)
+    assert (record.accuracy.metric, record.accuracy.higher_is_better) == ("accuracy", True)
 
-    wanted = json.loads(stored, object_pairs_hook=filled) | {"transfer": []}
-    wanted["cell"]["launch"] = "eager"
-    wanted["cell"]["recipe"] |= {
-        "optimizer": "sgd",
-        "test_at": "end",
-        "augment": False,
-        "normalise": True,
-    }
-    assert json.loads(json.dumps(asdict(record)), object_pairs_hook=filled) == wanted
+
+def test_scores_by_example_read_back():
+    values = (0.0, 1.0, 2.5, -3.0) * 500
+    scores = ExampleScores.of(values)
+    assert scores.values == values and len(scores.packed) < 100
+
+
+@pytest.mark.parametrize(
+    "change", [{"count": 3}, {"count": 5}, {"count": 10**12}, {"packed": b"x"}]
+)
+def test_damaged_scores_by_example_are_named(change):
+    with pytest.raises(UserError, match="A record"):
+        _ = replace(ExampleScores.of([1, 0, 1, 1]), **change).values
+
+
+def test_a_steps_cost_is_the_mean_over_moments_whose_drift_cancels():
+    times = [(1.0, 0.5 * 1.1), (1.1, 0.5), (2.0, 3.0), (4.0, 6.0)]
+    paired = tuple(PairedStep(step, *each) for step, each in enumerate(times))
+    assert Training(0, 1.0, False, (), paired=paired).step_cost == pytest.approx((0.5 + 1.5) / 2)
+    assert Training(0, 1.0, False, ()).step_cost is None
 
 
 @pytest.mark.parametrize("fault", ["name", "rate"])

@@ -7,6 +7,7 @@ from pathlib import Path
 import pandas as pd
 import pytest
 
+from made_up_records import within
 from regrad_bench import load_run
 from regrad_bench.execution.identity import digests
 from regrad_bench.records import encode_record, read_records
@@ -17,15 +18,6 @@ RELEASED = Path(__file__).with_name("released_run")
 @pytest.fixture
 def run(tmp_path):
     return shutil.copytree(RELEASED, tmp_path / "run")
-
-
-def within(old, new):
-    """Whether all of the old JSON is in the new."""
-    if isinstance(old, dict):
-        return all(within(part, new[key]) for key, part in old.items())
-    if isinstance(old, list):
-        return len(old) == len(new) and all(map(within, old, new))
-    return old == new
 
 
 def test_every_field_is_read():

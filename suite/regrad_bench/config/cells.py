@@ -29,6 +29,13 @@ def combinations(block: Block) -> Iterator[dict[str, Any]]:
     return (dict(zip(lists, values, strict=True)) for values in product(*lists.values()))
 
 
+def with_defaults(
+    block: Block, choice: Mapping[str, Any], defaults: Mapping[str, Any]
+) -> dict[str, Any]:
+    """A task's `defaults` replace the usual ones, and nothing that the block was given."""
+    return {**choice, **{key: value for key, value in defaults.items() if not block.is_given(key)}}
+
+
 def cell_of(choice: Mapping[str, Any]) -> Cell:
     """Each field takes the setting of its name."""
 

@@ -50,7 +50,7 @@ def _tables(
     grid: str | None, flags: Mapping[str, Any], keys: list[str]
 ) -> Iterator[tuple[str, Mapping[str, Any]]]:
     """Each block's place, for messages, and its settings."""
-    if grid is None and "model" in flags:
+    if grid is None and ("model" in flags or "task" in flags):
         yield "The flags", flags
         return
     grid = grid or DEFAULT_GRID
@@ -83,6 +83,8 @@ def _block(table: Mapping[str, Any], where: str, kind: type[Block]) -> Block:
             raise UserError(f"{where}: {key} is an empty list, which leaves no cell to run.")
         if declarations[key].whole and len(values) > MAX_NAMES:
             raise UserError(f"{where}: {key} has more than the limit of {MAX_NAMES:,} names.")
+    if "model" not in table and "task" not in table:
+        raise UserError(f"{where}: name a model or a task.")
     try:
         block = msgspec.convert(lists, kind)
     except msgspec.ValidationError as error:

@@ -4,7 +4,7 @@ A setting reaches the field of `Cell` or `Recipe` that has its name, and `TaskSp
 """
 
 from collections.abc import Callable, Collection, Mapping
-from dataclasses import MISSING, dataclass, field, fields
+from dataclasses import dataclass, field, fields
 from typing import TYPE_CHECKING, Annotated, Any, get_args
 
 import click
@@ -36,20 +36,30 @@ class Declaration:
     check: Callable[[Any], None] | None = None  # of each value; it raises a `UserError`
 
 
-def setting(*default: object, required: bool = False, **declared: Any) -> Any:
+class _Default(tuple):
+    """The values of a setting that was not given."""
+
+
+def setting(*default: object, **declared: Any) -> Any:
     """A field of a `Block`, with its default values and the fields of `Declaration`."""
-    metadata = {"declaration": Declaration(**declared)}
-    return field(default=MISSING if required else default, metadata=metadata)
+    return field(default=_Default(default), metadata={"declaration": Declaration(**declared)})
 
 
 @dataclass(frozen=True)
 class Block:
     """One cell for each combination of values."""
 
-    model: tuple[str, ...] = setting(
-        required=True,
+    task: tuple[str | None, ...] = setting(
+        None,
         metavar="NAME",
-        help="A model from `regrad list`, or mine.py:build.",
+        help="A task from `regrad list`, or mine.py:Class. It brings its model.",
+        repeatable=True,
+        path=True,
+    )
+    model: tuple[str | None, ...] = setting(
+        None,
+        metavar="NAME",
+        help="A model from `regrad list`, a pretrained one's name or folder, or mine.py:build.",
         repeatable=True,
         path=True,
     )
@@ -131,6 +141,9 @@ class Block:
     @classmethod
     def declarations(cls) -> dict[str, Declaration]:
         return {each.name: each.metadata["declaration"] for each in fields(cls)}
+
+    def is_given(self, key: str) -> bool:
+        return not isinstance(getattr(self, key), _Default)
 
     def task_kind(self, choice: Mapping[str, Any]) -> "type[TaskSpec]":
         """For one combination of values. A subclass that adds settings may add a kind."""

@@ -7,7 +7,7 @@ from functools import cache
 from typing import Any
 
 import regrad
-from regrad_bench.config.cells import cell_of, check_values, combinations
+from regrad_bench.config.cells import cell_of, check_values, combinations, with_defaults
 from regrad_bench.config.settings import Block
 from regrad_bench.errors import UserError
 from regrad_bench.execution.isolation import isolated
@@ -58,7 +58,9 @@ def _expand(block: Block, tried: Tried) -> Iterator[Job]:
     for choice in combinations(block):
         tried(method_plugin, check_method, choice["method"])
         rule, demands = tried(rule_plugin, _read_rule, choice["rule"])
-        task, decided = block.task_kind(choice).plan(choice, tried)
+        kind = block.task_kind(choice)
+        choice = with_defaults(block, choice, kind.defaults(choice, tried))
+        task, decided = kind.plan(choice, tried)
         cell = cell_of(choice | decided | {"rule": rule})
         for name in block.measure:
             if name not in task.measures:

@@ -27,6 +27,11 @@ class TaskSpec(ABC):
     source: str  # the data's name or path, likewise
 
     @classmethod
+    def defaults(cls, choice: Mapping[str, Any], tried: Tried) -> dict[str, Any]:
+        """Values that suit it better than the usual ones, for settings that were not given."""
+        return {}
+
+    @classmethod
     @abstractmethod
     def plan(cls, choice: Mapping[str, Any], tried: Tried) -> tuple[Self, dict[str, Any]]:
         """Check a cell's settings. Gives the task, and the fields of `Cell` that it decides."""

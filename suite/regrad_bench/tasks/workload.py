@@ -3,7 +3,7 @@
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Collection, Iterator, Sized
 from dataclasses import dataclass, field, replace
-from typing import Any, ClassVar, Protocol
+from typing import Any, ClassVar, NamedTuple, Protocol
 
 import torch
 from torch import Tensor, nn
@@ -119,6 +119,11 @@ class Workload(ABC):
         }
 
 
+class Metric(NamedTuple):
+    name: str = "accuracy"
+    higher_is_better: bool = True
+
+
 class Splits(Protocol):
     @property
     def train(self) -> Sized: ...
@@ -133,6 +138,10 @@ class TrainingWorkload(Workload):
     """With data and a metric, so that accuracy can be measured too."""
 
     data: Splits
+
+    @property
+    def metric(self) -> Metric:
+        return Metric()
 
     @abstractmethod
     def batch(
