@@ -57,20 +57,6 @@ def weight_gradient(layer: nn.Module) -> Tensor | None:
     return torch.cat(parts) if parts else None
 
 
-def alternate_signs(output: Tensor) -> Tensor:
-    """The same values, with the gradient of every second example negated.
-
-    The batch's mean cancels in the resulting weight gradient, whose squared norm so estimates the
-    variance of that gradient between batches.
-    """
-    if output.dim() == 0 or not output.requires_grad:
-        return output
-    signs = 1 - 2 * (torch.arange(len(output), device=output.device) % 2)
-    output = output.clone()
-    output.register_hook(lambda grad: grad * signs.view(-1, *[1] * (grad.dim() - 1)))
-    return output
-
-
 def distance(ours: Tensor | None, dense: Tensor | None, alternating: Tensor | None) -> Distance:
     if ours is None or dense is None or ours.shape != dense.shape:
         return Distance()

@@ -8,16 +8,15 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from regrad._torch.pytree import tree_map_only
-from regrad.core.containers import tensors_in
-from regrad.core.copies import call_on_copies, detached, independent_copy, same_randomness
+from regrad.core.copies import independent_copy, same_randomness
 from regrad.core.layers import Layers, select_layers
 from regrad.rules.base import Rule
 from regrad.runtime.handle import apply, layers_for
 from regrad.runtime.unreached import used_without_call
 from regrad.verification.checks import CHECKS
-from regrad.verification.distance import Step, alternate_signs, distance, whole_cosine
+from regrad.verification.distance import distance, whole_cosine
 from regrad.verification.report import Finding, LayerCheck, Report
+from regrad.verification.steps import Steps
 
 _MISSED = "the model uses its weight without the rule"
 
@@ -31,6 +30,7 @@ def verify(
     layers: Layers = None,
     method: str | Mapping[str, str] = "auto",
     loss: Callable[[Any], Tensor] | None = None,
+    forward: Callable[..., Any] | None = None,
 ) -> Report:
     """Check a rule on a model, layer by layer, against dense autograd in float64.
 
@@ -44,6 +44,8 @@ def verify(
         layers: As for `apply`.
         method: As for `apply`.
         loss: Maps the model's output to a scalar. The default is a fixed random projection.
+        forward: Runs as `forward(model, *x)` in place of `model(*x)`, on a copy of the model that
+            it is given. It may return the loss, as a training step `loss(model, batch)` does.
 
     Returns:
         Whether the method computes the rule, and how far the rule is from the dense gradient.
@@ -77,39 +79,27 @@ def verify(
     names = list(layers_for(rule, model, layers))
     if (check := CHECKS.find(rule)) is None:
         raise TypeError(f"verify has no check for {type(rule).__name__}")
-    inputs: Any = (x if isinstance(x, tuple) else (x,), {})
-
-    def step(copy: nn.Module, on_output: Callable[[Tensor], Tensor] = lambda t: t) -> Step:
-        copy.zero_grad()
-        with same_randomness():
-            output = call_on_copies(copy, detached(inputs))
-            outputs = [tensor.detach().clone() for tensor in tensors_in(output)]
-            value = (loss or _projection)(tree_map_only(Tensor, on_output, output))
-            if not value.requires_grad:
-                raise ValueError("nothing needs a gradient: unfreeze a weight, or require one of x")
-            value.backward()
-        return Step.of(copy, names, outputs)
-
+    steps = Steps(x if isinstance(x, tuple) else (x,), forward, loss, names)
     ruled = independent_copy(model)
     with apply(ruled, rule, names, method) as handle:
         handle._placement.end_use_check()  # the report says what it would raise
-        dense = step(independent_copy(model))
-        alternating = step(independent_copy(model), alternate_signs)
-        ours, found, bypassed = check(handle, partial(step, ruled), dense)
-    missed = _used_without_rule(model, bypassed, inputs)
+        dense = steps.take(independent_copy(model))
+        alternating = steps.alternating(independent_copy(model), dense)
+        ours, found, bypassed = check(handle, partial(steps.take, ruled), dense)
+    missed = _used_without_rule(model, bypassed, steps)
     found |= dict.fromkeys(missed, Finding("-", math.inf, _MISSED))
     bypassed = [name for name in bypassed if name not in missed]
-    steps = ours, dense, alternating
+    taken = ours, dense, alternating
     checks = [
         LayerCheck(
-            name, **finding._asdict(), **distance(*(s.by_layer[name] for s in steps))._asdict()
+            name, **finding._asdict(), **distance(*(s.by_layer[name] for s in taken))._asdict()
         )
         for name, finding in found.items()
     ]
     return Report(checks, bypassed, whole_cosine(ours, dense))
 
 
-def _used_without_rule(model: nn.Module, idle: list[str], inputs: Any) -> list[str]:
+def _used_without_rule(model: nn.Module, idle: list[str], steps: Steps) -> list[str]:
     """Of the layers that the rule never met, those that the output depends on, even if frozen."""
     if not idle:
         return []
@@ -117,16 +107,4 @@ def _used_without_rule(model: nn.Module, idle: list[str], inputs: Any) -> list[s
     for parameter in (p for layer in layers.values() for p in layer.parameters()):
         parameter.requires_grad_(parameter.is_floating_point())
     with same_randomness():
-        return used_without_call(model, layers, call_on_copies(model, detached(inputs)))
-
-
-def _projection(output: Any) -> Tensor:
-    generator = torch.Generator().manual_seed(0)
-    terms = [
-        (tensor * torch.randn(tensor.shape, generator=generator).to(tensor)).sum()
-        for tensor in tensors_in(output)
-        if tensor.is_floating_point()
-    ]
-    if not terms:
-        raise TypeError(f"no tensor found in the model's {type(output).__name__}; pass loss=")
-    return sum(terms[1:], terms[0])
+        return used_without_call(model, layers, steps.output(model))
