@@ -13,6 +13,7 @@ from regrad_bench.cli.common import (
     exit_on_failure,
     run_options,
 )
+from regrad_bench.cli.report import label_option
 from regrad_bench.config.grid import load_blocks
 from regrad_bench.config.options import Options, flag_name
 from regrad_bench.config.settings import Declaration
@@ -20,6 +21,7 @@ from regrad_bench.core.privacy import folder_name
 from regrad_bench.errors import MissingPackage
 from regrad_bench.papers.attack.settings import AttackBlock
 from regrad_bench.records import Record, read_records
+from regrad_bench.report.rule_labels import read_labels, with_labels, write_labels
 
 if TYPE_CHECKING:
     from regrad_bench.execution.runs import Run
@@ -70,6 +72,7 @@ def _run_parameters(command: Any) -> Any:
 
 @click.command()
 @_run_parameters
+@label_option
 def bench(**parameters: Any) -> None:
     """Check, measure and report a grid of cells.
 
@@ -101,6 +104,7 @@ def _run(
     options: Options,
     reuse: tuple[Path, ...],
     out: Path | None,
+    labels: tuple[tuple[str, str], ...] = (),
     **settings: Any,
 ) -> list[Record]:
     given = {key: value for key, value in settings.items() if value not in (None, ())}
@@ -119,6 +123,9 @@ def _run(
     if command == "check":
         jobs = [replace(job, measures=frozenset()) for job in jobs]
 
+    rules = [job.cell.rule for job in jobs]
+    named = with_labels(read_labels(out) if out else {}, labels, rules) if labels else None
+
     # The recorded command names no folder of this machine, and nor does a cell.
     for key in [key for key in given if _DECLARATIONS[key].path]:
         given[key] = tuple(dict.fromkeys(str(getattr(job.cell, key)) for job in jobs))
@@ -131,18 +138,22 @@ def _run(
         run.dry_run(progress)
         return []
     if out:
-        return _saved(run, out, "The same command resumes.")
+        return _saved(run, out, "The same command resumes.", named)
     if command == "bench":
         folder = new_folder()
         how = f"To resume, add --out {shlex.quote(str(folder))} to the same command."
-        return _saved(replace(run, folder=folder), folder, how)
+        return _saved(replace(run, folder=folder), folder, how, named)
     return run.finish(progress)
 
 
-def _saved(run: "Run", folder: Path, how_to_resume: str) -> list[Record]:
+def _saved(
+    run: "Run", folder: Path, how_to_resume: str, labels: dict[str, str] | None
+) -> list[Record]:
     from regrad_bench.report import write_report
 
     with run.held() as progress:
+        if labels is not None:
+            write_labels(folder, labels)
         click.echo(f"Records go to {click.format_filename(folder)} as cells end. {how_to_resume}")
         if progress.finished:
             click.echo(f"{len(progress.done)} cells done, {len(progress.left)} to run.")
