@@ -3,10 +3,12 @@
 from os import PathLike
 from typing import TYPE_CHECKING
 
+from regrad_bench.tasks.task import Task
+
 if TYPE_CHECKING:
     import pandas as pd
 
-__all__ = ["load_run"]
+__all__ = ["Task", "load_run"]
 
 
 def load_run(folder: str | PathLike[str]) -> "pd.DataFrame":

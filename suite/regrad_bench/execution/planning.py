@@ -12,6 +12,7 @@ from regrad_bench.config.settings import Block
 from regrad_bench.errors import UserError
 from regrad_bench.execution.isolation import isolated
 from regrad_bench.execution.job import Job
+from regrad_bench.execution.task_defaults import checked_defaults
 from regrad_bench.measure.layers import match_layers
 from regrad_bench.models import model_names
 from regrad_bench.plugins.labels import Labels, with_full_path
@@ -59,7 +60,7 @@ def _expand(block: Block, tried: Tried) -> Iterator[Job]:
         tried(method_plugin, check_method, choice["method"])
         rule, demands = tried(rule_plugin, _read_rule, choice["rule"])
         kind = block.task_kind(choice)
-        choice = with_defaults(block, choice, kind.defaults(choice, tried))
+        choice = with_defaults(block, choice, checked_defaults(kind, choice, tried))
         task, decided = kind.plan(choice, tried)
         cell = cell_of(choice | decided | {"rule": rule})
         for name in block.measure:
@@ -98,6 +99,8 @@ def _with_labels(jobs: Sequence[Job]) -> Iterator[Job]:
         changes: dict[str, Any] = {kind: labels[typed[kind]] for kind in plugins}
         if "rule" in changes:
             changes["rule"] = respelled(job.cell.rule, changes["rule"])
+        if job.cell.task == job.cell.model:  # a user's task
+            changes |= dict.fromkeys(("task", "data"), labels[typed["model"]])
         yield replace(job, cell=replace(job.cell, **changes), plugins=plugins)
 
 

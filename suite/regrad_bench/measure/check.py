@@ -22,8 +22,16 @@ def with_check(record: Record, model: nn.Module, batch: Batch, rule: regrad.Rule
     elif cell.layers:
         layers = match_layers(model, cell.layers)
     else:
-        layers = hidden_layers(model, *batch.inputs)
-    report = regrad.verify(model, rule, batch.inputs, layers, method=cell.method, loss=batch.loss)
+        layers = hidden_layers(model, *batch.inputs, forward=batch.forward)
+    report = regrad.verify(
+        model,
+        rule,
+        batch.inputs,
+        layers,
+        method=cell.method,
+        loss=batch.loss,
+        forward=batch.forward,
+    )
     kept = [field.name for field in fields(LayerCheck)]
     by_layer = tuple(
         LayerCheck(*(getattr(layer, name) for name in kept)) for layer in report.layers

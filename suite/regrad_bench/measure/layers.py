@@ -1,9 +1,9 @@
 """Which layers of a model get a cell's rule."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from contextlib import ExitStack
+from operator import call
 
-import torch
 from torch import Tensor, nn
 
 import regrad
@@ -23,14 +23,16 @@ def match_layers(model: nn.Module, patterns: Sequence[str]) -> list[str]:
     return list(regrad.select_layers(model, list(matched))) if matched else []
 
 
-def hidden_layers(model: nn.Module, *inputs: Tensor) -> list[str]:
+def hidden_layers(
+    model: nn.Module, *inputs: Tensor, forward: Callable[..., object] = call
+) -> list[str]:
     """Every Linear and convolution but the last to run, which need not be the last registered."""
     layers = regrad.select_layers(model, None)
     called: list[nn.Module] = []
-    with ExitStack() as hooks, torch.no_grad():
+    with ExitStack() as hooks:  # with gradients, which a loss may itself take
         for layer in layers.values():
             hooks.enter_context(layer.register_forward_hook(lambda it, *_: called.append(it)))
-        model(*inputs)
+        forward(model, *inputs)
     if hidden := [name for name, layer in layers.items() if [layer] != called[-1:]]:
         return hidden
     raise UserError(

@@ -42,7 +42,7 @@ def file_of(text: str) -> str | None:
 
 
 def find_plugin(kind: str, name: str, built_in: Collection[str]) -> Callable[..., Any]:
-    """The "model", "rule" or "method" of a name that is not built in."""
+    """The "task", "model", "rule" or "method" of a name that is not built in."""
     if split_plugin(name):
         return load_plugin(name)
     entries = installed(group_of(kind))
@@ -75,13 +75,18 @@ def call_plugin(where: str, builder: Callable[..., Any], settings: Mapping[str, 
 
 def describe_error(error: BaseException) -> str:
     """Its type and message, and the last line of a plug-in's code that it came through."""
+    return f"{type(error).__name__}: {error}{user_line(error)}"
+
+
+def user_line(error: BaseException) -> str:
+    """Such as " (mine.py, line 3)"; empty if the error came through no plug-in."""
     place = ""
     for frame, line in traceback.walk_tb(error.__traceback__):
         module = str(frame.f_globals.get("__name__"))
         own = module.startswith(modules.PREFIX) or module.partition(".")[0] in _packages
         if own or is_sibling(frame.f_globals):
             place = f" ({Path(frame.f_code.co_filename).name}, line {line})"
-    return f"{type(error).__name__}: {error}{place}"
+    return place
 
 
 def load_plugin(plugin: str) -> Callable[..., Any]:

@@ -30,11 +30,14 @@ class Batch(ABC):
 
     @abstractmethod
     def loss(self, output: Any) -> Tensor:
-        """A scalar, from what the model gives for `inputs`."""
+        """A scalar, from what `forward` gives for `inputs`."""
+
+    def forward(self, model: nn.Module, *inputs: Tensor) -> Any:
+        return model(*inputs)
 
     def loss_of(self, model: nn.Module) -> Tensor:
         """The forward pass of a step."""
-        return self.loss(model(*self.inputs))
+        return self.loss(self.forward(model, *self.inputs))
 
     @property
     def device(self) -> torch.device:

@@ -1,0 +1,1 @@
+"""Running a `Task` that a user wrote."""
