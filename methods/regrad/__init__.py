@@ -28,7 +28,8 @@ from regrad.rules import (
     Transform,
     straight_through,
 )
-from regrad.runtime.handle import Handle, apply
+from regrad.runtime.applying import apply
+from regrad.runtime.handle import Handle
 from regrad.verification.report import LayerCheck, Report
 from regrad.verification.verify import verify
 

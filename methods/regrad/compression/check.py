@@ -17,12 +17,13 @@ from regrad.compression.rule import CompressSaved
 from regrad.compression.saved import Saved
 from regrad.core.copies import same_randomness
 from regrad.kernels.packing import stock
+from regrad.methods import own_backward
 from regrad.runtime.handle import Handle
 from regrad.verification.checks import CHECKS, Checked
 from regrad.verification.distance import Step
 from regrad.verification.operands import Operands, has_float64
 from regrad.verification.report import Finding
-from regrad.verification.tolerance import judge, tolerance
+from regrad.verification.tolerance import judge, relative_error, tolerance
 
 Grads = Sequence[Tensor | None]
 
@@ -57,7 +58,8 @@ class _Witness:
     """Runs each node that holds a packed tensor a second time, on the same incoming gradient.
 
     That run is torch's own backward op in float64. It reads the original where the packing claims
-    to lose nothing, and elsewhere the whole tensor as stock ops decode it.
+    to lose nothing, and elsewhere the whole tensor as stock ops decode it. The node of a layer
+    with another rule has no stock op, so it runs again itself, on the same random numbers.
     """
 
     def __init__(self, hooks: ExitStack) -> None:
@@ -69,6 +71,7 @@ class _Witness:
         self._sources: WeakKeyDictionary[Saved, Tensor | Packed] = WeakKeyDictionary()
         self._unpacked: WeakKeyDictionary[Saved, Tensor] = WeakKeyDictionary()
         self._of: Operands | None = None
+        self._rewind: Callable[[], None] = lambda: None
 
     def packed(self, node: Node, saved: Saved, original: Tensor, lossless: bool) -> None:
         packed = saved.packed
@@ -79,7 +82,11 @@ class _Witness:
         self._sources[saved] = original if lossless else packed
         if node not in self._watched:
             self._watched.add(node)
-            self._hooks.enter_context(node.register_hook(partial(self._check, node, saved.layer)))
+            check = self._check
+            if node.name() == own_backward.NODE_NAME:
+                check = self._check_rule
+                self._hooks.enter_context(node.register_prehook(self._note_randomness))
+            self._hooks.enter_context(node.register_hook(partial(check, node, saved.layer)))
 
     def unpack(self, saved: Saved) -> Tensor:
         if self._of is None:
@@ -123,6 +130,25 @@ class _Witness:
                 )
         self._unpacked.clear()
 
+    def _note_randomness(self, incoming: Grads) -> None:
+        if (grad := incoming[0]) is not None:
+            self._rewind = _rewinder(grad.device)
+
+    def _check_rule(self, node: Node, layer: str, found: Grads, incoming: Grads) -> None:
+        if (grad := incoming[0]) is None or torch.is_grad_enabled():
+            return
+        with same_randomness():
+            self._rewind()
+            wanted = self._again(node.apply, incoming, found, Operands.STOCK)
+        limit = tolerance(grad.dtype, grad.device)
+        for ours, again in zip(found, wanted, strict=True):
+            error = relative_error(ours, again, limit, lambda: None)
+            self.errors[layer] = max(self.errors[layer], error)
+            if error > limit:
+                problem = f"a gradient is off by {error:.1e} (limit {limit:g})"
+                self._note(layer, "a layer with another rule", problem)
+        self._unpacked.clear()
+
     def _again(self, node: Node, grads: Grads, like: Grads, of: Operands) -> Grads:
         self._of = of
         try:
@@ -130,9 +156,26 @@ class _Witness:
         finally:
             self._of = None
         # The gradient of a tensor that was broadcast is summed by the engine, not by the node.
-        pairs = zip(found if isinstance(found, tuple) else (found,), like, strict=True)
-        return [a if a is None or b is None else a.sum_to_size(b.shape) for a, b in pairs]
+        # A Function also returns a None for each argument that is no tensor.
+        pairs = zip(found if isinstance(found, tuple) else (found,), like, strict=False)
+        return [
+            a if a is None or b is None or a.shape == b.shape else a.sum_to_size(b.shape)
+            for a, b in pairs
+        ]
 
     def _note(self, layer: str, node: str, problem: str) -> None:
         if problem:
             self.problems.setdefault(layer, f"in {node}, {problem}")
+
+
+def _rewinder(device: torch.device) -> Callable[[], None]:
+    """A function that puts the generators of the CPU and the device back to where they are now."""
+    on_cpu, backend = torch.get_rng_state(), torch.get_device_module(device)
+    on_device = None if device.type == "cpu" else backend.get_rng_state(device)
+
+    def rewind() -> None:
+        torch.set_rng_state(on_cpu)
+        if on_device is not None:
+            backend.set_rng_state(on_device, device)
+
+    return rewind

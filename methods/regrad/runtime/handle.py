@@ -1,104 +1,26 @@
-"""`apply`, and the handle that it returns."""
+"""The handle that `apply` returns."""
 
 import warnings
-from collections.abc import Callable, Mapping
+from collections.abc import Callable
 from dataclasses import replace
 from functools import cache, partial
 from itertools import count
-from typing import Self
+from typing import Any, Self
 
 from torch import nn
 from torch.optim import Optimizer
 
 from regrad._torch.optimizer_steps import AfterSteps, check_optimizer
-from regrad.core.layers import Layers, is_linear_layer, label
+from regrad.core.layers import is_linear_layer, label
 from regrad.core.table import table
-from regrad.errors import Unsupported, near
-from regrad.methods import method_names
+from regrad.errors import Unsupported
 from regrad.methods.auto import Choice
 from regrad.rules import Sample, TopK
-from regrad.rules.base import Rule, check_choice
+from regrad.rules.base import Rule
 from regrad.runtime.attachment import Attachment
 from regrad.runtime.hold import Hold
 from regrad.runtime.kind import BlockKind, Group, Request, kind_of
 from regrad.runtime.placement import Placement
-
-
-def apply(
-    model: nn.Module, rule: Rule, layers: Layers = None, method: str | Mapping[str, str] = "auto"
-) -> "Handle":
-    """Put a rule on some layers of a model, until the handle is removed.
-
-    The parameters, the `state_dict` keys and the signature of `forward` stay as they are. A rule's
-    randomness follows `torch.manual_seed`.
-
-    Args:
-        model: The model, which is changed in place.
-        rule: What changes in the backward pass, such as `TopK(keep=0.05)`.
-        layers: A name, glob, type, function or list of those; see `select_layers`. None means
-            every Linear layer and convolution, or for `CompressSaved` the whole model.
-        method: One of `method_names()`, or a dict by layer name such as an earlier
-            `handle.methods`. A method that you name is never replaced by another.
-
-    Returns:
-        A handle that swaps, pauses and removes the rule, and works in a `with` block.
-
-    Raises:
-        Unsupported: A layer or the method cannot take the rule. After any error, the model is as
-            it was.
-        ValueError: `layers` matches nothing, or `method` names an unknown method or layer.
-        TypeError: `rule` is not a rule, or `model` is not a module.
-
-    Examples:
-        >>> model = nn.Sequential(nn.Linear(4, 10), nn.Tanh(), nn.Linear(10, 1))
-        >>> with regrad.apply(model, regrad.TopK(keep=0.2), layers="0"):
-        ...     model(torch.randn(1, 4)).backward()
-        >>> model[0].bias.grad.count_nonzero()
-        tensor(2)
-
-    Copies:
-        A copy (`copy.deepcopy`, `torch.save`) computes what the original does. It carries
-        `StraightThrough` and `PrunedWeights(passes="both")` until `apply` puts a rule on that
-        layer of the copy, and no rule that changes only the backward pass. Saving needs a function
-        that can be pickled, so no lambda. The copy has no handle, so its rule does not follow a
-        layer that is replaced, as by `quantize_dynamic`.
-
-    Unusual layers:
-        - The rule applies to each call on its own, with in-place ops after the layer, frozen
-          tensors and parametrised weights. It applies to a module that changes its input in
-          place, even if the caller ignores the result.
-        - A subclass's own `forward` runs. `TopK` and `Sample` act on what it returns, through
-          `hooks`, which there refuses `weight_keep` and an exact dL/db. `PrunedWeights` acts where
-          it passes `self.weight` to `F.linear` or a convolution, and is refused if it never does.
-        - A Linear layer takes the rows of a jagged nested tensor as examples.
-        - `torch.nn.utils.prune` on attention's projections raises.
-
-    Weights used outside their layer:
-        - A parent may read `layer.weight` in `forward`, or in a method that is given a tensor,
-          such as `training_step`. `F.linear`, `x @ W.T`, `W @ x` or a convolution with it, or with
-          a slice of it, counts as a call of the layer. In attention, such a call sees torch's
-          order (sequence, batch, features).
-        - Any other op on the data gets the rules on the weight and bias. Other rules raise, unless
-          the op is no product and the layer is called too.
-        - What a parent computes from parameters alone, such as a penalty or an average, sees the
-          stored weight.
-        - Weights of several layers that are joined into one map, as by `cat`, raise unless the
-          layers are also called in that pass.
-        - If a weight is fetched by `parameters()` or handed to an `autograd.Function`, the first
-          training pass raises and `verify` fails. Code outside the model's methods, and another
-          layer that shares the weight, do not count as uses of the layer.
-    """
-    chosen = layers_for(rule, model, layers)
-    by_layer = dict(method) if isinstance(method, Mapping) else dict.fromkeys(chosen, method)
-    for name, asked in by_layer.items():
-        if name not in chosen:
-            raise ValueError(f"method names {name!r}, not a chosen layer. {near(name, chosen)}")
-        check_choice("method", asked, method_names())
-    return Handle(model, chosen, rule, {name: by_layer.get(name, "auto") for name in chosen})
-
-
-def layers_for(rule: Rule, model: nn.Module, layers: Layers) -> dict[str, nn.Module]:
-    return kind_of(rule).select_layers(rule, model, layers)
 
 
 class Handle:
@@ -117,6 +39,13 @@ class Handle:
         layer  method  why
         0      hooks   asked for by name
         >>> handle.remove()
+
+    For a list of rules:
+        - `rule` is the list, without the layers. Assign one of the same length: each rule keeps
+          the layers of its place. A schedule gives such lists, in which None pauses one rule.
+        - `methods` covers all the layers. One that has `CompressSaved` and another rule shows the
+          other's method.
+        - `pause`, `resume` and `remove` act on all, and `hold` on each mask that it can hold.
     """
 
     def __init__(
@@ -135,7 +64,7 @@ class Handle:
         self._set_rule(rule)
 
     @property
-    def rule(self) -> Rule:
+    def rule(self) -> Any:
         """The current rule. Assign another to swap it on every layer, or on none if one refuses.
 
         `CompressSaved` can give way to another kind of rule only if the handle covers nothing but
@@ -144,11 +73,22 @@ class Handle:
         return self._rule
 
     @rule.setter
-    def rule(self, rule: Rule) -> None:
+    def rule(self, rule: Any) -> None:
         self._check_attached()
         self._placement.follow(partial(self._set_rule, rule))
 
     def _set_rule(self, rule: Rule) -> None:
+        group = self._group_for(rule)
+        watched = cache(partial(self._hold.follow, rule))
+        for caveat in {rule.caveat(layer) for layer in self._layers.values()} - {None}:
+            warnings.warn(f"{rule}: {caveat}", RuntimeWarning, stacklevel=4)
+        self._placement.set(
+            partial(self._request, group), lambda request: replace(request, rule=watched())
+        )
+        self._rule: Rule = rule
+        self._group = group
+
+    def _group_for(self, rule: Rule) -> Group:
         kind = kind_of(rule)
         rule.check_names(self._layers)
         for name, layer in self._layers.items():
@@ -161,16 +101,10 @@ class Handle:
             )
         group = Group(rule, self._layers, self._asked)
         _ = group.shared  # what does not fit is refused now
+        return group
 
-        def request_for(name: str) -> Request:
-            return replace(group.request(name, self._asked[name]), paused=self._paused)
-
-        watched = cache(partial(self._hold.follow, rule))
-        for caveat in {rule.caveat(layer) for layer in self._layers.values()} - {None}:
-            warnings.warn(f"{rule}: {caveat}", RuntimeWarning, stacklevel=4)
-        self._placement.set(request_for, lambda request: replace(request, rule=watched()))
-        self._rule: Rule = rule
-        self._group = group
+    def _request(self, group: Group, name: str) -> Request:
+        return replace(group.request(name, self._asked[name]), paused=self._paused)
 
     @property
     def methods(self) -> dict[str, str]:
@@ -212,9 +146,7 @@ class Handle:
         self._hold.add(optimizer, self._rule)
         self._placement.update(rule=self._hold.follow(self._rule))
 
-    def schedule(
-        self, optimizer: Optimizer, rule_at: Callable[[int], Rule | None], start: int = 0
-    ) -> None:
+    def schedule(self, optimizer: Optimizer, rule_at: Callable[[int], Any], start: int = 0) -> None:
         """Change the rule as training goes, until `remove` or the next schedule.
 
         `torch.compile` compiles again for each new rule, so change it seldom there.
@@ -231,13 +163,7 @@ class Handle:
         steps = count(start)
 
         def advance() -> None:
-            rule = rule_at(next(steps))
-            # Only these two are sure to hold no tensor, and so to compare by their settings.
-            same = rule is self._rule or (isinstance(rule, TopK | Sample) and rule == self._rule)
-            if rule is not None and not same:
-                self.rule = rule
-            if self._paused != (rule is None):
-                self._set_paused(rule is None)
+            self._advance(rule_at(next(steps)))
 
         advance()
         self._end_schedule()
@@ -272,6 +198,17 @@ class Handle:
             for name, choice in self._choices().items()
         ]
         return f"{self._rule}{state}\n{table(('layer', 'method', 'why'), rows)}"
+
+    def _advance(self, rule: Any) -> None:
+        if self._is_new(rule):
+            self.rule = rule
+        if self._paused != (rule is None):
+            self._set_paused(rule is None)
+
+    def _is_new(self, rule: Rule | None) -> bool:
+        # Only these two are sure to hold no tensor, and so to compare by their settings.
+        same = rule is self._rule or (isinstance(rule, TopK | Sample) and rule == self._rule)
+        return rule is not None and not same
 
     def _end_schedule(self) -> None:
         if self._schedule is not None:

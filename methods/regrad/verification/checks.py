@@ -1,15 +1,20 @@
 """Each kind of rule has its own check that a method computes it. Register a new one in `CHECKS`."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from dataclasses import replace
 from functools import partial
 from typing import NamedTuple
 
 from torch import nn
 
 from regrad.core.registry import Registry
+from regrad.errors import Unsupported
 from regrad.rules.base import SubstituteRule
 from regrad.runtime.attachment import Attachment
 from regrad.runtime.handle import Handle
+from regrad.runtime.kind import Request
+from regrad.runtime.plan import Plan
 from regrad.verification.distance import Step
 from regrad.verification.recording import LayerCall, record_calls
 from regrad.verification.replay import Verdict
@@ -40,20 +45,52 @@ def checks_each_call(*types: type) -> Callable[[CallCheck], CallCheck]:
 
 
 def _check_calls(check: CallCheck, handle: Handle, step: Callable[[], Step], _: Step) -> Checked:
-    with record_calls(handle) as calls:
+    with record_calls(handle._attachments) as calls:
         ours = step()
     handle.pause()  # each layer is replayed on its own, also one that lies inside another
     found, bypassed = {}, [name for name in calls if not calls[name]]
     for name, attachment in handle._attachments.items():
-        if isinstance(handle.rule, SubstituteRule):  # it may itself be why no gradient came
-            for call in calls[name]:
-                call.invent_grad()
-        attachment.layer._forward_hooks.clear()  # the recorded dL/dy is from before them
-        if reached := [call for call in calls.pop(name) if call.grad is not None]:
-            for call in reached:  # a parent's use of the weight is replayed as a layer of its own
-                Attachment.of(call.layer).set(handle, attachment.requests[handle])
-            results = [check(handle, call.layer, call) for call in reached]
-            errors, problems, torch_errors = zip(*results, strict=True)
-            problem = next(filter(None, problems), "")
-            found[name] = Finding(reached[-1].method, max(errors), problem, max(torch_errors))
+        alone = partial(_check_alone, check, handle, attachment.requests[handle])
+        if finding := finding_of(attachment, calls.pop(name), alone):
+            found[name] = finding
     return Checked(ours, found, bypassed)
+
+
+def finding_of(
+    attachment: Attachment, calls: list[LayerCall], check: Callable[[LayerCall], Verdict]
+) -> Finding | None:
+    """Over those of a layer's calls that a gradient reached; None if there are none."""
+    # Such a rule may itself be why no gradient came.
+    if any(isinstance(request.rule, SubstituteRule) for request in attachment.requests.values()):
+        for call in calls:
+            call.invent_grad()
+    if not (reached := [call for call in calls if call.grad is not None]):
+        return None
+    verdicts = []
+    with _without_forward_hooks(attachment.layer):  # the recorded dL/dy is from before them
+        for call in reached:
+            with call.autocast():
+                verdicts.append(check(call))
+    errors, problems, torch_errors = zip(*verdicts, strict=True)
+    problem = next(filter(None, problems), "")
+    return Finding(reached[-1].method, max(errors), problem, max(torch_errors))
+
+
+@contextmanager
+def _without_forward_hooks(layer: nn.Module) -> Iterator[None]:
+    hooks = dict(layer._forward_hooks)
+    layer._forward_hooks.clear()
+    try:
+        yield
+    finally:
+        layer._forward_hooks.update(hooks)
+
+
+def _check_alone(check: CallCheck, handle: Handle, request: Request, call: LayerCall) -> Verdict:
+    attachment = Attachment.of(call.layer)  # a parent's use of the weight is a layer of its own
+    attachment.set(handle, request)
+    try:
+        Plan([replace(request, method=call.method)]).choice_for(call.layer, attachment._stock)
+    except Unsupported:  # that method ran for another rule on the layer
+        call = replace(call, method="auto")
+    return check(handle, call.layer, call)

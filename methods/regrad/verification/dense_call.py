@@ -34,10 +34,12 @@ def dense_call(
     of: Operands,
     visit: Callable[[str, Tensor], None],
     spare_masks: bool = False,
+    prepare: Callable[[nn.Module], None] = lambda copy: None,
 ) -> DenseCall:
     """`visit` sees each "input", the "weight" and the "bias" before the layer does."""
     assert call.grad is not None
     layer, inputs = reference_copies(layer, call.inputs, of)
+    prepare(layer)
 
     def before(_: nn.Module, args: Any, kwargs: Any) -> None:
         masks = masks_among(layer, args, kwargs) if spare_masks else set()

@@ -1,7 +1,7 @@
 """Run a model once, and keep what went into each layer and the gradient that came back."""
 
-from collections.abc import Callable, Iterator
-from contextlib import ExitStack, contextmanager
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
 from dataclasses import dataclass
 from functools import partial
 from typing import Any
@@ -13,7 +13,6 @@ from regrad.core.containers import swapped, tensors_in
 from regrad.core.copies import detached, same_randomness
 from regrad.runtime.attachment import Attachment
 from regrad.runtime.borrowing.borrowed import plain
-from regrad.runtime.handle import Handle
 
 
 @dataclass
@@ -24,6 +23,8 @@ class LayerCall:
     method: str = ""
     grad: Tensor | None = None
     like_output: Callable[[], Tensor] | None = None
+    # The model may turn autocast on or off around the layer.
+    autocast: Callable[[], AbstractContextManager[object]] = nullcontext
 
     def invent_grad(self) -> None:
         """Give a call that no gradient reached a random one."""
@@ -38,11 +39,11 @@ def main_output(output: Any) -> Tensor | None:
 
 
 @contextmanager
-def record_calls(handle: Handle) -> Iterator[dict[str, list[LayerCall]]]:
-    """Every call that the block makes of each of the handle's layers, in order."""
-    recorders = {name: _Recorder(each) for name, each in handle._attachments.items()}
+def record_calls(attachments: Mapping[str, Attachment]) -> Iterator[dict[str, list[LayerCall]]]:
+    """Every call that the block makes of each of these layers, in order."""
+    recorders = {name: _Recorder(each) for name, each in attachments.items()}
     with ExitStack() as hooks:
-        for name, attachment in handle._attachments.items():
+        for name, attachment in attachments.items():
             layer, recorder = attachment.layer, recorders[name]
             # Ahead of the user's hooks: theirs run again before a replayed call, and not after it.
             before = layer.register_forward_pre_hook(
@@ -71,6 +72,9 @@ class _Recorder:
             return output
         assert self._runner.choice
         call.dtype, call.method = main.dtype, self._runner.choice.method
+        if torch.amp.is_autocast_available(device := main.device.type):
+            state = torch.get_autocast_dtype(device), torch.is_autocast_enabled(device)
+            call.autocast = partial(torch.autocast, device, *state, cache_enabled=False)
         call.like_output = partial(torch.empty, main.shape, dtype=main.dtype, device=main.device)
         if not main.requires_grad:
             return output

@@ -27,6 +27,7 @@ class Reference:
     grad: Tensor
     rule: Rule
     selection: Selection | None
+    weight_rule: WeightRule | None
     weight_mask: Tensor | None
 
     def results(self, of: Operands) -> Results:
@@ -45,7 +46,7 @@ class Reference:
         return found
 
     def _output(self, layer: nn.Module, inputs: Any, of: Operands) -> Tensor:
-        if not isinstance(self.rule, WeightRule):
+        if self.weight_rule is None:
             return call_on_copies(layer, inputs)
         if is_stock(layer) and (isinstance(layer, KnownMap) or is_transposed_linear(layer)):
             # Its weight is rearranged on the way to the op, so the whole layer stands for the op.
@@ -75,7 +76,7 @@ class Reference:
             return caught.function(x, weight, bias, **caught.settings)
 
         pruned = caught.weight if self.weight_mask is None else caught.weight * of(self.weight_mask)
-        if self.rule.changes_forward:
+        if self.weight_rule and self.weight_rule.changes_forward:
             return linear_map(caught.input, pruned, caught.bias)
         # The second term is zero, and carries all of dL/dx.
         for_input = linear_map(caught.input, pruned.detach(), None)

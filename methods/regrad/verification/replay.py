@@ -1,6 +1,6 @@
 """Run one call of one layer again on its own, and compare it with a reference."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from dataclasses import replace
 from functools import cache, partial
 from typing import Any, NamedTuple
@@ -14,6 +14,7 @@ from regrad.core.layers import is_stock
 from regrad.methods.base import Observer
 from regrad.runtime.attachment import Attachment
 from regrad.runtime.handle import Handle
+from regrad.runtime.kind import Request
 from regrad.verification.operands import Operands, has_odd_strides
 from regrad.verification.recording import LayerCall, main_output
 from regrad.verification.tolerance import judge, tolerance
@@ -62,10 +63,25 @@ def replay(
     **changes: Any,
 ) -> Results:
     """The output and the gradients under the handle's request, with `changes` made to it."""
+    request = replace(Attachment.of(layer).requests[handle], **changes)
+    return replay_under({handle: request}, layer, call, observer)
+
+
+def activate(requests: Mapping[Handle, Request], call: LayerCall, layer: nn.Module) -> None:
+    """By the method that the layer had in the model, whatever `auto` would make of these inputs."""
+    for handle, request in requests.items():
+        Attachment.of(layer).set(handle, replace(request, method=call.method, paused=False))
+
+
+def replay_under(
+    requests: Mapping[Handle, Request],
+    layer: nn.Module,
+    call: LayerCall,
+    observer: Observer | None = None,
+) -> Results:
     attachment = Attachment.of(layer)
-    request = attachment.requests[handle]
-    # The method that the layer had in the model, whatever `auto` would make of these inputs.
-    attachment.set(handle, replace(request, method=call.method, paused=False, **changes))
+    before = {handle: attachment.requests[handle] for handle in requests}
+    activate(requests, call, layer)
     attachment.runner.observer = observer
     inputs = detached(call.inputs)
     wanted = wanted_tensors(layer, inputs)
@@ -73,7 +89,8 @@ def replay(
     assert output is not None
     found = results_of(output, wanted, call.grad)
     attachment.runner.observer = None
-    attachment.set(handle, request)
+    for handle, request in before.items():
+        attachment.set(handle, request)
     return found
 
 

@@ -1,6 +1,7 @@
 """The check of rules that select from dL/dy or prune the weight: replay the method's choices."""
 
 import math
+from collections.abc import Sequence
 from dataclasses import replace
 from typing import NamedTuple
 
@@ -16,7 +17,7 @@ from regrad.verification.allowed import is_allowed
 from regrad.verification.checks import checks_each_call
 from regrad.verification.recording import LayerCall
 from regrad.verification.reference import Reference
-from regrad.verification.replay import Results, Verdict, compare, need_input_gradients, replay
+from regrad.verification.replay import Results, Verdict, compare, need_input_gradients, replay_under
 
 _BIAS_TEST_ENTRIES = 2**17  # of dL/dy; each draw of the test runs the layer on this many
 
@@ -29,13 +30,20 @@ class _Outcome(NamedTuple):
 
 @checks_each_call(GradientRule, WeightRule)
 def check_selection(handle: Handle, layer: nn.Module, call: LayerCall) -> Verdict:
+    return check_selections([handle], layer, call)
+
+
+def check_selections(handles: Sequence[Handle], layer: nn.Module, call: LayerCall) -> Verdict:
+    """Of a rule of either kind, or of one of each, which the method computes together."""
     assert call.grad is not None
-    rule, grad = handle.rule, call.grad
-    if isinstance(rule, WeightRule):
+    rules, grad = [handle.rule for handle in handles], call.grad
+    rule = next((each for each in rules if isinstance(each, GradientRule)), rules[0])
+    weight_rule = next((each for each in rules if isinstance(each, WeightRule)), None)
+    if weight_rule:
         need_input_gradients(call)
     before = independent_copy(layer)
     with same_randomness():
-        found, selections, weight_mask = _run_method(handle, layer, call)
+        found, selections, weight_mask = _run_method(handles, layer, call)
 
     selection = None
     if isinstance(rule, GradientRule) and grad.numel():
@@ -45,34 +53,37 @@ def check_selection(handle: Handle, layer: nn.Module, call: LayerCall) -> Verdic
         if not is_allowed(rule, batch, selection):
             return Verdict(math.inf, "the selection is not one that the rule makes")
 
-    reference = Reference(before, call.inputs, grad, rule, selection, weight_mask)
+    reference = Reference(before, call.inputs, grad, rule, selection, weight_rule, weight_mask)
     verdict = compare(layer, call, found, reference.results)
     if verdict.problem or not selections:
         return verdict
-    if (score := _bias_score(handle, layer, call)) > bias.LIMIT:
+    if (score := _bias_score(rule, handles, layer, call)) > bias.LIMIT:
         return verdict._replace(problem=f"the sample is biased, by {score:.0f} standard errors")
     return verdict
 
 
-def _bias_score(handle: Handle, layer: nn.Module, call: LayerCall) -> float:
-    assert call.grad is not None and isinstance(handle.rule, GradientRule)
+def _bias_score(
+    rule: GradientRule, handles: Sequence[Handle], layer: nn.Module, call: LayerCall
+) -> float:
+    assert call.grad is not None
     grad, (args, kwargs) = call.grad, call.inputs
     if is_stock(layer) and len(args) == 1 and grad.dim() >= layer.weight.dim():  # type: ignore[operator]
         examples = max(1, _BIAS_TEST_ENTRIES // grad[0].numel())
         grad = grad[:examples]
         call = replace(call, inputs=((args[0][:examples], *args[1:]), kwargs), grad=grad)
     batch = as_batch(layer, grad)
-    probabilities = handle.rule.probabilities(batch)
+    probabilities = rule.probabilities(batch)
     if probabilities is None:
         return 0.0
     with same_randomness():
         return bias.bias_score(
-            batch, probabilities, lambda: _run_method(handle, layer, call).selections[0]
+            batch, probabilities, lambda: _run_method(handles, layer, call).selections[0]
         )
 
 
-def _run_method(handle: Handle, layer: nn.Module, call: LayerCall) -> _Outcome:
-    draw = Attachment.of(layer).requests[handle].state
+def _run_method(handles: Sequence[Handle], layer: nn.Module, call: LayerCall) -> _Outcome:
+    requests = {handle: Attachment.of(layer).requests[handle] for handle in handles}
+    draw = next((request.state for request in requests.values() if request.state), None)
     selections: list[Selection] = []
     mask = None
 
@@ -83,5 +94,6 @@ def _run_method(handle: Handle, layer: nn.Module, call: LayerCall) -> _Outcome:
             mask = draw(weight)
         return mask
 
-    results = replay(handle, layer, call, selections.append, state=draw and watched)
+    requests = {key: replace(x, state=x.state and watched) for key, x in requests.items()}
+    results = replay_under(requests, layer, call, selections.append)
     return _Outcome(results, selections, mask)

@@ -11,11 +11,12 @@ from torch import Tensor, nn
 from regrad.core.copies import independent_copy, same_randomness
 from regrad.core.layers import Layers, select_layers
 from regrad.rules.base import Rule
-from regrad.runtime.handle import apply, layers_for
+from regrad.runtime.applying import RuleList, apply, entries_of
+from regrad.runtime.list_handle import ListHandle
 from regrad.runtime.unreached import used_without_call
-from regrad.verification.checks import CHECKS
 from regrad.verification.distance import distance, whole_cosine
 from regrad.verification.report import Finding, LayerCheck, Report
+from regrad.verification.rule_lists import check_rules
 from regrad.verification.steps import Steps
 
 _MISSED = "the model uses its weight without the rule"
@@ -25,7 +26,7 @@ _MISSED = "the model uses its weight without the rule"
 @torch.enable_grad()
 def verify(
     model: nn.Module,
-    rule: Rule,
+    rule: Rule | RuleList,
     x: Any,
     layers: Layers = None,
     method: str | Mapping[str, str] = "auto",
@@ -39,7 +40,7 @@ def verify(
 
     Args:
         model: The model.
-        rule: The rule to check.
+        rule: The rule to check, or a list as for `apply`.
         x: One input, or a tuple of inputs.
         layers: As for `apply`.
         method: As for `apply`.
@@ -75,17 +76,20 @@ def verify(
           less often than their probabilities say, by 7 standard errors.
         - A layer whose weight was used without the rule fails. Of a module with several outputs,
           the first is followed.
+        - Each rule of a list is checked on the tensors that it meets among the others. Rules that
+          share a layer are then checked together, and so is a rule that reads a compressed input.
     """
-    names = list(layers_for(rule, model, layers))
-    if (check := CHECKS.find(rule)) is None:
-        raise TypeError(f"verify has no check for {type(rule).__name__}")
+    entries = [(entry.rule, list(entry.layers)) for entry in entries_of(rule, model, layers)]
+    if not entries:
+        raise ValueError("the list holds no rule to check")
+    names = list({name: None for _, chosen in entries for name in chosen})
     steps = Steps(x if isinstance(x, tuple) else (x,), forward, loss, names)
     ruled = independent_copy(model)
-    with apply(ruled, rule, names, method) as handle:
-        handle._placement.end_use_check()  # the report says what it would raise
+    with apply(ruled, entries, method=method) as handle:
+        assert isinstance(handle, ListHandle)
         dense = steps.take(independent_copy(model))
         alternating = steps.alternating(independent_copy(model), dense)
-        ours, found, bypassed = check(handle, partial(steps.take, ruled), dense)
+        ours, found, bypassed = check_rules(handle.parts, partial(steps.take, ruled), dense)
     missed = _used_without_rule(model, bypassed, steps)
     found |= dict.fromkeys(missed, Finding("-", math.inf, _MISSED))
     bypassed = [name for name in bypassed if name not in missed]
