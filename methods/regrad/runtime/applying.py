@@ -19,7 +19,7 @@ from regrad.runtime.list_handle import ListHandle
 RuleList = Sequence[Rule | tuple[Rule, Layers]]
 
 
-class Entry(NamedTuple):
+class RuleOnLayers(NamedTuple):
     rule: Rule
     layers: dict[str, nn.Module]
 
@@ -114,17 +114,17 @@ def apply(
     return ListHandle(parts) if isinstance(rule, list | tuple) else parts[0]
 
 
-def entries_of(rule: Rule | RuleList, model: nn.Module, layers: Layers) -> list[Entry]:
+def entries_of(rule: Rule | RuleList, model: nn.Module, layers: Layers) -> list[RuleOnLayers]:
     given: Sequence[Any] = rule if isinstance(rule, list | tuple) else [rule]
     entries = []
     for each in given:
         is_pair = isinstance(each, tuple) and len(each) == 2 and not isinstance(each[1], Rule)
         one, own = each if is_pair else (each, layers)
-        entries.append(Entry(one, kind_of(one).select_layers(one, model, own)))
+        entries.append(RuleOnLayers(one, kind_of(one).select_layers(one, model, own)))
     return entries
 
 
-def _check_sharing(entries: Sequence[Entry]) -> None:
+def _check_sharing(entries: Sequence[RuleOnLayers]) -> None:
     for first, second in combinations(entries, 2):
         kind = kind_of(first.rule)
         shared = [name for name in first.layers if name in second.layers]
@@ -136,7 +136,7 @@ def _check_sharing(entries: Sequence[Entry]) -> None:
 
 
 def _methods_by_entry(
-    entries: Sequence[Entry], method: str | Mapping[str, str]
+    entries: Sequence[RuleOnLayers], method: str | Mapping[str, str]
 ) -> list[dict[str, str]]:
     """As in `handle.methods`, a layer's name stands for a rule on its block only if it has none."""
     chosen = {name: None for entry in entries for name in entry.layers}
