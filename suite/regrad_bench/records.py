@@ -231,7 +231,7 @@ class Training:
     budget: float = 1.0
     rate_factor: float = 1.0  # of the recipe's rates
     steps: int = 0  # that it was to take
-    seconds: float | None = None  # in those steps, on a machine that may have been busy
+    seconds: float | None = field(default=None, compare=False)  # in those steps, busy or not
     paired: tuple[PairedStep, ...] = ()  # none in a dense training, or with a single budget
     examples: ExampleScores | None = None  # whose mean is `test_accuracy`
 

@@ -39,7 +39,7 @@ def _flag(key: str, declared: Declaration) -> Callable[[Any], Any]:
         flag_name(key),
         metavar=declared.metavar,
         help=f"{text}{' Repeatable.' * declared.repeatable}{brace}{default}",
-        type=declared.type,
+        type=None if declared.commas else declared.type,
         multiple=declared.repeatable,
     )
 
@@ -108,10 +108,7 @@ def _run(
     **settings: Any,
 ) -> list[Record]:
     given = {key: value for key, value in settings.items() if value not in (None, ())}
-    flags = {
-        key: [name.strip() for name in value.split(",")] if _DECLARATIONS[key].commas else value
-        for key, value in given.items()
-    }
+    flags = {key: _value(key, value) for key, value in given.items()}
     blocks = load_blocks(grid, flags, AttackBlock)
     reused = [record for earlier in reuse for record in read_records(earlier)]
 
@@ -144,6 +141,16 @@ def _run(
         how = f"To resume, add --out {shlex.quote(str(folder))} to the same command."
         return _saved(replace(run, folder=folder), folder, how, named)
     return run.finish(progress)
+
+
+def _value(key: str, typed: Any) -> Any:
+    declared = _DECLARATIONS[key]
+    if not declared.commas:
+        return typed
+    try:
+        return [(declared.type or str)(part.strip()) for part in typed.split(",")]
+    except click.BadParameter as error:
+        raise click.BadParameter(error.message, param_hint=flag_name(key)) from error
 
 
 def _saved(

@@ -7,11 +7,12 @@ from regrad_bench.config.grid import grid_names
 
 @click.command(name="list")
 def list_names() -> None:
-    """List the rules, methods, models, data sets, grids and papers."""
+    """List the rules, methods, tasks, models, data sets, grids and papers."""
     from regrad_bench.data import data_names
     from regrad_bench.execution.planning import built_in_names
     from regrad_bench.papers.catalog import PAPERS
     from regrad_bench.tasks.catalog import TASKS
+    from regrad_bench.tasks.named import NAMED_TASKS
     from regrad_bench.treatments.catalog import setting_names
 
     built_in = built_in_names()
@@ -19,6 +20,7 @@ def list_names() -> None:
     sections = {
         "rules": rules + _installed("rule", built_in["rule"]),
         "methods": built_in["method"] + _installed("method", built_in["method"]),
+        "tasks": list(NAMED_TASKS),
         "models": built_in["model"] + _installed("model", built_in["model"]),
         "data": [*data_names(), *TASKS],
         "grids": grid_names(),

@@ -29,18 +29,19 @@ def combinations(block: Block) -> Iterator[dict[str, Any]]:
     return (dict(zip(lists, values, strict=True)) for values in product(*lists.values()))
 
 
-def with_defaults(
-    block: Block, choice: Mapping[str, Any], defaults: Mapping[str, Any]
-) -> dict[str, Any]:
-    """A task's `defaults` replace the usual ones, and nothing that the block was given."""
-    return {**choice, **{key: value for key, value in defaults.items() if not block.is_given(key)}}
-
-
 def cell_of(choice: Mapping[str, Any]) -> Cell:
     """Each field takes the setting of its name."""
 
     def named(kind: type, values: Mapping[str, Any]) -> dict[str, Any]:
         return {each.name: values[each.name] for each in fields(kind) if each.name in values}
 
-    recipe = Recipe(**named(Recipe, {**choice, "seeds": tuple(range(choice["seeds"]))}))
+    budgets = {1.0, *map(float, choice["budgets"])}
+    if len(budgets) > 1 and min(budgets) == 1:  # dense with fewer steps is the rival to beat
+        budgets.add(0.5)
+    lists = {
+        "seeds": tuple(range(choice["seeds"])),
+        "budgets": tuple(sorted(budgets)),
+        "tune": tuple(sorted({*map(float, choice["tune"])} - {1.0})),
+    }
+    recipe = Recipe(**named(Recipe, {**choice, **lists}))
     return Cell(**named(Cell, {**choice, "recipe": recipe}))

@@ -18,6 +18,7 @@ if TYPE_CHECKING:
 
 Count = Annotated[int, msgspec.Meta(gt=0)]
 Rate = Annotated[float, msgspec.Meta(gt=0, le=1e30)]  # the upper bound shuts out inf
+Decay = Annotated[float, msgspec.Meta(ge=0, le=1e30)]
 COUNT, RATE = click.IntRange(min=1), click.FloatRange(min=0, min_open=True)
 
 
@@ -131,8 +132,46 @@ class Block:
         meaning="how many to train with, and ",
     )
     optimizer: tuple[str, ...] = setting(
-        "sgd", metavar="NAME", help="sgd, or adam at a constant rate.", choices=choices.optimizers
+        "sgd",
+        metavar="NAME",
+        help="sgd in one cycle, adamw with a warm-up and a decay, or adam at a constant rate.",
+        choices=choices.optimizers,
     )
+    head_lr: tuple[Rate | None, ...] = setting(
+        None, metavar="RATE", help="Peak rate of the output layer.  [default: --lr]", type=RATE
+    )
+    weight_decay: tuple[Decay | None, ...] = setting(
+        None,
+        metavar="FACTOR",
+        help="Weight decay.  [default: 0.0005 for sgd, 0.01 for adamw, 0 for adam]",
+        type=click.FloatRange(min=0),
+    )
+    budgets: tuple[Rate, ...] = setting(
+        1,
+        metavar="LIST",
+        help="Fractions of the steps to train for, such as 0.25,0.5,1, for a time to accuracy.",
+        type=RATE,
+        commas=True,
+        whole=True,
+        most=100,
+    )
+    tune: tuple[Rate, ...] = setting(
+        metavar="LIST",
+        help="Factors of the rates that each side also tries, such as 0.5,2.",
+        type=RATE,
+        commas=True,
+        whole=True,
+        most=1_000,
+    )
+    per_class: tuple[Count | None, ...] = setting(
+        None,
+        metavar="N",
+        help="Train on the first N images of each class.  [default: all]",
+        type=COUNT,
+        most=10**8,
+    )
+    validation_per_class: tuple[Count | None, ...] = setting(None, most=10**8)
+    test_per_class: tuple[Count | None, ...] = setting(None, most=10**8)
     test_at: tuple[str, ...] = setting("end", choices=("end", "best"))
     augment: tuple[bool, ...] = setting(False)
     normalise: tuple[bool, ...] = setting(True)

@@ -108,7 +108,9 @@ def _data(
         torch.tensor(values, dtype=torch.float32).view(-1, 1, 1)
         for values in (summary.mean, summary.std)
     )
-    splits = {name: Split(images[name], labels[rows[name]], size, mean, std) for name in rows}
+    splits = {
+        name: Split(images[name], labels[own], size, mean, std, own) for name, own in rows.items()
+    }
     return Data(
         **splits,
         channels=len(mean),

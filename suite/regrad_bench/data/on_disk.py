@@ -22,6 +22,9 @@ class ImagesOnDisk:
         self._descriptor = os.dup(descriptor)  # the file lives as long as this does, named or not
         weakref.finalize(self, os.close, self._descriptor)
 
+    def subset(self, indices: Tensor) -> "ImagesOnDisk":
+        return ImagesOnDisk(self._descriptor, self.shape[1:], self._rows[indices])
+
     def __getitem__(self, indices: Tensor) -> Tensor:
         rows, image_bytes = self._rows[indices].tolist(), math.prod(self.shape[1:])
         images = torch.empty((len(rows), *self.shape[1:]), dtype=torch.uint8)

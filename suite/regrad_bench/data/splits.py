@@ -1,7 +1,7 @@
 """What every data set becomes: three splits of bytes, served as normalised batches."""
 
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import NamedTuple
 
 import numpy as np
@@ -44,9 +44,22 @@ class Split:
     size: int
     mean: Tensor  # of the training images, per channel, on the scale 0 to 255
     std: Tensor
+    rows: Tensor  # each image's place in the set, which the training split does not follow
 
     def __len__(self) -> int:
         return len(self.labels)
+
+    def first_of_each_class(self, count: int | None) -> "Split":
+        """A smaller class stays whole. None keeps all."""
+        if count is None:
+            return self
+        in_order = self.rows.argsort()
+        by_class = in_order[self.labels[in_order].argsort(stable=True)]
+        parts = by_class.split(self.labels.bincount().tolist())
+        kept = torch.cat([part[:count] for part in parts]).sort().values
+        images = self.images
+        subset = images[kept] if isinstance(images, Tensor) else images.subset(kept)
+        return replace(self, images=subset, labels=self.labels[kept], rows=self.rows[kept])
 
     def batch(
         self, indices: Tensor | Sequence[int], normalise: bool = True

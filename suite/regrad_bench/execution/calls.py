@@ -4,21 +4,26 @@ from collections import defaultdict
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, replace
 from functools import partial
+from pathlib import Path
 from typing import Any
 
 import torch
 from torch.optim.optimizer import register_optimizer_step_post_hook
 
 from regrad_bench.config.options import Options
+from regrad_bench.core.progress import progress_logged
 from regrad_bench.execution.cell import run_cell
 from regrad_bench.execution.environment import on_this_machine
 from regrad_bench.execution.fork_server import report_progress
 from regrad_bench.execution.isolation import STALL_SECONDS
 from regrad_bench.execution.job import Job
 from regrad_bench.execution.layouts import Choice, Layouts, choose_layout
+from regrad_bench.execution.progress_log import PROGRESS_FILE
 from regrad_bench.execution.worker import Limit, Worker, WorkerDied
+from regrad_bench.measure.journal import JOURNAL_FOLDER, Journal
 from regrad_bench.measure.trainings import Trainings, baseline_of
 from regrad_bench.records import Environment, Layout, Record
+from regrad_bench.report.labels import printable
 
 _STALLED = Limit(
     STALL_SECONDS,
@@ -55,10 +60,14 @@ class Calls:
         options: Options,
         reused: Iterable[Record],
         finished: Sequence[tuple[Job, Record]],
+        folder: Path | None = None,
     ) -> None:
         self.layouts = Layouts(jobs, finished, options.layout)
         self._environment, self._options = environment, options
-        self._reused = Trainings(reused)
+        self._folder = folder and folder.absolute()
+        self._reused = Trainings()
+        for record in reused:
+            self._reused.add_record(record, _machine(record.environment) != _machine(environment))
         # Not by cell alone, since two folders of images can have one name.
         self._trained: dict[object, Trainings] = defaultdict(Trainings)
         for job, record in finished:
@@ -75,7 +84,11 @@ class Calls:
         return self._call(function, job, choice.layout, self.known(job), self._environment)
 
     def known(self, job: Job) -> Trainings:
-        return Trainings.of_cell(job.cell, self._reused, self._trained[job.layout_key])
+        choice = self.layouts.of(job)
+        machine = *_machine(self._environment), choice and choice.layout
+        journal = Journal(self._folder / JOURNAL_FOLDER, machine) if self._folder else None
+        sources = self._reused, self._trained[job.layout_key]
+        return Trainings.of_cell(job.cell, *sources, journal=journal)
 
     def untrained_baselines(self, job: Job) -> list[Job]:
         """For each seed that the cell still lacks, a job that runs neither its rule nor method."""
@@ -87,10 +100,14 @@ class Calls:
             measures=frozenset({"accuracy"}),
             plugins={k: v for k, v in job.plugins.items() if k == "model"},
         )
+        lacking: list[tuple[int, ...]] = [
+            (seed,) for seed in cell.recipe.seeds if not known.has_every_budget(cell, seed)
+        ]
+        if lacking and cell.recipe.tune:  # the first seed chooses the rate for all
+            lacking = [cell.recipe.seeds]
         return [
-            replace(baseline, cell=replace(cell, recipe=replace(cell.recipe, seeds=(seed,))))
-            for seed in cell.recipe.seeds
-            if not known.find(cell, seed)
+            replace(baseline, cell=replace(cell, recipe=replace(cell.recipe, seeds=seeds)))
+            for seeds in lacking
         ]
 
     def record(self, job: Job, outcome: Record | WorkerDied) -> Record:
@@ -112,7 +129,8 @@ class Calls:
     def _call(self, function: Callable[..., Any], job: Job, *args: Any) -> Call:
         """Watched, since the default limit is renewed by each training step."""
         preload = partial(_load_data, job, self._environment.threads) if job.task.preloads else None
-        return Call(job, _watched, (function, job, *args), self._limit(job), preload)
+        log = self._folder and self._folder / PROGRESS_FILE
+        return Call(job, _watched, (log, function, job, *args), self._limit(job), preload)
 
     def _limit(self, job: Job) -> Limit | None:
         seconds = self._options.timeout
@@ -127,9 +145,16 @@ def _load_data(job: Job, threads: int) -> None:
     job.workload()
 
 
-def _watched(function: Callable[..., Any], *args: Any) -> Any:
-    with register_optimizer_step_post_hook(lambda *_: report_progress()):
-        return function(*args)
+def _machine(environment: Environment) -> tuple[object, ...]:
+    return environment.cpu, environment.threads, environment.versions.get("torch")
+
+
+def _watched(log: Path | None, function: Callable[..., Any], job: Job, *args: Any) -> Any:
+    with (
+        register_optimizer_step_post_hook(lambda *_: report_progress()),
+        progress_logged(log, printable(job.cell.task or job.cell.model)),
+    ):
+        return function(job, *args)
 
 
 def _run_on_a_node(job: Job, layout: Layout | None, known: Trainings, where: Environment) -> Record:

@@ -1,7 +1,8 @@
 """A run as the terminal shows it: a progress bar, a line for each cell, and a dry run's table."""
 
+import sys
 from collections.abc import Sequence
-from contextlib import closing
+from contextlib import ExitStack, closing
 from dataclasses import replace
 from pathlib import Path
 
@@ -10,6 +11,7 @@ from regrad_bench.core.privacy import secrets_of_environment
 from regrad_bench.core.progress import progress_bar
 from regrad_bench.execution.error_log import log_traceback
 from regrad_bench.execution.job import Job
+from regrad_bench.execution.progress_log import PROGRESS_FILE, relayed
 from regrad_bench.execution.runner import run_jobs
 from regrad_bench.records import Environment, Record, append_record
 from regrad_bench.report.labels import printable
@@ -28,7 +30,15 @@ def run_with_progress(
     """Run the jobs. Each record is saved, if there is a folder, and shown as its cell ends."""
     records, secrets = [], secrets_of_environment()
     running = run_jobs(jobs, environment, reused, options=options, finished=finished, folder=folder)
-    with closing(running), progress_bar(running, total=len(jobs), unit="cell") as bar:
+    with (
+        progress_bar(running, total=len(jobs), unit="cell") as bar,
+        ExitStack() as relay,
+        closing(running),
+    ):
+        if folder and (not sys.stderr.isatty() or (options and options.fans_out)):
+            relay.enter_context(
+                relayed(folder / PROGRESS_FILE, lambda line: bar.write(printable(line), sys.stderr))
+            )
         for record in bar:
             record = replace(record, reason=shareable_reason(record.reason, secrets))
             if folder:
@@ -70,6 +80,10 @@ def _plan_row(job: Job, state: str) -> dict[str, object]:
         "method": cell.shown_method,
         **vars(cell.recipe),
         "seeds": len(cell.recipe.seeds),
+        **{
+            key: getattr(cell, key)
+            for key in ("per_class", "validation_per_class", "test_per_class")
+        },
         "launch": cell.launch,
         "measure": ",".join(sorted(job.measures)) or "check only",
         **job.task.shown(cell),

@@ -10,6 +10,7 @@ from regrad_bench.errors import UserError
 from regrad_bench.execution.isolation import isolated
 from regrad_bench.execution.job import Job
 from regrad_bench.measure import speed
+from regrad_bench.measure.accuracy import epochs_of
 from regrad_bench.measure.trainings import baseline_of
 
 _SAMPLE_SECONDS = 0.2
@@ -23,27 +24,28 @@ def estimate_seconds(jobs: Sequence[Job], finished: Sequence[Job] = ()) -> float
     trained = {repr(baseline_of(job.cell)) for job in finished if "accuracy" in job.measures}
     total = 0.0
     for job in jobs:
-        cell, key = job.cell, (job.layout_key, job.cell.recipe.optimizer, job.task)
+        cell = job.cell
+        key = job.layout_key, cell.recipe.optimizer, cell.per_class, job.task
         if key not in rates:
             rates[key] = isolated(job.task.plugin, _rate, job, torch.get_num_threads())
         seconds, steps = rates[key]
-        rounds = job.task.own_epochs(job.measures)
+        rounds: float = job.task.own_epochs(job.measures) * len(cell.recipe.seeds)
         if "accuracy" in job.measures:
             baseline = repr(baseline_of(cell))
-            rounds = _own_epochs(job) + (baseline not in trained) * cell.recipe.epochs
+            rounds = _own_epochs(job) + (baseline not in trained) * epochs_of(cell.recipe)
             trained.add(baseline)
         # Beside a training, the check is nothing.
-        total += seconds * (steps * rounds * len(cell.recipe.seeds) or _CHECK_STEPS)
+        total += seconds * (steps * rounds or _CHECK_STEPS)
         if "speed" in job.measures:
             total += job.demands.timings * max(speed.MOST_SECONDS, seconds * _TIMED_STEPS)
     return total
 
 
-def _own_epochs(job: Job) -> int:
+def _own_epochs(job: Job) -> float:
     """Beyond those of the dense baseline."""
     if job.demands.further_epochs is not None:
-        return job.demands.further_epochs
-    return 0 if job.cell.rule == baseline_of(job.cell).rule else job.cell.recipe.epochs
+        return job.demands.further_epochs * len(job.cell.recipe.seeds)
+    return 0 if job.cell.rule == baseline_of(job.cell).rule else epochs_of(job.cell.recipe)
 
 
 def _rate(job: Job, threads: int) -> tuple[float, int]:

@@ -7,12 +7,12 @@ from functools import cache
 from typing import Any
 
 import regrad
-from regrad_bench.config.cells import cell_of, check_values, combinations, with_defaults
+from regrad_bench.config.cells import cell_of, check_values, combinations
+from regrad_bench.config.defaults import settled
 from regrad_bench.config.settings import Block
 from regrad_bench.errors import UserError
 from regrad_bench.execution.isolation import isolated
 from regrad_bench.execution.job import Job
-from regrad_bench.execution.task_defaults import checked_defaults
 from regrad_bench.measure.layers import match_layers
 from regrad_bench.models import model_names
 from regrad_bench.plugins.labels import Labels, with_full_path
@@ -56,22 +56,34 @@ def _try(plugin_of: Callable[[str], str | None], function: Callable[[str], Any],
 
 def _expand(block: Block, tried: Tried) -> Iterator[Job]:
     check_values(block)
-    for choice in combinations(block):
+    for given in combinations(block):
+        kind, choice = settled(block, given, tried)
         tried(method_plugin, check_method, choice["method"])
         rule, demands = tried(rule_plugin, _read_rule, choice["rule"])
-        kind = block.task_kind(choice)
-        choice = with_defaults(block, choice, checked_defaults(kind, choice, tried))
         task, decided = kind.plan(choice, tried)
         cell = cell_of(choice | decided | {"rule": rule})
-        for name in block.measure:
-            if name not in task.measures:
-                raise UserError(
-                    f"{cell.model} on {cell.data} has no {name} to measure. "
-                    f"Choose from {', '.join(task.measures)}."
-                )
-        if task.takes_steps and rule.settings.get("row_sparse") and cell.recipe.optimizer != "adam":
-            raise UserError(f"{rule} needs --optimizer adam: SGD's weight decay moves every row.")
-        yield Job(cell, task, frozenset(block.measure), demands)
+        _check_job(job := Job(cell, task, frozenset(choice["measure"]), demands))
+        yield job
+
+
+def _check_job(job: Job) -> None:
+    cell, task, recipe = job.cell, job.task, job.cell.recipe
+    for name in sorted(job.measures.difference(task.measures)):
+        raise UserError(
+            f"{cell.model} on {cell.data} has no {name} to measure. "
+            f"Choose from {', '.join(task.measures)}."
+        )
+    is_plain_adam = recipe.optimizer == "adam" and not recipe.weight_decay
+    if task.takes_steps and cell.rule.settings.get("row_sparse") and not is_plain_adam:
+        raise UserError(
+            f"{cell.rule} needs --optimizer adam without weight decay, which moves every row."
+        )
+    if "accuracy" not in job.measures:
+        return
+    if len(recipe.budgets) > 1 and recipe.optimizer == "adam":
+        raise UserError("Each budget needs a rate that decays: choose --optimizer adamw or sgd.")
+    if job.demands.continues_dense and (len(recipe.budgets) > 1 or recipe.tune):
+        raise UserError(f"{cell.rule} goes on from one dense training: give --budgets 1 --tune 1.")
 
 
 def _read_rule(text: str) -> tuple[RuleSpec, Demands]:

@@ -24,11 +24,11 @@ def run_jobs(
 ) -> Generator[Record, None, None]:
     """Yield each cell's record as the cell ends, however it ends.
 
-    Trainings are taken from `reused` and `finished`, and layouts from `finished`. Workers that
-    fan out keep their scratch files in `folder`.
+    Trainings are taken from `reused` and `finished`, and layouts from `finished`. Workers keep
+    their progress log, trainings and scratch files in `folder`.
     """
     jobs, options = list(jobs), options or Options()
-    calls = Calls(jobs, environment, options, reused, finished)
+    calls = Calls(jobs, environment, options, reused, finished, folder)
     if options.fans_out:
         from regrad_bench.execution.pools.phases import fan_out  # only this needs submitit
 

@@ -1,5 +1,6 @@
 """A grid in its folder, from what is left to the last record. `bench` and `reproduce` share it."""
 
+import shutil
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass, field, replace
@@ -26,6 +27,7 @@ from regrad_bench.execution.resuming import (
     progress_of,
     resumed,
 )
+from regrad_bench.measure.journal import JOURNAL_FOLDER
 from regrad_bench.records import Environment, Record, check_storable, read_records
 from regrad_bench.report.labels import counted, printable
 from regrad_bench.report.sharing import shareable_command
@@ -140,6 +142,8 @@ class Run:
             if len(progress.finished) > len(progress.done):
                 drop_replaced(self.folder)
             records = read_records(self.folder)
+            if not self.untimed and all(record.status != "error" for record in records):
+                shutil.rmtree(self.folder / JOURNAL_FOLDER, ignore_errors=True)
         # Two folders of one name differ without having changed.
         if len({repr(job.cell) for job in self.jobs}) == len(self.jobs) and (
             changes := mixed(records)

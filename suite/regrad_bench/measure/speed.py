@@ -13,6 +13,7 @@ from time import perf_counter
 
 from torch import nn
 
+from regrad_bench.core.progress import note_progress
 from regrad_bench.measure.cuda_graphs import as_graphs
 from regrad_bench.measure.timing import WARM_UP_STEPS, Stopwatch, median_with_interval, time_pairs
 from regrad_bench.records import Speed, Speedup, StepTimes
@@ -54,6 +55,7 @@ def compare_steps(
         ):
             warm_up = 1 if trials else WARM_UP_STEPS
             trials.append(time_pairs(*build(), MIN_PAIRS, TRIAL_SECONDS, warm_up))
+            note_progress(f"timing: trial {len(trials)} of at least {MIN_TRIALS}")
             gc.collect()  # a model with a rule is in a cycle, and two may not fit in memory
     finally:
         gc.unfreeze()
@@ -65,7 +67,7 @@ def timed_step(workload: Workload, attach: Attach | None = None) -> TimedStep:
     model, batch = workload.model(attach), workload.first_batch()
     # At a rate of 0 the optimizer does all its work, yet the weights cannot drift towards NaN or
     # denormals, whose arithmetic runs at another speed.
-    optimizer = workload.optimizer(model, lr=0.0)
+    optimizer = workload.optimizer(model, rate_factor=0)
     factors, losses = cycle([2, 0.5]), []
 
     def forward() -> None:

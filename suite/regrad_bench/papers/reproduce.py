@@ -17,7 +17,7 @@ from regrad_bench.execution.job import Job
 from regrad_bench.execution.planning import plan_jobs
 from regrad_bench.execution.resuming import Progress
 from regrad_bench.execution.runs import Run
-from regrad_bench.papers.attack.pretrained import pretrained_label
+from regrad_bench.models.hub import pretrained_label
 from regrad_bench.papers.catalog import PAPERS
 from regrad_bench.papers.paper import Inputs, Paper, Scale
 from regrad_bench.papers.verdicts import COLUMNS, render_verdicts, verdict_rows

@@ -3,8 +3,9 @@
 from collections.abc import Mapping
 from typing import Any
 
-from regrad_bench.plugins.loading import file_of
 from regrad_bench.tasks.classification import Classification
+from regrad_bench.tasks.fine_tuning import FineTuning, is_pretrained
+from regrad_bench.tasks.named import NAMED_TASKS
 from regrad_bench.tasks.random_tensors import RandomTensors
 from regrad_bench.tasks.spec import TaskSpec
 from regrad_bench.tasks.user.spec import UserTask
@@ -14,7 +15,8 @@ TASKS: dict[str, type[TaskSpec]] = {"random-tensors": RandomTensors}
 
 
 def task_kind(choice: Mapping[str, Any]) -> type[TaskSpec]:
-    # A built-in task's name comes with its model.
-    if choice["task"] is not None and (file_of(choice["task"]) or choice["model"] is None):
+    if choice["task"] is not None and choice["task"] not in NAMED_TASKS:
         return UserTask
-    return TASKS.get(choice["data"], Classification)
+    if choice["data"] in TASKS:
+        return TASKS[choice["data"]]
+    return FineTuning if is_pretrained(choice["model"]) else Classification

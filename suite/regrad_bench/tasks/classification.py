@@ -1,7 +1,7 @@
-"""Image classification from scratch, with cross-entropy and top-1 accuracy."""
+"""Image classification with cross-entropy and top-1 accuracy."""
 
 from collections.abc import Mapping
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import cache, cached_property, partial
 from typing import Any, Self, cast
 
@@ -25,6 +25,7 @@ from regrad_bench.models import (
 from regrad_bench.plugins.digests import code_digests, plugin_digests
 from regrad_bench.plugins.labels import with_full_path
 from regrad_bench.records import Cell, Digests
+from regrad_bench.tasks.named import check_is_cifar_10
 from regrad_bench.tasks.spec import TaskSpec, Tried
 from regrad_bench.tasks.workload import ScoredBatch, TrainingWorkload
 
@@ -82,12 +83,14 @@ class ImageWorkload(TrainingWorkload):
     def batch(
         self, split: Split, indices: Tensor, augment: torch.Generator | None = None
     ) -> ImageBatch:
-        images, labels = split.batch(indices, self.cell.recipe.normalise)
+        images = self.images(split, indices)
         if augment:
             images = shift_and_flip(images, augment)
-        if self.channels != self.data.channels:
-            images = images.repeat(1, self.channels, 1, 1)
-        return ImageBatch(images.to(**self.placement), labels.to(self.cell.device))
+        return ImageBatch(images.to(**self.placement), split.labels[indices].to(self.cell.device))
+
+    def images(self, split: Split, indices: Tensor) -> Tensor:
+        images, _ = split.batch(indices, self.cell.recipe.normalise)
+        return images.repeat(1, self.channels // self.data.channels, 1, 1)
 
     def first_batch(self) -> ImageBatch:
         return cast(ImageBatch, super().first_batch())
@@ -102,28 +105,44 @@ class Classification(TaskSpec):
     @classmethod
     def plan(cls, choice: Mapping[str, Any], tried: Tried) -> tuple[Self, dict[str, Any]]:
         tried(model_plugin, _check_model, choice["model"])
-        source = DEFAULT_DATA if choice["data"] is None else choice["data"]
-        label, native_size = tried(data_plugin, _label_and_size, source)
+        source, label, native_size = planned_data(choice, tried)
         task = cls(with_full_path(choice["model"]), source)
         return task, {"data": label, "size": choice["size"] or native_size}
 
+    def stored_size(self, cell: Cell) -> int:
+        return cell.size
+
+    def data(self, cell: Cell) -> Data:
+        data = load_data(self.source, self.stored_size(cell), self.token)
+        if cell.task:
+            check_is_cifar_10(cell.task, cell.data, data)
+        return replace(
+            data,
+            train=data.train.first_of_each_class(cell.per_class),
+            validation=data.validation.first_of_each_class(cell.validation_per_class),
+            test=data.test.first_of_each_class(cell.test_per_class),
+        )
+
     def load(self, cell: Cell) -> ImageWorkload:
-        return ImageWorkload(cell, load_data(self.source, cell.size, self.token), self.model)
+        return ImageWorkload(cell, self.data(cell), self.model)
 
     def digests(self, cell: Cell, loading: bool) -> Digests:
-        if loading:
-            data = DataIdentity.of(load_data(self.source, cell.size, self.token))
-        else:
-            data = identify_data(self.source, cell.size, self.token)
+        wanted = self.source, self.stored_size(cell), self.token
+        data = DataIdentity.of(load_data(*wanted)) if loading else identify_data(*wanted)
         code = code_digests(ENTRY_POINTS, self.source) if data_plugin(self.source) else {}
-        digests = {"data": {"images": data.digest, **code}}
-        if is_plugin_model(self.model):
-            shape = {"num_classes": data.num_classes, "size": cell.size}
-            channels = cache(partial(input_channels, self.model, channels=data.channels, **shape))
-            digests["model"] = plugin_digests(
-                "model", self.model, lambda: build_model(self.model, channels=channels(), **shape)
+        model = self.model_digests(cell, data.channels, data.num_classes)
+        return {"data": {"images": data.digest, **code}, **model}
+
+    def model_digests(self, cell: Cell, channels: int, num_classes: int) -> Digests:
+        if not is_plugin_model(self.model):
+            return {}
+        shape = {"num_classes": num_classes, "size": cell.size}
+        taken = cache(partial(input_channels, self.model, channels=channels, **shape))
+        return {
+            "model": plugin_digests(
+                "model", self.model, lambda: build_model(self.model, channels=taken(), **shape)
             )
-        return digests
+        }
 
     def layer_names_model(self, cell: Cell) -> nn.Module:
         if is_plugin_model(self.model):  # it may fit no other data than its own
@@ -141,6 +160,13 @@ class Classification(TaskSpec):
     @property
     def preloads(self) -> bool:
         return not data_plugin(self.source)
+
+
+def planned_data(choice: Mapping[str, Any], tried: Tried) -> tuple[str, str, int]:
+    """Its source, its label and its own size."""
+    source = DEFAULT_DATA if choice["data"] is None else choice["data"]
+    label, size = tried(data_plugin, _label_and_size, source)
+    return source, label, size
 
 
 def _check_model(text: str) -> None:

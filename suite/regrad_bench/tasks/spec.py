@@ -8,6 +8,7 @@ from typing import Any, ClassVar, Self
 from torch import nn
 
 from regrad_bench.records import Cell, Digests
+from regrad_bench.tasks.optimizers import ADAMW_RATE
 from regrad_bench.tasks.workload import Workload
 
 Tried = Callable[[Callable[[str], str | None], Callable[[str], Any], str], Any]
@@ -30,6 +31,11 @@ class TaskSpec(ABC):
     def defaults(cls, choice: Mapping[str, Any], tried: Tried) -> dict[str, Any]:
         """Values that suit it better than the usual ones, for settings that were not given."""
         return {}
+
+    @classmethod
+    def rates(cls, choice: Mapping[str, Any], tried: Tried) -> dict[str, float]:
+        """Likewise, once the optimizer is settled."""
+        return {"lr": ADAMW_RATE} if choice["optimizer"] == "adamw" else {}
 
     @classmethod
     @abstractmethod

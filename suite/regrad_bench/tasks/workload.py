@@ -3,13 +3,15 @@
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Collection, Iterator, Sized
 from dataclasses import dataclass, field, replace
+from functools import cached_property, partial
 from typing import Any, ClassVar, NamedTuple, Protocol
 
 import torch
 from torch import Tensor, nn
 
 from regrad_bench.records import Cell, Layout, Record
-from regrad_bench.tasks.optimizers import OPTIMIZERS
+from regrad_bench.tasks.head import output_parameters
+from regrad_bench.tasks.optimizers import build_optimizer
 
 MEMORY_FORMATS: dict[Layout, torch.memory_format] = {
     "contiguous": torch.contiguous_format,
@@ -74,9 +76,16 @@ class Workload(ABC):
             attach(model)
         return model
 
-    def optimizer(self, model: nn.Module, lr: float | None = None) -> torch.optim.Optimizer:
+    def optimizer(self, model: nn.Module, rate_factor: float = 1) -> torch.optim.Optimizer:
         recipe = self.cell.recipe
-        return OPTIMIZERS[recipe.optimizer](model, recipe.lr if lr is None else lr)
+        return build_optimizer(model, recipe, self.head if recipe.head_lr else (), rate_factor)
+
+    @cached_property
+    def head(self) -> frozenset[str]:
+        """The names of the output layer's parameters."""
+        with torch.random.fork_rng([]):
+            model = self.model()
+            return output_parameters(model, partial(self.first_batch().loss_of, model))
 
     def own_measures(
         self, record: Record, attach: Attach, measures: Collection[str]
@@ -91,7 +100,7 @@ class Workload(ABC):
     def dense_step(self) -> Callable[[], object]:
         """One of `steps_per_epoch`, to estimate a run's time from."""
         model, batch = self.model(), self.first_batch()
-        optimizer = self.optimizer(model, lr=0.0)
+        optimizer = self.optimizer(model, rate_factor=0)
 
         def step() -> None:
             batch.loss_of(model).backward()
@@ -125,6 +134,10 @@ class Workload(ABC):
 class Metric(NamedTuple):
     name: str = "accuracy"
     higher_is_better: bool = True
+
+    def merit(self, value: float) -> float:
+        """Higher for a better value."""
+        return value if self.higher_is_better else -value
 
 
 class Splits(Protocol):

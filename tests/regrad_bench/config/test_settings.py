@@ -33,5 +33,6 @@ def test_the_flags_are_those_of_the_docs():
     flags = {each.opts[0]: each.multiple for each in main.commands["bench"].params}
     repeatable = "task model rule method layers batch reuse slurm"
     single = "data size dtype device measure epochs lr optimizer seeds out threads timeout layout"
+    single += " head-lr weight-decay budgets tune per-class"
     names = [*repeatable.split(), *single.split(), "workers", "dry-run"]
     assert flags == {"grid": False} | {f"--{name}": name in repeatable.split() for name in names}

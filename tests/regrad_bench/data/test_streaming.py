@@ -22,7 +22,7 @@ from regrad_bench.data.on_disk import ImagesOnDisk
 from regrad_bench.data.splits import Examples
 from regrad_bench.data.streams import Stream
 from regrad_bench.errors import UserError
-from regrad_bench.measure.accuracy import fit
+from regrad_bench.measure.training import fit
 
 IMAGES = np.random.default_rng(0).integers(0, 256, (20, 8, 8, 3), np.uint8)
 

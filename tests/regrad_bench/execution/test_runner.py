@@ -84,6 +84,6 @@ def test_reuse_trains_only_what_is_missing(make_jobs, environment, in_process, m
     train = Mock(wraps=accuracy.train)
     monkeypatch.setattr(accuracy, "train", train)
     records = list(run_jobs(jobs, environment, earlier))
-    assert [call.args[2] for call in train.call_args_list] == [1, 1, 0, 0]
+    assert [call.args[2].seed for call in train.call_args_list] == [1, 1, 0, 0]
     assert [training.commit for training in records[0].accuracy.rule.trainings] == ["old", None]
     assert [r.accuracy.rule.mean for r in records] == [r.accuracy.rule.mean for r in afresh]

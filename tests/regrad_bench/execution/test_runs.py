@@ -1,11 +1,11 @@
 """Long runs, through the command line."""
 
 import errno
-import json
 import os
 import shutil
 import subprocess
 import sys
+from dataclasses import replace
 from pathlib import Path
 from unittest.mock import Mock
 
@@ -156,10 +156,9 @@ def test_a_run_killed_at_random_moments_ends_like_one_left_alone(stripes, tmp_pa
     subprocess.run([sys.executable, killer, *command], cwd=tmp_path, env=no_gpu, check=True)
 
     def outcome(name):
-        lines = (tmp_path / name / RECORDS_FILE).read_text().splitlines()
-        return [json.loads(line) | {"environment": None} for line in lines]
+        return [replace(record, environment=None) for record in read_records(tmp_path / name)]
 
-    assert [record["status"] for record in outcome("alone")] == ["ok"] * 4
+    assert [record.status for record in outcome("alone")] == ["ok"] * 4
     assert outcome("killed") == outcome("alone")
     final = (tmp_path / "killed" / RECORDS_FILE).read_bytes()
     after_kills = [path.read_bytes() for path in tmp_path.glob("after_kill_*")]

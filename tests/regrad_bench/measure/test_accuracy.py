@@ -5,12 +5,13 @@ import pytest
 import torch
 
 import regrad
-from regrad_bench.measure.accuracy import evaluate, measure_accuracy, train
+from regrad_bench.measure.accuracy import measure_accuracy
+from regrad_bench.measure.training import Variant, evaluate, train
 from regrad_bench.measure.trainings import Trainings
 
 
 def test_training_learns_and_draws_its_curve(make_workload):
-    training = train(make_workload(epochs=2), None, seed=0)
+    training = train(make_workload(epochs=2), None, Variant(0))
     assert training.test_accuracy > 0.9
     assert [point.epoch for point in training.curve] == pytest.approx(np.arange(1, 7) / 3)
     assert training.curve[-1].train_loss < training.curve[0].train_loss / 2
@@ -31,7 +32,7 @@ def test_a_random_rule_sees_the_same_weights_and_batches_as_its_baseline(make_wo
 def test_only_a_rule_that_drops_something_changes_training(make_workload):
     def losses(rule):
         attach = rule and (lambda model: regrad.apply(model, rule, "fc1", "hooks"))
-        return [point.train_loss for point in train(make_workload(), attach, seed=0).curve]
+        return [point.train_loss for point in train(make_workload(), attach, Variant(0)).curve]
 
     dense = pytest.approx(losses(None), rel=1e-4)
     assert losses(regrad.TopK(keep=1.0)) == dense
@@ -50,7 +51,7 @@ def test_scores_are_the_mean_and_sample_deviation(make_workload, seeds):
 
 
 def test_divergence_is_a_result(make_workload):
-    training = train(make_workload(lr=1e20), None, seed=0)
+    training = train(make_workload(lr=1e20), None, Variant(0))
     assert (training.diverged, training.test_accuracy) == (True, 0.0)
 
 
@@ -59,7 +60,7 @@ def test_evaluation_covers_the_whole_split_in_eval_mode(make_workload):
     model, test = workload.model(), workload.data.test
     images, labels = test.batch(torch.arange(len(test)))
     expected = (workload.model().eval()(images).argmax(1) == labels).double().mean().item()
-    assert evaluate(workload, model, test) == pytest.approx(expected)
+    assert evaluate(workload, model, test).mean().item() == pytest.approx(expected)
     assert model.training
     assert model.bn1.num_batches_tracked == 0
 
@@ -68,4 +69,4 @@ def test_nan_predictions_score_nothing(make_workload):
     workload = make_workload()
     model = workload.model()
     model.fc3.bias.data.fill_(math.nan)
-    assert evaluate(workload, model, workload.data.test) == 0
+    assert not evaluate(workload, model, workload.data.test).any()

@@ -5,9 +5,10 @@ from torch import nn
 import regrad
 from regrad_bench.data.augment import shift_and_flip
 from regrad_bench.errors import UserError
-from regrad_bench.measure import accuracy
+from regrad_bench.measure import training
 from regrad_bench.models import build_model
-from regrad_bench.tasks.optimizers import adam, rate_schedule
+from regrad_bench.records import Recipe
+from regrad_bench.tasks.optimizers import OPTIMIZERS, build_optimizer
 from regrad_bench.treatments.catalog import build_rule, parse_rule
 from regrad_bench.treatments.pruning import retraining
 from regrad_bench.treatments.pruning.stages import Prune
@@ -17,7 +18,7 @@ def test_adam_steps_a_sparse_weight_by_rows_and_the_rest_as_usual():
     layer = nn.Linear(2, 3)
     weight, bias = layer.weight.detach().clone(), layer.bias.detach().clone()
     regrad.apply(layer, regrad.TopK(k=1, row_sparse=True))
-    optimizer = adam(layer, 0.1)
+    optimizer = build_optimizer(layer, Recipe(1, 0.1, (0,), "adam"))
     for unit in (0, 2):
         layer(torch.ones(1, 2))[0, unit].backward()
         optimizer.step()
@@ -29,8 +30,8 @@ def test_adam_steps_a_sparse_weight_by_rows_and_the_rest_as_usual():
 
 
 def test_adam_keeps_its_rate():
-    optimizer = adam(nn.Linear(1, 1), 0.1)
-    schedule = rate_schedule(optimizer, 0.1, 10)
+    optimizer = build_optimizer(nn.Linear(1, 1), Recipe(1, 0.1, (0,), "adam"))
+    schedule = OPTIMIZERS["adam"].schedule(optimizer, 10)
     for _ in range(10):
         assert schedule.get_last_lr() == [0.1]
         optimizer.step()
@@ -48,14 +49,14 @@ def test_the_score_is_from_the_last_point_or_the_first_best(
 ):
     workload, seen = make_workload(test_at=test_at), []
 
-    def evaluate(_workload, _model, split):
+    def evaluate(_workload, _model, split, most=None):
         if split is workload.data.test:
-            return len(seen) / 10
+            return torch.tensor([len(seen) / 8])
         seen.append([0.2, 0.1, 0.9, 0.9, 0.3, 0.4][len(seen)])
-        return seen[-1]
+        return torch.tensor(seen[-1:])
 
-    monkeypatch.setattr(accuracy, "evaluate", evaluate)
-    assert accuracy.train(workload, None, 0).test_accuracy == point / 10
+    monkeypatch.setattr(training, "evaluate", evaluate)
+    assert training.train(workload, None, training.Variant(0)).test_accuracy == point / 8
 
 
 def test_augmentation_gives_every_shift_and_flip_and_nothing_else():
@@ -69,7 +70,8 @@ def test_augmentation_gives_every_shift_and_flip_and_nothing_else():
 
 def test_augmentation_changes_training_the_same_way_each_time(make_workload):
     plain, first, second = (
-        accuracy.train(make_workload(augment=augment), None, 0) for augment in (False, True, True)
+        training.train(make_workload(augment=augment), None, training.Variant(0))
+        for augment in (False, True, True)
     )
     assert first == second != plain
 

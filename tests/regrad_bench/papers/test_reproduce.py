@@ -4,8 +4,8 @@ from pathlib import Path
 
 import pytest
 
+from regrad_bench.models.hub import pretrained_label
 from regrad_bench.papers.attack.images import find_targeted_images
-from regrad_bench.papers.attack.pretrained import pretrained_label
 from regrad_bench.papers.catalog import PAPERS
 from regrad_bench.papers.reproduce import plan, recorded_inputs
 from regrad_bench.records import RECORDS_FILE, read_records

@@ -1,6 +1,5 @@
 """Pretrained classifiers, by their name on the Hugging Face Hub or from a folder."""
 
-import re
 from contextlib import suppress
 from functools import partial
 from pathlib import Path
@@ -11,16 +10,11 @@ from torch import Tensor, nn
 
 from regrad_bench.core.hashing import of_file, of_tensor, of_values
 from regrad_bench.core.paths import typed_path
-from regrad_bench.core.privacy import folder_name
 from regrad_bench.errors import UserError
+from regrad_bench.models.hub import CONFIG, HOW_TO_GET, NEEDS_PACKAGES, PROCESSOR
 from regrad_bench.papers.attack.preprocessing import Preprocessing, check_on_tensors, probe_image
 
-_HUB_NAME = re.compile(r"\w[\w.-]*(/\w[\w.-]*)?")
-_CONFIGURATIONS = ("config.json", "preprocessor_config.json")
-_HOW_TO_GET = (
-    "Name an image classifier on huggingface.co, or a folder made by "
-    "`hf download NAME --local-dir FOLDER`."
-)
+_CONFIGURATIONS = (CONFIG, PROCESSOR)
 
 
 class Pretrained(nn.Module):
@@ -34,16 +28,6 @@ class Pretrained(nn.Module):
 
     def forward(self, images: Tensor) -> Tensor:
         return self.network(pixel_values=self.preprocessing(images)).logits[:, self.first_class :]
-
-
-def pretrained_label(source: str) -> str:
-    """What a record calls the model: never a path."""
-    path = typed_path(source)
-    if path.is_dir():
-        return folder_name(path.resolve())
-    if path.exists() or not _HUB_NAME.fullmatch(source):
-        raise UserError(f"{source} is neither a folder nor a model's name. {_HOW_TO_GET}")
-    return source
 
 
 def load_pretrained(source: str, device: str, dtype: str) -> Pretrained:
@@ -61,13 +45,11 @@ def load_pretrained(source: str, device: str, dtype: str) -> Pretrained:
             location, trust_remote_code=False
         )
     except ImportError as error:
-        raise UserError(
-            f"Pretrained models need transformers and timm: pip install 'regrad[papers]'. {error}"
-        ) from error
+        raise UserError(f"{NEEDS_PACKAGES} {error}") from error
     except Exception as error:  # the hub, the file system and safetensors each have their own
         cause = str(error).strip().partition("\n")[0]
         raise UserError(
-            f"Cannot load the pretrained model {source} ({cause}). {_HOW_TO_GET}"
+            f"Cannot load the pretrained model {source} ({cause}). {HOW_TO_GET}"
         ) from error
     if missing := sorted(loading["missing_keys"]):
         raise UserError(f"{source} has no weights for {missing[0]}, which would stay random.")

@@ -12,12 +12,12 @@ from torch import Tensor, nn
 
 from regrad_bench.core.hashing import of_file, of_values
 from regrad_bench.errors import UserError
+from regrad_bench.models.hub import pretrained_label
 from regrad_bench.papers.attack.images import DEFAULT_SIZE, TargetedImages, find_targeted_images
 from regrad_bench.papers.attack.pretrained import (
     Pretrained,
     load_pretrained,
     pretrained_digest,
-    pretrained_label,
 )
 from regrad_bench.papers.attack.steps import attack_steps
 from regrad_bench.papers.attack.transfer import attacked_images, judge_images, scaled

@@ -7,9 +7,9 @@ import torch
 from torch import nn
 
 import regrad
-from regrad_bench.measure.accuracy import evaluate, fit
+from regrad_bench.measure.training import evaluate, fit, mean_of
 from regrad_bench.measure.trainings import baseline_of
-from regrad_bench.records import Training
+from regrad_bench.records import ExampleScores, Training
 from regrad_bench.tasks.classification import ImageWorkload
 from regrad_bench.treatments.pruning.settings import PruneSettings
 
@@ -38,7 +38,9 @@ class _Learner:
     def train(
         self, workload: ImageWorkload, epochs: int, label: str, commit: str | None
     ) -> Training:
-        training = fit(workload, self.model, self.optimizer, self.order, epochs, label)
+        training = fit(
+            workload, self.model, self.optimizer, self.order, epochs, f"training {label}"
+        )
         return replace(training, commit=commit)
 
     def forget(self) -> None:
@@ -82,8 +84,9 @@ def prune_and_retrain(
             history.plans.append(prune.one_round(workload, learner.model, learner.optimizer))
             if prune.reinit:
                 learner.forget()
-            accuracy = evaluate(workload, learner.model, workload.data.test)
-            last = pruned = replace(last, test_accuracy=accuracy)
+            scores = evaluate(workload, learner.model, workload.data.test)
+            examples = ExampleScores.of(scores.tolist())
+            last = pruned = replace(last, test_accuracy=mean_of(scores), examples=examples)
             if prune.retrain:
                 more = learner.train(workload, prune.retrain, f"after round {number + 1}", commit)
                 start = recipe.epochs + number * prune.retrain

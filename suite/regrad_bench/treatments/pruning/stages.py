@@ -7,7 +7,7 @@ from torch import nn
 from torch.utils.flop_counter import FlopCounterMode
 
 from regrad_bench.errors import UserError
-from regrad_bench.measure.accuracy import scores_of
+from regrad_bench.measure.accuracy import accuracy_of, scores_of
 from regrad_bench.measure.memory import measure_memory
 from regrad_bench.measure.speed import measure_speed
 from regrad_bench.measure.trainings import Trainings
@@ -82,9 +82,9 @@ def _scores(trainings: Sequence[Training]) -> Scores | None:
 def _accuracy(
     workload: ImageWorkload, prune: PruneSettings, histories: Sequence[History]
 ) -> Accuracy:
-    epochs = workload.cell.recipe.epochs + prune.rounds * prune.retrain
-    return Accuracy(
+    return accuracy_of(
+        workload,
         dense=scores_of([history.trainings[0] for history in histories]),
         rule=scores_of([history.trainings[-1] for history in histories]),
-        steps=epochs * workload.steps_per_epoch,
+        epochs=workload.cell.recipe.epochs + prune.rounds * prune.retrain,
     )

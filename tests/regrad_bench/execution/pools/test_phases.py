@@ -56,7 +56,7 @@ def test_it_ends_like_a_run_in_order_and_repeats_no_work(
         return [replace(record, speed=bool(record.speed)) for record in records]
 
     assert without_times(records) == without_times(in_order)
-    assert sorted(call.args[2] for call in train.call_args_list if not call.args[1]) == [0, 1]
+    assert sorted(call.args[2].seed for call in train.call_args_list if not call.args[1]) == [0, 1]
     assert [timed for call, timed in pool.ran if choose_layout in call.args] == [True]
     for call, timed in pool.ran[1:]:
         assert timed == ("speed" in call.job.measures) != ("accuracy" in call.job.measures)

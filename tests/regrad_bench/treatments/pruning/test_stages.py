@@ -6,7 +6,7 @@ import regrad
 from regrad_bench.data import DEFAULT_DATA
 from regrad_bench.errors import UserError
 from regrad_bench.execution.runner import run_jobs
-from regrad_bench.measure.accuracy import train
+from regrad_bench.measure.training import Variant, train
 from regrad_bench.records import append_record, read_records
 from regrad_bench.report.terminal import describe
 from regrad_bench.treatments.catalog import parse_rule
@@ -43,7 +43,7 @@ def test_each_round_is_measured_and_the_last_stands_for_the_cell(run, make_workl
     assert record.accuracy.steps == 3 * 9
 
     dense, pruned = record.accuracy.dense.trainings[1], record.accuracy.rule.trainings[1]
-    assert dense == train(make_workload(), None, seed=1)
+    assert dense == train(make_workload(), None, Variant(1))
     assert pruned.curve[:6] == dense.curve
     assert [point.epoch for point in pruned.curve[5::6]] == [1, 2, 3]
     append_record(tmp_path, record)

@@ -1,4 +1,4 @@
-"""The settings that a user's task suggests get the checks that flags get."""
+"""What a task decides of the settings that were not given."""
 
 from collections.abc import Mapping
 from dataclasses import fields
@@ -6,15 +6,39 @@ from typing import Any
 
 from regrad_bench.config.cells import check_values, combinations
 from regrad_bench.config.grid import load_blocks
+from regrad_bench.config.settings import Block
 from regrad_bench.errors import UserError, unknown
+from regrad_bench.plugins.loading import group_of, installed, plugin_name
 from regrad_bench.records import Recipe
+from regrad_bench.tasks.named import NAMED_TASKS, check_fixed
 from regrad_bench.tasks.spec import TaskSpec, Tried
 from regrad_bench.tasks.user.spec import NOT_TAKEN, UserTask
 
 _KEYS = ["batch", "layers", *(each.name for each in fields(Recipe) if each.name not in NOT_TAKEN)]
 
 
-def checked_defaults(
+def settled(
+    block: Block, given: Mapping[str, Any], tried: Tried
+) -> tuple[type[TaskSpec], dict[str, Any]]:
+    """A cell's kind of task and its settings: the block's, else a named task's, else its kind's."""
+    choice, open_keys = dict(given), {key for key in given if not block.is_given(key)}
+
+    def fill(defaults: Mapping[str, Any]) -> None:
+        choice.update({key: defaults[key] for key in defaults if key in open_keys})
+        open_keys.difference_update(defaults)
+
+    if (name := choice["task"]) in NAMED_TASKS:
+        fill(NAMED_TASKS[name])
+        check_fixed(choice)
+    elif name is not None and not plugin_name("task", name, ()):
+        raise unknown("task", name, [*NAMED_TASKS, *installed(group_of("task"))])
+    kind = block.task_kind(choice)
+    fill(_checked_defaults(kind, choice, tried))
+    fill(kind.rates(choice, tried))
+    return kind, choice
+
+
+def _checked_defaults(
     kind: type[TaskSpec], choice: Mapping[str, Any], tried: Tried
 ) -> dict[str, Any]:
     defaults = kind.defaults(choice, tried)
