@@ -2,7 +2,7 @@
 
 import inspect
 from collections.abc import Mapping
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from functools import lru_cache
 from typing import Any, NamedTuple, Self
 
@@ -10,7 +10,6 @@ import msgspec
 import torch
 from torch import nn
 
-from regrad_bench.data.cache import command_token
 from regrad_bench.errors import UserError
 from regrad_bench.plugins.arguments import settings_for
 from regrad_bench.plugins.digests import plugin_digests
@@ -48,7 +47,6 @@ class _Outline(NamedTuple):
 @dataclass(frozen=True)
 class UserTask(TaskSpec):
     measures = ("speed", "memory", "accuracy")
-    token: str = field(default_factory=command_token, compare=False, repr=False)
 
     @classmethod
     def defaults(cls, choice: Mapping[str, Any], tried: Tried) -> dict[str, Any]:
@@ -67,13 +65,13 @@ class UserTask(TaskSpec):
         return cls(full, full), {"model": text, "data": text, "size": 0}
 
     def load(self, cell: Cell) -> TaskWorkload:
-        task, splits = _opened(self.source, self.token)
+        task, splits = _opened(self.source)
         workload = TaskWorkload(cell, splits, task)
         workload.try_out()
         return workload
 
     def digests(self, cell: Cell, loading: bool) -> Digests:
-        task, splits = _opened(self.source, self.token)
+        task, splits = _opened(self.source)
 
         def build() -> object:
             splits.train.reseed(torch.initial_seed())
@@ -86,7 +84,7 @@ class UserTask(TaskSpec):
 
     def layer_names_model(self, cell: Cell) -> nn.Module | None:
         try:
-            return _opened(self.source, self.token)[0].model()
+            return _opened(self.source)[0].model()
         except UserError:  # its cells will say so, and the others run
             return None
 
@@ -125,8 +123,8 @@ def _outline(text: str) -> _Outline:
 
 
 @lru_cache(maxsize=1)
-def _opened(text: str, token: str) -> tuple[CheckedTask, TaskSplits]:
-    """Once for a cell's digests and its measures. The token tells commands apart."""
+def _opened(text: str) -> tuple[CheckedTask, TaskSplits]:
+    """Once for a cell's digests and its measures. Each cell has a process of its own."""
     kind, settings = _class_and_settings(text)
     with seeded(0), threads_kept(), blamed_on(kind, "__init__"):
         task = CheckedTask(kind(**settings))
