@@ -44,7 +44,7 @@ class Split:
     size: int
     mean: Tensor  # of the training images, per channel, on the scale 0 to 255
     std: Tensor
-    rows: Tensor  # each image's place in the set, which the training split does not follow
+    rows: Tensor  # each image's place in the set's order, which the training split does not follow
 
     def __len__(self) -> int:
         return len(self.labels)

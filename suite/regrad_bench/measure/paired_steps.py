@@ -39,7 +39,7 @@ def moments(count: int) -> frozenset[int]:
     return frozenset(first + left * (2 * part + 1) // (2 * number) for part in range(number))
 
 
-class DenseTwin:
+class DensePartner:
     """A dense model that takes the weights of one in training. That training is left as it is."""
 
     def __init__(self, workload: Workload) -> None:

@@ -13,7 +13,7 @@ from torch import Tensor, nn
 from regrad_bench.core.progress import note_progress, progress_bar
 from regrad_bench.errors import UserError
 from regrad_bench.measure.denormals import denormals_flushed
-from regrad_bench.measure.paired_steps import DenseTwin, timed_update
+from regrad_bench.measure.paired_steps import DensePartner, timed_update
 from regrad_bench.records import CurvePoint, ExampleScores, Training
 from regrad_bench.tasks.optimizers import OPTIMIZERS
 from regrad_bench.tasks.workload import Attach, Metric, TrainingWorkload
@@ -38,7 +38,7 @@ class Variant(NamedTuple):
 def train(workload: TrainingWorkload, attach: Attach | None, variant: Variant) -> Training:
     """With several budgets, the steps of a treatment are also timed against dense ones."""
     seed, recipe = variant.seed, workload.cell.recipe
-    twin = DenseTwin(workload) if attach and len(recipe.budgets) > 1 else None
+    partner = DensePartner(workload) if attach and len(recipe.budgets) > 1 else None
     model = workload.model(attach, seed)
     training = fit(
         workload,
@@ -48,7 +48,7 @@ def train(workload: TrainingWorkload, attach: Attach | None, variant: Variant) -
         recipe.epochs * variant.budget,
         f"training {workload.cell.rule if attach else 'dense'}, {variant}",
         with_curve=variant.budget == 1,
-        twin=twin,
+        partner=partner,
     )
     return replace(training, budget=variant.budget, rate_factor=variant.rate_factor)
 
@@ -62,7 +62,7 @@ def fit(
     epochs: float,
     label: str,
     with_curve: bool = True,
-    twin: DenseTwin | None = None,
+    partner: DensePartner | None = None,
 ) -> Training:
     """Train by the cell's recipe. `order` shuffles the data, and its seed is the training's."""
     data, recipe, seed = workload.data, workload.cell.recipe, order.initial_seed()
@@ -85,8 +85,8 @@ def fit(
     ) as bar:
         for step, indices in enumerate(bar, start=1):
             batch = workload.batch(data.train, indices, order if recipe.augment else None)
-            if twin:
-                loss, spent = twin.beside(model, optimizer, batch, step, count)
+            if partner:
+                loss, spent = partner.beside(model, optimizer, batch, step, count)
             else:
                 loss, spent = timed_update(model, optimizer, batch)
             if not math.isfinite(loss):
@@ -114,7 +114,7 @@ def fit(
         curve=tuple(curve),
         steps=count,
         seconds=seconds,
-        paired=tuple(twin.pairs) if twin else (),
+        paired=tuple(partner.pairs) if partner else (),
         examples=ExampleScores.of(test.tolist()),
     )
 
