@@ -23,6 +23,7 @@ nav:
   - The suite:
       - docs/suite.md
       - docs/data.md
+      - docs/tasks.md
       - docs/plugins.md
       - docs/long-runs.md
       - docs/reports.md
