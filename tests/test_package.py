@@ -2,6 +2,7 @@
 
 import json
 import os
+import shutil
 import subprocess
 import sys
 import tarfile
@@ -53,7 +54,8 @@ def test_the_sdist_leaves_out_the_runs_and_builds_the_same_wheel(wheel, tmp_path
     assert build(WheelBuilder, source, tmp_path).read_bytes() == Path(wheel.filename).read_bytes()
 
 
-def test_bench_runs_from_the_wheel_outside_the_checkout(wheel, tmp_path):
+def bench_from(wheel, tmp_path, flags):
+    """The records of a run outside the checkout."""
     site = tmp_path / "site"
     wheel.extractall(site)
     # The console script, as pip would write it. It must not find an editable install instead, and
@@ -64,16 +66,33 @@ def test_bench_runs_from_the_wheel_outside_the_checkout(wheel, tmp_path):
         "if __name__ == '__main__':\n"
         "    metadata.distribution('regrad').entry_points['regrad'].load()()\n"
     )
-    flags = "bench --model mlp:width=8 --method fused_cpu --batch 8 --measure memory --out run"
     done = subprocess.run(
-        [sys.executable, script, *flags.split()],
+        [sys.executable, script, "bench", *flags.split(), "--out", "run"],
         cwd=tmp_path,
         env=os.environ | {"PYTHONPATH": str(site)},
         capture_output=True,
         text=True,
     )
     assert done.returncode == 0, done.stdout + done.stderr
-    record = json.loads((tmp_path / "run" / "records.jsonl").read_text())
+    return list(map(json.loads, (tmp_path / "run" / "records.jsonl").read_text().splitlines()))
+
+
+def test_bench_runs_from_the_wheel_outside_the_checkout(wheel, tmp_path):
+    flags = "--model mlp:width=8 --method fused_cpu --batch 8 --measure memory"
+    (record,) = bench_from(wheel, tmp_path, flags)
     assert (record["status"], record["cell"]["data"]) == ("ok", "fashion-mini")
     assert record["environment"]["commit"] is None
     assert (tmp_path / "run" / "report.md").is_file()
+
+
+def test_the_example_tasks_learn_from_the_wheel(wheel, tmp_path):
+    tasks = "task_segmentation.py:Shapes", "task_language_model.py:NextByte"
+    for task in tasks:
+        shutil.copy(ROOT / "examples" / task.partition(":")[0], tmp_path)
+    flags = "--task {} --task {} --rule dense --seeds 1 --threads 1 --measure accuracy"
+    records = bench_from(wheel, tmp_path, flags.format(*tasks))
+    shapes, text = (record["accuracy"] for record in records)
+    # Confusing the two shapes scores about 0.6, and ignoring the text before a byte about 27.
+    assert (shapes["metric"], text["metric"]) == ("mean IoU", "perplexity")
+    assert shapes["dense"]["mean"] > 0.8
+    assert text["dense"]["mean"] < 18  # the text comes with Python, and differs by version

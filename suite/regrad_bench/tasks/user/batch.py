@@ -3,7 +3,6 @@
 import zlib
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
-from functools import partial
 from typing import Any
 
 import torch
@@ -23,11 +22,10 @@ class TaskBatch(ScoredBatch):
         self._split, self._count = split, len(numbers)
         self._seed = zlib.crc32(repr((split.name, numbers)).encode())
         self._collated = split.collated((number % len(split) for number in numbers), self._seed)
-        self._device = torch.device(placement["device"])
-        self._place = partial(_placed, **placement)
+        self._placement = placement
         self._originals = distinct_tensors(self._collated)
         # Made here, since a copy in each step would count towards its time and its memory.
-        self._placed = {id(tensor): self._place(tensor) for tensor in self._originals}
+        self._placed = {id(tensor): _placed(tensor, **placement) for tensor in self._originals}
 
     @property
     def inputs(self) -> tuple[()]:
@@ -35,7 +33,7 @@ class TaskBatch(ScoredBatch):
 
     @property
     def device(self) -> torch.device:
-        return self._device
+        return torch.device(self._placement["device"])
 
     def forward(self, model: nn.Module, *inputs: Tensor) -> Tensor:
         """The check repeats a step, and puts back only torch's generator."""
@@ -59,7 +57,7 @@ class TaskBatch(ScoredBatch):
 
         def lend(original: Tensor) -> Tensor:
             placed = self._placed.get(id(original))
-            lent = self._place(original) if placed is None else placed.detach()
+            lent = _placed(original, **self._placement) if placed is None else placed.detach()
             return lent.requires_grad_(original.requires_grad)
 
         versions = {key: tensor._version for key, tensor in self._placed.items()}

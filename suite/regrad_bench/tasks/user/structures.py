@@ -2,14 +2,14 @@
 
 import copy
 from collections.abc import Callable, Iterator
-from types import BuiltinFunctionType, FunctionType, NoneType
+from types import BuiltinFunctionType, FunctionType
 from typing import Any
 
 import numpy as np
 import torch
 from torch import Tensor
 
-_PLAIN = Tensor | str | bytes | int | float | complex | NoneType | torch.dtype | torch.device
+_PLAIN = Tensor | str | bytes | int | float | complex | torch.dtype | torch.device | None
 
 
 def leaves(value: Any, seen: dict[int, object] | None = None) -> Iterator[Any]:

@@ -87,6 +87,7 @@ def test_the_run_goes_on_and_resumes_once_the_task_is_mended(
     [
         ("pass", {"model": "mlp"}, "Leave out model."),
         ("pass", {"data": "random-tensors", "size": 8}, "Leave out data and size."),
+        ("pass", {"per_class": 2}, "Leave out per_class."),
         ("pass", {"augment": True, "normalise": False}, "Leave out augment and normalise."),
         ("pass", {"settings": ":width=3"}, "setting 'width'"),
         ("pass", {"layers": "head"}, "head"),

@@ -70,6 +70,19 @@ def test_every_measure_and_a_rule_that_keeps_all_scores_what_dense_does(task_job
     assert record.accuracy.rule.mean == pytest.approx(record.accuracy.dense.mean, rel=1e-4)
 
 
+def test_curves_with_paired_steps_under_the_metrics_name(task_job, environment):
+    body = """
+        def loss(self, model, batch):
+            return (model(batch.pop("x").mul_(2) / 2)[:, 0] - batch["y"]).square().mean()
+    """
+    flags = {"measure": "accuracy", "budgets": [0.5], "optimizer": "adamw", "head_lr": 0.01}
+    record = run_cell(task_job(body, rule="topk:keep=1", **flags), None, Trainings(), environment)
+    scores = record.accuracy
+    assert (scores.metric, scores.higher_is_better, scores.test_size) == ("error", False, 9)
+    assert scores.rule.trainings[0].paired
+    assert scores.rule.mean == pytest.approx(scores.dense.mean, rel=1e-4)
+
+
 @pytest.mark.parametrize("rule", ["topk:keep=0.5", "compress_saved", "dense:checkpoint=true"])
 @pytest.mark.parametrize(
     "body",
