@@ -2,12 +2,14 @@
 
 from dataclasses import replace
 from pathlib import Path
+from statistics import fmean, stdev
 from tempfile import mkdtemp
 
 import pytest
 
 from regrad_bench import records as r
 from regrad_bench.report import write_report
+from regrad_bench.report.rule_labels import write_labels
 
 PEAKS = 200_000_001, 150_000_001  # dense, and with the rule
 ENVIRONMENT = r.Environment(
@@ -73,6 +75,40 @@ def build_record(
         check=r.Check(2e-7, tuple(layers)),
         **{name: measured[name] for name in measures if status == "ok"},
     )
+
+
+def scores_of(trainings):
+    full = tuple(each for each in trainings if each.budget == 1)
+    values = [each.test_accuracy for each in full]
+    others = tuple(each for each in trainings if each.budget != 1)
+    return r.Scores(fmean(values), stdev(values) if values[1:] else None, full, others)
+
+
+def exact_curve(means, cost=None, budgets=(0.25, 0.5, 1.0), seeds=(0, 1, 2), spread=0.002):
+    """Trainings of 400 steps times their budget, whose seeds lie evenly about `means`."""
+    return tuple(
+        r.Training(
+            seed,
+            score := mean + spread * (seed - fmean(seeds)) * (-1 if cost else 1),
+            False,
+            (r.CurvePoint(3 * budget, 1.0, score),),
+            budget=budget,
+            steps=round(400 * budget),
+            paired=(r.PairedStep(1, 1.0, cost), r.PairedStep(2, 1.0, cost)) if cost else (),
+            examples=r.ExampleScores.of([score - 0.1, score + 0.1] * 1000),
+        )
+        for budget, mean in zip(budgets, means, strict=True)
+        for seed in seeds
+    )
+
+
+def build_budgeted(dense, trained, metric="accuracy", higher_is_better=True, **settings):
+    """From the trainings of both sides at all budgets."""
+    budgets = tuple(sorted({each.budget for each in dense}))
+    seeds = tuple(sorted({each.seed for each in dense}))
+    record = build_record(**{"recipe": r.Recipe(3, 0.05, seeds, budgets=budgets)} | settings)
+    sides, size = map(scores_of, (dense, trained)), dense[0].examples.count
+    return replace(record, accuracy=r.Accuracy(*sides, 400, size, metric, higher_is_better))
 
 
 def build_pruned(criterion="l1", **settings):
@@ -165,6 +201,7 @@ def hostile_run(tmp_path_factory, hostile):
     ):
         machine = replace(ENVIRONMENT, command=hostile, cpu=hostile, threads=len(record.status))
         r.append_record(folder, replace(record, environment=machine))
+    write_labels(folder, {"dense": hostile})
     write_report(folder, ["pdf", "svg", "latex"])
     return folder
 
