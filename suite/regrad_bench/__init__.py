@@ -36,7 +36,9 @@ def load_run(folder: str | PathLike[str]) -> "pd.DataFrame":
                  model            rule status
         0  mlp:width=8  topk:keep=0.05     ok
     """
+    from regrad_bench.core.paths import typed_path
     from regrad_bench.records import read_records
+    from regrad_bench.report.rule_labels import labelled, read_labels
     from regrad_bench.report.summary import summary_table
 
-    return summary_table(read_records(folder))
+    return summary_table(labelled(read_records(folder), read_labels(typed_path(folder))))

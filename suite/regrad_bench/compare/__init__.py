@@ -29,7 +29,7 @@ def compare_runs(a: Sequence[Record], b: Sequence[Record], tolerance: float) -> 
     if not pairs:  # CI must not pass for having compared nothing
         raise UserError(
             f"The runs have no cell in common: A has {len(a)} and B has {len(b)}. Cells match by "
-            "model, data, size, rule, layers, method, device, dtype, batch and recipe."
+            "every setting but the seeds: task, model, data, rule, method, batch, recipe and more."
         )
     changes = judge([each for pair in pairs for each in differences(*pair, tolerance)])
     changes += [Change(Verdict.MISSING, record, "cell", record.status, "") for record in only_a]

@@ -9,8 +9,11 @@ from regrad_bench.compare.changes import Change, Difference, Verdict
 from regrad_bench.compare.repeats import log_speedups, runs_of
 from regrad_bench.compare.significance import gain_of, sign_test
 from regrad_bench.records import Memory, Record, Round, Scores, Size, Speed
+from regrad_bench.report.metric import ShownMetric
+from regrad_bench.report.stats.change import score_change
 
 STATUS_RANK = {"ok": 0, "unsupported": 1, "error": 2, "wrong": 3}
+# Of a task's own metric, these two are fractions of its size.
 ACCURACY_TOLERANCE = 0.005
 COLLAPSE = 0.15  # of accuracy; a few seeds cannot prove it, yet it is no noise
 OTHER_METHODS = 0.25  # the fraction of memory that a near-tie of `auto` or of layouts may move
@@ -29,8 +32,12 @@ def differences(a: Record, b: Record, tolerance: float) -> Iterator[Difference]:
         yield Difference(Change(Verdict.NEW, b, measure, "", "measured"))
 
     cell = _CellPair(a, b, tolerance)
+    if _metric_name(a) != _metric_name(
+        b
+    ):  # a user's task has changed it; its scores do not compare
+        a, b = replace(a, accuracy=None), replace(b, accuracy=None)
     if a.accuracy and b.accuracy and b.cell.rule.name != "dense":
-        yield cell.accuracy("dense accuracy", a.accuracy.dense, b.accuracy.dense)
+        yield cell.accuracy(a.accuracy.dense, b.accuracy.dense, "dense ")
     if a.pruning and b.pruning:
         rounds = zip(a.pruning.rounds, b.pruning.rounds, strict=False)
         for number, (old, new) in enumerate(rounds, start=1):
@@ -41,7 +48,7 @@ def differences(a: Record, b: Record, tolerance: float) -> Iterator[Difference]:
     if a.memory and b.memory:
         yield from cell.memory(a.memory, b.memory)
     if a.accuracy and b.accuracy:
-        yield cell.accuracy("accuracy", a.accuracy.rule, b.accuracy.rule)
+        yield cell.accuracy(a.accuracy.rule, b.accuracy.rule)
     if a.transfer and b.transfer:
         yield from cell.transfer()
 
@@ -59,8 +66,8 @@ class _CellPair:
             yield from self.speed(old.speed, new.speed)
         if old.memory and new.memory:
             yield from self.memory(old.memory, new.memory)
-        if old.accuracy and new.accuracy:
-            yield self.accuracy("accuracy", old.accuracy, new.accuracy)
+        if old.accuracy and new.accuracy and _metric_name(self.a) == _metric_name(self.b):
+            yield self.accuracy(old.accuracy, new.accuracy)
 
     def speed(self, old: Speed, new: Speed) -> Iterator[Difference]:
         """Speed-ups and not seconds, which drift with the machine."""
@@ -107,17 +114,21 @@ class _CellPair:
             )
             yield Difference(change, abs(growth) > self.tolerance)
 
-    def accuracy(self, name: str, old: Scores, new: Scores) -> Difference:
-        gain = new.mean - old.mean
-        remark = f"{100 * gain:+.1f} points"
-        change = self._change(gain, name, _percent(old), _percent(new), remark=remark)
+    def accuracy(self, old: Scores, new: Scores, whose: str = "") -> Difference:
+        metric = ShownMetric.of(self.b)
+        gain = metric.sign * (new.mean - old.mean)
+        size = 1 if metric.is_accuracy else max(abs(old.mean), abs(new.mean))
+        moved = score_change(old.trainings, new.trainings, paired=False)
+        remark = metric.sentence(moved)
+        texts = (metric.scores(side).partition(" (")[0] + metric.unit for side in (old, new))
+        change = self._change(gain, whose + metric.name, *texts, remark=remark)
         # Only where the seed was tried both times: one more seed that diverges is nothing new.
         stable = {training.seed for training in old.trainings if not training.diverged}
         if any(training.diverged and training.seed in stable for training in new.trainings):
             return Difference(replace(change, verdict=Verdict.WORSE, remark=f"{remark}, diverged"))
-        if abs(gain) > max(COLLAPSE, 3 * (old.std or 0), 3 * (new.std or 0)):
+        if abs(gain) > max(COLLAPSE * size, 3 * (old.std or 0), 3 * (new.std or 0)):
             return Difference(change)
-        large = abs(gain) > ACCURACY_TOLERANCE
+        large = abs(gain) > ACCURACY_TOLERANCE * size
         before, after = ([each.test_accuracy for each in side.trainings] for side in (old, new))
         if len(before) + len(after) < 3:
             remark += ", but one seed has no spread"
@@ -156,14 +167,16 @@ def _growth(before: int, after: int) -> float:
     return (after - before) / max(before, 1)
 
 
-def _percent(scores: Scores) -> str:
-    return f"{100 * scores.mean:.1f}{'' if scores.std is None else f' ± {100 * scores.std:.1f}'}%"
+def _metric_name(record: Record) -> str:
+    metric = ShownMetric.of(record)
+    return metric.name + metric.direction
 
 
 def _measures(record: Record) -> dict[str, str | None]:
     """What was measured, each with the measure that it is a part of."""
-    names = ("speed", "memory", "accuracy", "pruning", "transfer")
+    names = ("speed", "memory", "pruning", "transfer")
     found: dict[str, str | None] = {name: None for name in names if getattr(record, name)}
+    found |= {_metric_name(record): None} if record.accuracy else {}
     found |= {f"success on {each.model}": "transfer" for each in record.transfer}
     rounds = len(record.pruning.rounds) if record.pruning else 0
     return found | {f"round {number + 1}": "pruning" for number in range(rounds)}

@@ -7,7 +7,15 @@ from tabulate import tabulate
 
 from regrad_bench.compare import Comparison, Verdict
 from regrad_bench.records import Record
-from regrad_bench.report.labels import counted, idle_recipe, printable, settings, shared
+from regrad_bench.report.labels import (
+    counted,
+    idle_recipe,
+    printable,
+    settings,
+    shared,
+    subject,
+    task_settings,
+)
 
 COLUMNS = ("verdict", "cell", "measure", "A", "B", "")
 UNSAID = ("model", "rule", "method", "cpu", "threads")
@@ -18,10 +26,11 @@ def render_comparison(comparison: Comparison, records: Sequence[Record]) -> str:
     """A cell is named by what sets it apart among `records`, those of both runs."""
     unsaid = {*UNSAID, *shared(records)}
     unsaid_if_untrained = {*unsaid, *idle_recipe(records)}
-    rows = []
+    of_task, rows = task_settings(records), []
     for change in comparison.changes:
         record = change.record
-        name = _name(record, unsaid if record.accuracy or record.transfer else unsaid_if_untrained)
+        hidden = unsaid if record.accuracy or record.transfer else unsaid_if_untrained
+        name = _name(record, hidden.union(of_task.get(record.cell.task or "", ())))
         texts = change.verdict, name, change.measure, change.a, change.b, change.remark
         rows.append([printable(text) for text in texts])
     counts = [f"{n} {verdict}" for verdict in Verdict if (n := comparison.count(verdict))]
@@ -56,4 +65,4 @@ def _quoted_again(command: str) -> str:
 def _name(record: Record, unsaid: set[str]) -> str:
     cell = record.cell
     others = settings(record, unsaid).values()
-    return ", ".join([cell.model, str(cell.rule), cell.shown_method, *others])
+    return ", ".join([subject(record), str(cell.rule), cell.shown_method, *others])

@@ -6,6 +6,7 @@ from pathlib import Path
 
 from regrad_bench.errors import MissingPackage, unknown
 from regrad_bench.records import read_records
+from regrad_bench.report.rule_labels import labelled, read_labels
 from regrad_bench.report.sharing import shareable
 
 __all__ = ["EXPORTS", "VERDICTS_FILE", "write_report"]
@@ -25,7 +26,7 @@ def write_report(folder: Path, exports: Collection[str] = ()) -> list[Path]:
     for export in exports:
         if export not in EXPORTS:
             raise unknown("export", export, EXPORTS)
-    records = shareable(read_records(folder))
+    records = labelled(shareable(read_records(folder)), read_labels(folder))
 
     if missing := [name for name in _PACKAGES if not find_spec(name)]:
         raise MissingPackage(

@@ -8,9 +8,16 @@ from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 from matplotlib.patches import Patch
 
-from regrad_bench.records import Record
+from regrad_bench.records import NO_METHOD, Record
 from regrad_bench.report import style
-from regrad_bench.report.labels import RECIPE, differences, grouped, idle_recipe, rule_words
+from regrad_bench.report.labels import (
+    RECIPE,
+    differences,
+    grouped,
+    has_methods,
+    idle_recipe,
+    rule_words,
+)
 
 GROUP_GAP = 0.4  # rows
 FORWARD, OPTIMIZER = "#D9D9D9", "#A0A0A0"
@@ -23,12 +30,13 @@ def speedup_by_method(records: Sequence[Record]) -> Figure | None:
     note = "Longer is faster. Medians with 95% intervals, selection included. Dashed: dense = 1."
     figure, columns = rows.figure("Speed-up by method and model", note, columns=2)
     speeds = [record.speed for record in rows.records if record.speed]
-    parts = {"Backward pass": [s.backward for s in speeds], "Whole step": [s.step for s in speeds]}
+    parts = {"backward pass": [s.backward for s in speeds], "whole step": [s.step for s in speeds]}
     for axes, (name, speedups) in zip(columns, parts.items(), strict=True):
         medians = [speedup.median for speedup in speedups]
         axes.barh(rows.y, medians, 0.7, color=rows.colours, xerr=style.whiskers(speedups))
-        axes.set(title=name, xlabel="speed-up over dense (×)")
+        axes.set_xlabel(f"{name} speed-up (×)")
         style.write_values(axes, rows.y, [f"{median:.2f}×" for median in medians])
+    style.same_limits(columns, "x")
     return figure
 
 
@@ -40,15 +48,16 @@ def peak_memory(records: Sequence[Record]) -> Figure | None:
     figure, columns = rows.figure("Peak memory", note, columns=2)
     memories = [record.memory for record in rows.records if record.memory]
     parts = {
-        "Peak": [(m.rule.peak_bytes, m.dense.peak_bytes) for m in memories],
-        "Saved for backward": [(m.rule.saved_bytes, m.dense.saved_bytes) for m in memories],
+        "peak memory": [(m.rule.peak_bytes, m.dense.peak_bytes) for m in memories],
+        "saved for backward": [(m.rule.saved_bytes, m.dense.saved_bytes) for m in memories],
     }
     for axes, (name, sizes) in zip(columns, parts.items(), strict=True):
         ratios = [size / max(dense, 1) for size, dense in sizes]
         axes.barh(rows.y, ratios, 0.7, color=rows.colours)
-        axes.set(title=name, xlabel="memory relative to dense (×)")
+        axes.set_xlabel(f"{name} ÷ dense (×)")
         texts = [f"{r:.2f}×  {s / 1e6:,.1f} MB" for r, (s, _) in zip(ratios, sizes, strict=True)]
         style.write_values(axes, rows.y, texts)
+    style.same_limits(columns, "x")
     return figure
 
 
@@ -65,23 +74,31 @@ def step_time(records: Sequence[Record]) -> Figure | None:
         starts = fractions.cumsum(1) - fractions
         for part, colour in enumerate((FORWARD, backward, OPTIMIZER)):
             axes.barh(rows.y + offset, fractions[:, part], 0.34, starts[:, part], color=colour)
-    axes.set(xlabel="time relative to the dense step (×)")
+    axes.set(xlabel="time ÷ the dense step (×)")
     totals = zip(1e3 * dense.sum(1), 1e3 * rule.sum(1), strict=True)
     style.write_values(axes, rows.y, [f"{old:,.1f} → {new:,.1f} ms" for old, new in totals])
     keys = {
         "forward and loss": FORWARD,
         "backward, dense": style.DENSE,
-        **{
-            f"backward, {r.cell.method}": c for r, c in zip(rows.records, rows.colours, strict=True)
-        },
+        **dict(zip(_backward_names(rows.records), rows.colours, strict=True)),
         "optimizer": OPTIMIZER,
     }
     handles = [
         Patch(color=colour, label=style.in_legend(style.wrap(label, 40, 1)))
         for label, colour in keys.items()
     ]
-    figure.legend(handles=handles, loc="outside lower center", ncols=5)
+    if style.for_paper():
+        style.legend_below(figure, handles, [str(each.get_label()) for each in handles])
+    else:
+        figure.legend(handles=handles, loc="outside lower center", ncols=5)
     return figure
+
+
+def _backward_names(records: Sequence[Record]) -> list[str]:
+    """One method goes unnamed."""
+    several = has_methods(records)
+    methods = (record.cell.method for record in records)
+    return [f"backward, {each if several or each == NO_METHOD else 'rule'}" for each in methods]
 
 
 class _Rows:
@@ -104,18 +121,25 @@ class _Rows:
     ) -> tuple[Figure, list[Axes]]:
         names = differences(self.records, idle_recipe(self.records))
         labels = [
-            style.wrap(name or rule_words(record), 64)
+            style.wrap(name or rule_words(record), 24 if style.for_paper() else 64)
             for name, record in zip(names, self.records, strict=True)
         ]
         lines = max(min_lines, *(len(label.splitlines()) for label in labels))
         height = 1.2 + (self.y[-1] + 1) * (0.07 + 0.15 * lines)
+        # In a column, the panels are one above the other.
+        grid = (columns, 1) if style.for_paper() else (1, columns)
+        if style.for_paper():
+            height = columns * (0.5 + (self.y[-1] + 1) * (0.05 + 0.115 * lines)) + 0.3 * (
+                columns == 1
+            )
         figure = style.new_figure(
             title, note + self._cut_note, self.records, height, without=RECIPE
         )
-        all_axes = list(figure.subplots(1, columns, squeeze=False, gridspec_kw={"wspace": 0.08})[0])
+        all_axes = list(figure.subplots(*grid, squeeze=False, gridspec_kw={"wspace": 0.08}).flat)
         for axes in all_axes:
             axes.set(yticks=[], ylim=(self.y[-1] + 0.7, -0.7))
             axes.grid(axis="x")
             style.dense_line(axes, vertical=True)
-        all_axes[0].set_yticks(self.y, labels)
+        for axes in all_axes[: grid[0]]:
+            axes.set_yticks(self.y, labels)
         return figure, all_axes

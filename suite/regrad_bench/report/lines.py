@@ -1,20 +1,30 @@
 """Figures of lines and points."""
 
 import math
-from collections.abc import Collection, Mapping, Sequence
+from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
 from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 
-from regrad_bench.records import Record, Scores, Speedup, Training
+from regrad_bench.records import Record, Scores, Speedup
 from regrad_bench.report import style
-from regrad_bench.report.labels import grouped, printable, rule_words
+from regrad_bench.report.labels import (
+    dense_name,
+    grouped,
+    has_methods,
+    joined,
+    printable,
+    rule_words,
+    settings,
+)
+from regrad_bench.report.metric import ShownMetric
 from regrad_bench.report.panels import (
     IN_LEGEND,
     comparable,
     legend,
+    one_scale,
     panel_rows,
     rule_and_method_legend,
 )
@@ -36,7 +46,7 @@ def speedup_by_fraction(records: Sequence[Record]) -> Figure | None:
     for group, row in zip(groups, rows, strict=False):
         fractions = sorted({100 * _keep(record) for record in group})
         for axes, (part, name) in zip(row, PARTS.items(), strict=True):
-            style.dense_line(axes, vertical=False)
+            style.dense_line(axes, vertical=False, name=dense_name(group[0]))
             for sweep in grouped(group, "rule.keep"):
                 sweep.sort(key=_keep)
                 speedups = [_speedup(record, part) for record in sweep]
@@ -44,13 +54,14 @@ def speedup_by_fraction(records: Sequence[Record]) -> Figure | None:
                     [100 * _keep(record) for record in sweep],
                     [speedup.median for speedup in speedups],
                     yerr=style.whiskers(speedups),
-                    label=style.in_legend(sweep[0].cell.method),
+                    label=style.in_legend(_sweep_name(sweep[0], has_methods(timed))),
                     **methods[sweep[0].cell.method],
                 )
             style.log_axis(axes, fractions)
             axes.set(xlabel="fraction kept (%)", ylabel=f"{name} speed-up (×)")
             axes.set_ylim(bottom=0)
         legend(row[-1])
+    one_scale(groups, rows, "y")
     return figure
 
 
@@ -70,39 +81,21 @@ def cosine_by_layer(records: Sequence[Record]) -> Figure | None:
     for group, (axes,) in zip(groups, rows, strict=False):
         cosines = [{c.name: c.cosine for c in r.check.layers} for r in group if r.check]
         names = list(dict.fromkeys(name for by_layer in cosines for name in by_layer))
-        style.dense_line(axes, vertical=False)
+        style.dense_line(axes, vertical=False, name=dense_name(group[0]))
         for record, by_layer in zip(group, cosines, strict=True):
             values = np.array([by_layer.get(name) for name in names], dtype=float)
             rule = rule_words(record)
             axes.plot(values, marker=".", label=style.in_legend(rule), color=colours[rule])
-        shown = range(0, len(names), math.ceil(len(names) / MAX_LAYER_NAMES))
+        room = MAX_LAYER_NAMES // (3 if style.for_paper() else 1)
+        shown = range(0, len(names), math.ceil(len(names) / room))
         labels = [names[i] if len(names[i]) < 24 else f"…{names[i][-22:]}" for i in shown]
         labels = [printable(label) or "(model)" for label in labels]
-        axes.set_xticks(shown, labels, rotation=45, ha="right", rotation_mode="anchor", size=8)
+        axes.set_xticks(
+            shown, labels, rotation=45, ha="right", rotation_mode="anchor", size="small"
+        )
         axes.set(xlabel="layer", ylabel="cosine", ylim=(min(0, axes.get_ylim()[0]), 1.05))
         legend(axes)
-    return figure
-
-
-def training_curves(records: Sequence[Record]) -> Figure | None:
-    colours, methods = style.rule_colours(records), style.method_styles(records)
-    groups = comparable([record for record in records if record.accuracy], colours)
-    if not groups:
-        return None
-    note = "One line for each seed. A training that diverged ends early."
-    figure, rows = panel_rows("Training curves", note, groups, IN_LEGEND, trained=True)
-    for group, row in zip(groups, rows, strict=False):
-        accuracies = [record.accuracy for record in group if record.accuracy]
-        dense = dict.fromkeys(t for accuracy in accuracies for t in accuracy.dense.trainings)
-        _plot_trainings(row, dense, color=style.DENSE, linestyle="--", marker=".")
-        for record, accuracy in zip(group, accuracies, strict=True):
-            look = _look(record, colours, methods)
-            _plot_trainings(row, accuracy.rule.trainings, markersize=3.5, **look)
-        for axes in row:
-            axes.locator_params("x", integer=True)
-        row[0].set(xlabel="epoch", ylabel="training loss")
-        row[1].set(xlabel="epoch", ylabel="validation accuracy (%)")
-        rule_and_method_legend(row[-1], group, colours, methods, dense={"linestyle": "--"})
+    one_scale(groups, rows, "y")
     return figure
 
 
@@ -112,23 +105,32 @@ def accuracy_by_speedup(records: Sequence[Record]) -> Figure | None:
     if not groups:
         return None
     note = (
-        "Up and to the right is better. Whiskers: the 95% interval of the speed-up, "
-        "and the standard deviation of accuracy over seeds."
+        "To the right is faster. Whiskers: the 95% interval of the speed-up, "
+        "and the standard deviation over seeds."
     )
+    look = style.looks(records)
     figure, rows = panel_rows("Accuracy against speed-up", note, groups, IN_LEGEND, trained=True)
     for group, row in zip(groups, rows, strict=False):
         accuracies = [record.accuracy for record in group if record.accuracy]
+        metric = ShownMetric.of(*group)
         for axes, (part, name) in zip(row, PARTS.items(), strict=True):
             style.dense_line(axes, vertical=True)
             for scores in dict.fromkeys(accuracy.dense for accuracy in accuracies):
-                _plot_scores(axes, Speedup(1, 1, 1), scores, DENSE_POINT | {"color": style.DENSE})
+                dense = DENSE_POINT | {"color": style.DENSE}
+                _plot_scores(axes, Speedup(1, 1, 1), scores, metric, dense)
             for record, accuracy in zip(group, accuracies, strict=True):
-                look = _look(record, colours, methods)
-                _plot_scores(axes, _speedup(record, part), accuracy.rule, look)
-            axes.set(xlabel=f"{name} speed-up (×)", ylabel="test accuracy (%)")
+                _plot_scores(axes, _speedup(record, part), accuracy.rule, metric, look(record))
+            axes.set(xlabel=f"{name} speed-up (×)", ylabel=metric.axis())
             axes.margins(0.1)
         rule_and_method_legend(row[-1], group, colours, methods, dense=DENSE_POINT)
+    one_scale(groups, rows, "xy")
     return figure
+
+
+def _sweep_name(record: Record, several_methods: bool) -> str:
+    words = settings(record, ["rule.keep"]).items()
+    rule = joined({key: text for key, text in words if key.startswith("rule")})
+    return record.cell.method if several_methods else rule
 
 
 def _keep(record: Record) -> float:
@@ -141,21 +143,11 @@ def _speedup(record: Record, part: str) -> Speedup:
     return getattr(record.speed, part)
 
 
-def _look(record: Record, colours: Mapping[str, str], methods: Mapping[str, Any]) -> dict[str, Any]:
-    """The rule's colour and the method's marker."""
-    return methods[record.cell.method] | {"color": colours[rule_words(record)]}
-
-
-def _plot_trainings(row: Sequence[Axes], trainings: Collection[Training], **look: Any) -> None:
-    for training in trainings:
-        epochs = [point.epoch for point in training.curve]
-        losses = [point.train_loss for point in training.curve]
-        accuracies = [100 * point.validation_accuracy for point in training.curve]
-        row[0].plot(epochs, losses, linewidth=1.1, **look)
-        row[1].plot(epochs, accuracies, linewidth=1.1, **look)
-
-
-def _plot_scores(axes: Axes, speedup: Speedup, scores: Scores, look: dict[str, Any]) -> None:
-    spread = None if scores.std is None else 100 * scores.std
+def _plot_scores(
+    axes: Axes, speedup: Speedup, scores: Scores, metric: ShownMetric, look: dict[str, Any]
+) -> None:
+    spread = None if scores.std is None else metric.scale * scores.std
     point: dict[str, Any] = look | {"linestyle": "none"}
-    axes.errorbar(speedup.median, 100 * scores.mean, spread, style.whiskers([speedup]), **point)
+    axes.errorbar(
+        speedup.median, metric.scale * scores.mean, spread, style.whiskers([speedup]), **point
+    )

@@ -25,7 +25,8 @@ def render_markdown(records: Sequence[Record], figures: Mapping[str, str]) -> st
     ]
     for table in tables(records):
         body = [[plain_text(text) for text in row] for row in table.rows]
-        grid = tabulate(body, table.columns, tablefmt="github", disable_numparse=True)
+        headers = [plain_text(column) for column in table.columns]
+        grid = tabulate(body, headers, tablefmt="github", disable_numparse=True)
         blocks += [f"## {table.title}", grid, plain_text(table.note)]
     if figures:
         blocks += ["## Figures", *(f"![{title}]({file})" for file, title in figures.items())]

@@ -7,7 +7,7 @@ from matplotlib.figure import Figure
 
 from regrad_bench.records import Footprint, Record
 from regrad_bench.report import style
-from regrad_bench.report.labels import rule_words
+from regrad_bench.report.labels import dense_name, rule_words
 from regrad_bench.report.lines import DENSE_POINT
 from regrad_bench.report.panels import (
     IN_LEGEND,
@@ -25,6 +25,7 @@ def peak_by_step_time(records: Sequence[Record]) -> Figure | None:
     groups = comparable([record for record in records if record.memory and record.speed], colours)
     if not groups:
         return None
+    look = style.looks(records)
     note = "Down and to the left is better. Times are medians with 95% intervals."
     title = "Peak memory against step time"
     figure, rows = panel_rows(title, note, groups, IN_LEGEND, trained=False, columns=1)
@@ -36,9 +37,7 @@ def peak_by_step_time(records: Sequence[Record]) -> Figure | None:
                 1 / step.median,
                 record.memory.rule.peak_bytes / MB,
                 xerr=[[1 / step.median - 1 / step.high], [1 / step.low - 1 / step.median]],
-                color=colours[rule_words(record)],
-                marker=methods[record.cell.method]["marker"],
-                markersize=7,
+                **look(record),
             )
             axes.plot(1, record.memory.dense.peak_bytes / MB, color=style.DENSE, **DENSE_POINT)
         axes.margins(0.12)
@@ -60,7 +59,7 @@ def memory_over_step(records: Sequence[Record]) -> Figure | None:
         drawn: dict[str, Footprint] = {}
         for record in group:
             assert record.memory
-            drawn.setdefault("dense", record.memory.dense)
+            drawn.setdefault(dense_name(record), record.memory.dense)
             drawn.setdefault(rule_words(record), record.memory.rule)  # by its first method
         for name, footprint in drawn.items():
             sizes = np.array(footprint.timeline or ()) / MB

@@ -4,7 +4,7 @@ from collections import Counter
 from collections.abc import Sequence
 
 from regrad_bench.records import Environment, Record
-from regrad_bench.report.labels import RECIPE, counted, printable, shared
+from regrad_bench.report.labels import RECIPE, counted, joined, printable, shared, task_settings
 from regrad_bench.report.views import as_shown
 
 TITLE = "Benchmark report"
@@ -20,8 +20,13 @@ def headline(records: Sequence[Record]) -> str:
 def common_settings(records: Sequence[Record]) -> str:
     """It may be empty."""
     trained = any(record.accuracy or record.transfer for record in records)
-    common = shared(as_shown(records), () if trained else RECIPE) if records else {}
-    return printable(f"Every cell: {', '.join(common.values())}.") if common else ""
+    unsaid = () if trained else RECIPE
+    common = shared(as_shown(records), unsaid) if records else {}
+    said = {"Every cell": common} | {
+        task: {key: text for key, text in own.items() if key not in (*common, *unsaid)}
+        for task, own in task_settings(records).items()
+    }
+    return printable(" ".join(f"{name}: {joined(words)}." for name, words in said.items() if words))
 
 
 def environments(records: Sequence[Record]) -> list[tuple[str, dict[str, str]]]:

@@ -1,6 +1,8 @@
 """A row of panels for each group of comparable cells, with its legend."""
 
 import math
+import re
+from collections import defaultdict
 from collections.abc import Collection, Mapping, Sequence
 from typing import Any
 
@@ -8,11 +10,21 @@ from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 from matplotlib.lines import Line2D
 
-from regrad_bench.records import Record
+from regrad_bench.records import NO_METHOD, Record
 from regrad_bench.report import style
-from regrad_bench.report.labels import RECIPE, differences, grouped, idle_recipe, rule_words
+from regrad_bench.report.labels import (
+    RECIPE,
+    dense_name,
+    differences,
+    grouped,
+    has_methods,
+    idle_recipe,
+    rule_words,
+)
 
 IN_LEGEND = ("rule", "method")
+MAX_ENTRY = 200  # characters of a legend's entry
+SAME_QUANTITY = re.compile(r".*(?=speed-up|\(% of dense)")  # whatever it is of
 
 
 def comparable(records: Sequence[Record], colours: Mapping[str, str]) -> list[list[Record]]:
@@ -48,25 +60,60 @@ def panel_rows(
     groups = groups[: style.MAX_PANEL_ROWS]
     records = [record for group in groups for record in group]
     unsaid = [*within, *(() if trained else RECIPE)]
+    if style.for_paper():
+        height = 0.65 * height if columns == 1 else 0.6 + 1.45 * math.ceil(columns / 2)
     figure = style.new_figure(title, note, records, height * len(groups), without=unsaid)
-    rows = [list(row) for row in figure.subplots(len(groups), columns, squeeze=False)]
+    if style.for_paper():
+        parts = figure.subfigures(len(groups), squeeze=False)[:, 0]
+        grid = math.ceil(columns / 2), min(columns, 2)
+        cells = [(part, part.add_gridspec(*grid)) for part in parts]
+        rows = [[part.add_subplot(cell[at]) for at in range(columns)] for part, cell in cells]
+    else:
+        rows = [list(row) for row in figure.subplots(len(groups), columns, squeeze=False)]
     firsts = [group[0] for group in groups]
     names = differences(firsts, [*within, *(() if trained else idle_recipe(firsts, within))])
     for row, name in zip(rows, names, strict=True):
-        row[0].set_title(style.wrap(name, 100), weight="bold")
+        name_row(row, name)
         for axes in row:
             axes.grid()
     return figure, rows
 
 
+def name_row(row: Sequence[Axes], name: str) -> None:
+    row[0].set_title(style.wrap(name, 42 if style.for_paper() else 100), weight="bold")
+
+
+def one_scale(groups: Sequence[Sequence[Record]], rows: Sequence[Sequence[Axes]], xy: str) -> None:
+    """Give the panels that show one quantity the same limits on these axes, "x" and "y".
+
+    Each user's task keeps its own, since two losses or metrics need have nothing in common.
+    """
+    alike = defaultdict(list)
+    for group, row in zip(groups, rows, strict=False):
+        own = None if group[0].cell.size else group[0].cell.task
+        for axes in row:
+            for axis in (getattr(axes, f"{name}axis") for name in xy):
+                if len(axis.get_majorticklocs()):
+                    quantity = SAME_QUANTITY.sub("", axis.get_label_text())
+                    alike[axis.axis_name, quantity, own].append(axes)
+    for (name, *_), panels in alike.items():
+        style.same_limits(panels, name)
+
+
 def legend(axes: Axes, entries: Mapping[str, Any] | None = None, width: int = 44) -> None:
-    """To the right of the panel: `entries`, or else what is labelled in it."""
+    """Beside the panel, or in a paper below its row: `entries`, or else what is labelled in it."""
     if entries is None:
         handles, labels = axes.get_legend_handles_labels()
         entries = dict(zip(labels, handles, strict=True))
-    wrapped = [style.wrap(label, width, max_lines=math.ceil(88 / width)) for label in entries]
-    shown = map(style.in_legend, wrapped)
-    axes.legend(entries.values(), list(shown), loc="upper left", bbox_to_anchor=(1.01, 1))
+    width = style.COLUMN_CHARACTERS if style.for_paper() else width
+    wrapped = [
+        style.wrap(label, width, max_lines=math.ceil(MAX_ENTRY / width)) for label in entries
+    ]
+    shown = list(map(style.in_legend, wrapped))
+    if style.for_paper():
+        style.legend_below(axes.figure, list(entries.values()), shown)
+    else:
+        axes.legend(entries.values(), shown, loc="upper left", bbox_to_anchor=(1.01, 1))
 
 
 def rule_and_method_legend(
@@ -76,11 +123,13 @@ def rule_and_method_legend(
     methods: Mapping[str, Any],
     dense: Mapping[str, Any],
 ) -> None:
-    """A colour for each rule and a marker for each method. `dense` is how dense is drawn."""
-    entries = {"dense": Line2D([], [], color=style.DENSE, **dense)}
+    """A colour for each rule and a marker for each of several methods. `dense` is its look."""
+    entries = {dense_name(group[0]): Line2D([], [], color=style.DENSE, **dense)}
     for rule in map(rule_words, group):
-        entries[rule] = Line2D([], [], color=colours[rule], linewidth=3)
-    for record in group:
+        entries.setdefault(rule, Line2D([], [], color=colours[rule], linewidth=3))
+    for record in group if has_methods(group) else ():
+        if record.cell.method == NO_METHOD:
+            continue
         marker = methods[record.cell.method]["marker"]
         key = Line2D([], [], color=style.DENSE, marker=marker, linestyle="none", fillstyle="none")
         entries[f"method: {record.cell.method}"] = key

@@ -9,10 +9,11 @@ import pandas as pd
 from matplotlib.figure import Figure
 from matplotlib.lines import Line2D
 
-from regrad_bench.records import Record, Round, Scores, Speedup
+from regrad_bench.records import Record, Round, Speedup
 from regrad_bench.report import style
 from regrad_bench.report.labels import rule_words
-from regrad_bench.report.panels import IN_LEGEND, comparable, legend, panel_rows
+from regrad_bench.report.metric import ShownMetric
+from regrad_bench.report.panels import IN_LEGEND, comparable, legend, one_scale, panel_rows
 
 # Each panel's label, and the column that it shows as a fraction of round 0's.
 COSTS = {
@@ -42,23 +43,20 @@ def with_dense(record: Record) -> list[Round]:
 
 def by_round(record: Record) -> pd.DataFrame:
     """One row for each round. What was not measured is NaN."""
+    scale = ShownMetric.of(record).scale
     rows = [
         {
             "parameters": each.size.parameters,
             "flops": each.size.flops,
             "relative_step_time": each.speed and 1 / each.speed.step.median,
             "peak_bytes": each.memory and each.memory.rule.peak_bytes,
-            "accuracy": _percent(each.accuracy),
-            "spread": 100 * (each.accuracy.std or 0) if each.accuracy else None,
-            "unretrained": _percent(each.unretrained),
+            "accuracy": each.accuracy and scale * each.accuracy.mean,
+            "spread": scale * (each.accuracy.std or 0) if each.accuracy else None,
+            "unretrained": each.unretrained and scale * each.unretrained.mean,
         }
         for each in with_dense(record)
     ]
     return pd.DataFrame(rows, dtype=float)
-
-
-def _percent(scores: Scores | None) -> float | None:
-    return None if scores is None else 100 * scores.mean
 
 
 def pruning_by_round(records: Sequence[Record]) -> Figure | None:
@@ -87,7 +85,7 @@ def pruning_by_round(records: Sequence[Record]) -> Figure | None:
         for axes, name in zip(row, COSTS, strict=False):
             axes.set(ylabel=f"{name} (% of dense)", ylim=(0, max(105, axes.get_ylim()[1])))
         if trained:
-            row[-1].set(ylabel="test accuracy (%)")
+            row[-1].set(ylabel=ShownMetric.of(*group).axis())
         if any(record.accuracy for record in group):
             entries["before retraining"] = Line2D([], [], color=style.DENSE, **UNRETRAINED)
         for axes in row:
@@ -97,4 +95,5 @@ def pruning_by_round(records: Sequence[Record]) -> Figure | None:
                 axes.set(xticks=[], yticks=[])
                 axes.text(0.5, 0.5, "not measured", ha="center", transform=axes.transAxes)
         legend(row[-1], entries, width=24)
+    one_scale(groups, rows, "y")
     return figure

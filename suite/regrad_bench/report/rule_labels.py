@@ -26,6 +26,14 @@ class LabelledRecord(Record):
     labels: Mapping[str, str] = field(default_factory=dict)  # the run's, by rule
 
 
+def labelled(records: Iterable[Record], labels: Mapping[str, str]) -> list[Record]:
+    return [LabelledRecord(**vars(record), labels=labels) for record in records]
+
+
+def labels_in(record: Record) -> Mapping[str, str]:
+    return record.labels if isinstance(record, LabelledRecord) else {}
+
+
 def label_of(
     rule: RuleSpec, labels: Mapping[str, str], apart_from: Collection[tuple[int, str]] = ()
 ) -> tuple[str, set[tuple[int, str]]] | None:

@@ -49,7 +49,7 @@ def shareable_command(command: str) -> str:
 
 
 def _texts(cell: Cell) -> tuple[str, ...]:
-    return cell.model, str(cell.rule), cell.method
+    return cell.model, str(cell.rule), cell.method, cell.task or ""
 
 
 def _shareable_cell(cell: Cell, aliases: Aliases) -> Cell:
@@ -58,6 +58,9 @@ def _shareable_cell(cell: Cell, aliases: Aliases) -> Cell:
         for name, value in cell.rule.settings.items()
     }
     model, method = (_name(text, aliases) for text in (cell.model, cell.method))
+    if cell.task:  # a user's is also its data
+        task = _name(cell.task, aliases)
+        cell = replace(cell, task=task, data=task if cell.data == cell.task else cell.data)
     return replace(cell, model=model, rule=RuleSpec(cell.rule.name, settings), method=method)
 
 

@@ -1,11 +1,14 @@
 """One flat row for each record."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from pathlib import Path
 
 import pandas as pd
 
 from regrad_bench.records import Record
+from regrad_bench.report.labels import rule_label
+from regrad_bench.report.stats.change import change_of
+from regrad_bench.report.stats.to_accuracy import speedup_of
 
 # A column has its type even where a run leaves it empty, so that any two runs can be joined.
 TEXT, INTEGER, REAL, FLAG = "string", "Int64", "float64", "bool"
@@ -58,6 +61,34 @@ COLUMNS = {
     "augment": ("cell.recipe.augment", FLAG),
     "normalise": ("cell.recipe.normalise", FLAG),
     "launch": ("cell.launch", TEXT),
+    "label": ("label", TEXT),
+    "task": ("cell.task", TEXT),
+    "autocast": ("cell.autocast", FLAG),
+    "compile": ("cell.compile", FLAG),
+    "per_class": ("cell.per_class", INTEGER),
+    "validation_per_class": ("cell.validation_per_class", INTEGER),
+    "test_per_class": ("cell.test_per_class", INTEGER),
+    "weight_decay": ("cell.recipe.weight_decay", REAL),
+    "head_lr": ("cell.recipe.head_lr", REAL),
+    "budgets": ("cell.recipe.budgets", TEXT),
+    "tune": ("cell.recipe.tune", TEXT),
+    "metric": ("accuracy.metric", TEXT),
+    "higher_is_better": ("accuracy.higher_is_better", "boolean"),
+    "test_size": ("accuracy.test_size", INTEGER),
+    "accuracy_change": ("change.mean", REAL),
+    "accuracy_change_low": ("change.low", REAL),
+    "accuracy_change_high": ("change.high", REAL),
+    "speedup_to_accuracy": ("to_accuracy.value", REAL),
+    "speedup_to_accuracy_low": ("to_accuracy.low", REAL),
+    "speedup_to_accuracy_high": ("to_accuracy.high", REAL),
+    "speedup_to_accuracy_bound": ("to_accuracy.bound", TEXT),
+    "speedup_read_at": ("to_accuracy.score", REAL),
+}
+# Where a path may start, besides the record's own attributes.
+DERIVED: dict[str, Callable[[Record], object]] = {
+    "label": rule_label,
+    "change": change_of,
+    "to_accuracy": speedup_of,
 }
 FORMULA_START = r"^(?=\s*[=+\-@＝＋－＠]|[\t\r])"
 
@@ -82,11 +113,12 @@ def write_summary(records: Sequence[Record], path: Path) -> None:
 
 
 def _field(record: Record, path: str) -> str | float | None:
-    value: object = record
-    for name in path.split("."):
-        value = getattr(value, name)
-        if value is None:
-            return None
+    start, *names = path.split(".")
+    value = DERIVED[start](record) if start in DERIVED else getattr(record, start)
+    for name in names:
+        value = None if value is None else getattr(value, name)
+    if value is None:
+        return None
     if isinstance(value, tuple):
         return " ".join(map(str, value))
     return value if isinstance(value, int | float) else str(value)

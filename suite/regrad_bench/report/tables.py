@@ -4,22 +4,34 @@ from collections import Counter
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 
-from regrad_bench.records import Check, Record, Scores, Speedup
-from regrad_bench.report.frontier import VARYING, Point, frontiers, target
-from regrad_bench.report.labels import counted, differences, idle_recipe, printable, shared
+from regrad_bench.records import Check, Record, Speedup
+from regrad_bench.report import budgets
+from regrad_bench.report.labels import (
+    counted,
+    dense_name,
+    differences,
+    has_methods,
+    idle_recipe,
+    printable,
+    rule_label,
+    subject,
+)
+from regrad_bench.report.metric import ShownMetric
 from regrad_bench.report.rounds import with_dense
+from regrad_bench.report.stats.change import change_of
 from regrad_bench.report.transfer import transfer_rows
 from regrad_bench.report.views import as_shown
 
 MISSING = "–"
 # A cell of any other column starts with a number.
-WORD_COLUMNS = {"model", "rule", "method", "settings", "status", "reason", "shown to", "on target"}
+WORD_COLUMNS = {"model", "rule", "method", "settings", "status", "reason", "shown to", "remark"}
 OWN_COLUMNS = ("model", "rule", "method")
 NOTES = (
     "A speed-up is dense autograd's time over the rule's, selection included: the median and its "
     "95% interval. Below 1× the rule is slower. Accuracy is on the test split: the mean ± the "
     "standard deviation over seeds, beside dense training with the same seeds and recipe. "
-    "The cosine is to the dense gradient, over all parameters. "
+    "The change has its 95% interval, paired by seed and by example; an older record of one seed "
+    "has none. The cosine is to the dense gradient, over all parameters. "
     "The error is the largest against the rule's float64 reference. The variance is what the rule "
     "adds to dL/dW in the untrained model, over that between batches. A dash means not measured."
 )
@@ -50,6 +62,7 @@ def tables(records: Sequence[Record]) -> list[Table]:
     """Those that have rows."""
     if not (records := as_shown(records)):
         return []
+    has_methods_to_tell = has_methods(records)
     with_recipe = differences(records, OWN_COLUMNS)
     brief = differences(records, [*OWN_COLUMNS, *idle_recipe(records)])
     named = [
@@ -60,21 +73,39 @@ def tables(records: Sequence[Record]) -> list[Table]:
     failed = [name | _failure(r) for r, name in named if r.status != "ok"]
     rounds = [name | row for r, name in named for row in _rounds(r)]
     attacks = [name | row for r, name in named for row in transfer_rows(r)]
-    found = [
-        _table("results", "Results", passed, NOTES),
-        _table("failures", "Wrong, unsupported or in error", failed),
-        _table("pruning", "Pruning by round", rounds, ROUND_NOTES),
-        _table("transfer", "Targeted transfer", attacks, TRANSFER_NOTES),
+    sooner = [
+        name | {"method": r.cell.method if has_methods_to_tell else ""} | row
+        for r, name in named
+        if r.status == "ok"
+        for row in budgets.speedup_rows(r)
     ]
-    for number, (group, points) in enumerate(frontiers(records), start=1):
-        found.append(_time_to_accuracy(f"time_to_accuracy_{number}", group, points))
+    found = [
+        table_of("results", "Results", passed, NOTES),
+        table_of("time_to_accuracy", "Time to accuracy", sooner, budgets.SPEEDUP_NOTES),
+        table_of(
+            "budgets",
+            "Accuracy by budget",
+            _by_budget(named, has_methods_to_tell),
+            budgets.BUDGET_NOTES,
+        ),
+        table_of("failures", "Wrong, unsupported or in error", failed),
+        table_of("pruning", "Pruning by round", rounds, ROUND_NOTES),
+        table_of("transfer", "Targeted transfer", attacks, TRANSFER_NOTES),
+    ]
     return [table for table in found if table.rows]
 
 
-def _table(name: str, title: str, rows: Sequence[Mapping[str, str]], note: str = "") -> Table:
+def table_of(name: str, title: str, rows: Sequence[Mapping[str, str]], note: str = "") -> Table:
     """Columns that are empty throughout are left out."""
-    columns = [column for column in (rows[0] if rows else ()) if any(row[column] for row in rows)]
-    body = [[printable(row[column]) or MISSING for column in columns] for row in rows]
+    ordered: list[str] = []
+    for layout in dict.fromkeys(map(tuple, rows)):  # rows differ where their metrics do
+        place = len(ordered)
+        for column in reversed(layout):
+            if column not in ordered:
+                ordered.insert(place, column)
+            place = ordered.index(column)
+    columns = [column for column in ordered if any(row.get(column) for row in rows)]
+    body = [[printable(row.get(column, "")) or MISSING for column in columns] for row in rows]
     return Table(name, title, columns, body, printable(note))
 
 
@@ -83,8 +114,8 @@ def _name(record: Record, other_settings: str) -> dict[str, str]:
     chosen = Counter(record.methods.values()) if cell.method == "auto" else Counter()
     choices = ", ".join(f"{count} {method}" for method, count in chosen.most_common())
     return {
-        "model": cell.model,
-        "rule": str(cell.rule),
+        "model": subject(record),
+        "rule": rule_label(record) or str(cell.rule),
         "method": f"{cell.method} (layers: {choices})" if choices else cell.method,
         "settings": other_settings,
     }
@@ -92,14 +123,14 @@ def _name(record: Record, other_settings: str) -> dict[str, str]:
 
 def _results(record: Record) -> dict[str, str]:
     speed, memory, accuracy, check = record.speed, record.memory, record.accuracy, record.check
+    metric, change = ShownMetric.of(record), change_of(record)
     return {
-        "backward speed-up": _speedup(speed.backward) if speed else "",
-        "step speed-up": _speedup(speed.step) if speed else "",
-        "accuracy, %": _scores(accuracy.rule) if accuracy else "",
-        "dense accuracy, %": _scores(accuracy.dense) if accuracy else "",
-        "change, points": (
-            f"{100 * (accuracy.rule.mean - accuracy.dense.mean):+.1f}" if accuracy else ""
-        ),
+        "backward speed-up": speedup_text(speed.backward) if speed else "",
+        "step speed-up": speedup_text(speed.step) if speed else "",
+        metric.column: metric.scores(accuracy.rule) if accuracy else "",
+        f"dense {metric.column}": metric.scores(accuracy.dense) if accuracy else "",
+        metric.change_column: metric.change(change) if change else "",
+        "test examples": budgets.shown_size(record),
         "peak, MB": f"{memory.rule.peak_bytes / 1e6:,.1f}" if memory else "",
         "dense peak, MB": f"{memory.dense.peak_bytes / 1e6:,.1f}" if memory else "",
         "saved, MB": f"{memory.rule.saved_bytes / 1e6:,.1f}" if memory else "",
@@ -114,6 +145,8 @@ def _results(record: Record) -> dict[str, str]:
 
 
 def _rounds(record: Record) -> list[dict[str, str]]:
+    metric = ShownMetric.of(record)
+    before = "before retraining" + ", %" * metric.is_accuracy
     return [
         {
             "method": "",
@@ -121,33 +154,32 @@ def _rounds(record: Record) -> list[dict[str, str]]:
             "parameters": f"{each.size.parameters:,}",
             "MFLOPs": f"{each.size.flops / 1e6:,.1f}",
             "step, ms": f"{1e3 * each.speed.rule.total:,.1f}" if each.speed else "",
-            "step speed-up": _speedup(each.speed.step) if each.speed and number else "",
+            "step speed-up": speedup_text(each.speed.step) if each.speed and number else "",
             "peak, MB": f"{each.memory.rule.peak_bytes / 1e6:,.1f}" if each.memory else "",
-            "before retraining, %": _scores(each.unretrained) if each.unretrained else "",
-            "accuracy, %": _scores(each.accuracy) if each.accuracy else "",
+            before: metric.scores(each.unretrained) if each.unretrained else "",
+            metric.column: metric.scores(each.accuracy) if each.accuracy else "",
         }
         for number, each in enumerate(with_dense(record))
     ]
 
 
-def _time_to_accuracy(name: str, group: Sequence[Record], points: Sequence[Point]) -> Table:
-    goal = target(points)
-    rows = [
-        {
-            "rule": point.name,
-            "epochs": str(point.recipe.epochs),
-            "lr": f"{point.recipe.lr:g}",
-            "seeds": str(len(point.recipe.seeds)),
-            "seconds": f"{point.seconds:,.0f}",
-            "validation, %": f"{100 * point.validation:.2f}",
-            "test, %": _scores(point.scores),
-            "on target": "yes" if point.validation >= goal else "no",
-        }
-        for point in points
-    ]
-    settings = ", ".join(shared(group, VARYING).values())
-    note = f"For {settings}. The target is a validation accuracy of {100 * goal:.2f}%."
-    return _table(name, "Time to accuracy", rows, note)
+def _by_budget(
+    named: Sequence[tuple[Record, dict[str, str]]], with_method: bool
+) -> list[dict[str, str]]:
+    """A dense baseline comes once, before the first rule that it serves."""
+    rows, seen = [], set()
+    for record, name in named:
+        if not (accuracy := record.accuracy) or record.status != "ok":
+            continue
+        sides = {dense_name(record): accuracy.dense} if accuracy.dense not in seen else {}
+        seen.add(accuracy.dense)
+        if str(record.cell.rule) != "dense":
+            sides[name["rule"]] = accuracy.rule
+        for rule, side in sides.items():
+            method = record.cell.method if with_method and side is not accuracy.dense else ""
+            start = name | {"rule": rule, "method": method}
+            rows += [start | row for row in budgets.budget_rows(record, side)]
+    return rows
 
 
 def _variance(check: Check | None) -> str:
@@ -160,14 +192,5 @@ def _failure(record: Record) -> dict[str, str]:
     return {"status": record.status, "reason": record.reason}
 
 
-def _speedup(speedup: Speedup) -> str:
+def speedup_text(speedup: Speedup) -> str:
     return f"{speedup.median:.2f}× ({speedup.low:.2f}–{speedup.high:.2f})"
-
-
-def _scores(scores: Scores) -> str:
-    text = f"{100 * scores.mean:.1f}"
-    if scores.std is not None:
-        text += f" ± {100 * scores.std:.1f}"
-    if diverged := sum(training.diverged for training in scores.trainings):
-        text += f" ({diverged} of {len(scores.trainings)} diverged)"
-    return text

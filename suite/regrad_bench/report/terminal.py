@@ -4,8 +4,8 @@ from collections import Counter
 from collections.abc import Sequence
 from statistics import fmean
 
-from regrad_bench.records import Record
-from regrad_bench.report.labels import printable
+from regrad_bench.records import Accuracy, Record
+from regrad_bench.report.labels import printable, subject
 
 
 def describe(record: Record) -> str:
@@ -21,8 +21,8 @@ def describe(record: Record) -> str:
         parts.append(f"backward {speed.backward.median:.2f}×, step {speed.step.median:.2f}×")
     if memory := record.memory:
         parts.append(f"peak memory {memory.rule.peak_bytes / memory.dense.peak_bytes:.2f}×")
-    if accuracy := record.accuracy:
-        parts.append(f"accuracy {accuracy.rule.mean:.1%} (dense {accuracy.dense.mean:.1%})")
+    if record.accuracy:
+        parts += _scores(record, record.accuracy)
     if record.transfer and cell.attack:
         successes = record.successes_by_model()
         rates = (f"{fmean(successes[name]):.0%} on {name}" for name in cell.attack.victims)
@@ -30,7 +30,32 @@ def describe(record: Record) -> str:
     if record.reason:
         parts.append(record.reason)
     method = cell.shown_method + ", in CUDA graphs" * (cell.launch == "graph")
-    return f"{cell.model}, batch {cell.batch}, {cell.rule}, {method}: {'; '.join(parts)}"
+    return f"{subject(record)}, batch {cell.batch}, {cell.rule}, {method}: {'; '.join(parts)}"
+
+
+def _scores(record: Record, accuracy: Accuracy) -> list[str]:
+    # Not at the top: these need NumPy, which `--help` does not.
+    from regrad_bench.report.metric import ShownMetric, bracketed, speedup_words
+    from regrad_bench.report.stats.change import change_of
+    from regrad_bench.report.stats.to_accuracy import speedup_of
+
+    metric = ShownMetric.of(record)
+    rule, dense = (
+        metric.value(side.mean) + metric.unit for side in (accuracy.rule, accuracy.dense)
+    )
+    parts = [f"{metric.name} {rule}"]
+    if change := change_of(record):
+        parts[0] += f" (dense {dense}), {metric.sentence(change)}"
+    elif accuracy.test_size:
+        parts[0] += f" on {accuracy.test_size:,} test examples"
+    if (speedup := speedup_of(record)) and speedup.problem:
+        parts.append(f"no speed-up to accuracy, as {speedup.problem}")
+    elif speedup:
+        words = bracketed(*speedup_words(speedup))
+        parts.append(f"speed-up to accuracy {words} {metric.read_at(speedup)}".strip())
+        if speedup.diverged:
+            parts[-1] += ", without the budgets that diverged"
+    return parts
 
 
 def check_table(records: Sequence[Record]) -> str:
@@ -38,7 +63,7 @@ def check_table(records: Sequence[Record]) -> str:
 
     rows = [
         {
-            "model": printable(record.cell.model),
+            "model": printable(subject(record)),
             "batch": record.cell.batch,
             "rule": printable(str(record.cell.rule)),
             "method": printable(record.cell.shown_method),

@@ -10,7 +10,14 @@ from matplotlib.ticker import LogFormatter
 from regrad_bench.records import Record, Transfer
 from regrad_bench.report import style
 from regrad_bench.report.labels import rule_words
-from regrad_bench.report.panels import IN_LEGEND, comparable, legend, panel_rows
+from regrad_bench.report.panels import (
+    IN_LEGEND,
+    comparable,
+    legend,
+    name_row,
+    one_scale,
+    panel_rows,
+)
 
 
 def judges(*records: Record) -> list[str]:
@@ -66,13 +73,14 @@ def transfer_by_iteration(records: Sequence[Record]) -> Figure | None:
             rank.plot(steps, [median_rank(record, model, at) for at in steps], **look)
         role = "attacked" if model == group[0].cell.model else "victim"
         title = f"{model} ({role}) {success.get_title(loc='left')}"
-        success.set_title(style.wrap(title, 100), weight="bold")
+        name_row([success], title)
         success.set(xlabel="iteration", ylabel="targeted success (%)")
         success.set_ylim(0, max(5, success.get_ylim()[1]))
         rank.set(xlabel="iteration", ylabel="median rank of the target", yscale="log")
         rank.yaxis.set_major_formatter("{x:g}")  # the default is math text, which is switched off
         rank.yaxis.set_minor_formatter(LogFormatter())
         legend(rank, width=30)
+    one_scale(alike, rows, "y")
     return figure
 
 

@@ -1,3 +1,4 @@
+import re
 from dataclasses import replace
 from itertools import combinations
 
@@ -6,13 +7,14 @@ import numpy as np
 import pytest
 from matplotlib.backends.backend_agg import FigureCanvasAgg
 from matplotlib.colors import to_rgba
-from matplotlib.figure import Figure
 from matplotlib.text import Text
 
+from made_up_records import build_budgeted, exact_curve
 from regrad_bench.records import Recipe, RuleSpec
 from regrad_bench.report import bars, lines, style
-from regrad_bench.report.captions import Caption, place_captions
 from regrad_bench.report.figures import FIGURES
+from regrad_bench.report.training import training_curves
+from regrad_bench.report.views import as_shown
 
 
 @pytest.fixture(autouse=True)
@@ -41,7 +43,12 @@ def test_with_thirty_cells_no_text_overlaps_or_is_clipped(
         for measure in ("speed", "accuracy")
     ]
     more = {
-        "time_to_accuracy.png": [make_record(recipe=Recipe(9, 0.05, (0, 1)))],
+        "time_to_accuracy.png": [
+            build_budgeted(
+                exact_curve([0.6, 0.7, 0.8]), exact_curve([0.5, 0.6, top], 0.5), keep=top
+            )
+            for top in (0.7, 0.8, 0.9)
+        ],
         "pruning.png": [
             make_pruned(),
             make_pruned("random"),
@@ -111,10 +118,73 @@ def test_accuracy_is_drawn_beside_its_own_dense_baseline(make_record):
     np.testing.assert_allclose(series(figure.axes[3]), [[[1, 90]], [[1.5, 75]]])
 
 
-def test_a_shared_dense_baseline_is_drawn_once_for_each_seed(make_record):
-    figure = lines.training_curves([make_record(0.1), make_record(0.25)])
-    colours = [line.get_color() for line in figure.axes[0].lines]
-    assert (colours.count(style.DENSE), len(colours)) == (2, 6)
+def test_training_curves_are_means_with_bands_and_dense_is_drawn_once_on_top(make_record):
+    loss, _ = training_curves([make_record(0.1), make_record(0.25)]).axes
+    *rules, dense = loss.lines
+    assert (len(rules), dense.get_color()) == (2, style.DENSE)
+    assert all(dense.zorder > line.zorder for line in rules)
+    first_epoch = [2 / (1.9 + seed / 9) for seed in (0, 1)]
+    assert dense.get_ydata()[0] == pytest.approx(np.mean(first_epoch))
+    band = loss.collections[-1].get_paths()[0].vertices
+    assert sorted({y for x, y in band if x == 1}) == pytest.approx(sorted(first_epoch))
+
+
+def test_a_diverged_training_is_drawn_apart_from_the_mean(make_record):
+    record = make_record()
+    good, bad = record.accuracy.rule.trainings
+    bad = replace(bad, diverged=True, curve=bad.curve[:1])
+    scores = replace(record.accuracy.rule, trainings=(good, bad))
+    figure = training_curves([replace(record, accuracy=replace(record.accuracy, rule=scores))])
+    apart, mean, _ = figure.axes[0].lines
+    assert list(apart.get_ydata()) == [bad.curve[0].train_loss]
+    assert list(mean.get_ydata()) == [point.train_loss for point in good.curve]
+
+
+@pytest.mark.parametrize("name", ["training.png", "accuracy_vs_speedup.png", "step_time.png"])
+def test_a_method_is_named_only_beside_another(make_record, name):
+    def methods(*records):
+        figure = FIGURES[name](as_shown(records))
+        texts = [text.get_text() for text in figure.findobj(Text) if text not in figure.texts]
+        return sorted(set(re.findall(r"\b(auto|hooks|method)\b", " ".join(texts))))
+
+    baseline = make_record(rule=RuleSpec("dense", {"compile": True}))
+    assert methods(baseline) == methods(make_record(), make_record(0.1), baseline) == []
+    assert methods(make_record(), make_record(method="hooks"))[:2] == ["auto", "hooks"]
+
+
+def test_panels_of_one_quantity_have_one_scale_unless_the_tasks_are_a_users(make_record):
+    records = [make_record(0.05), make_record(0.5, model="mlp")]
+    panels = lines.accuracy_by_speedup(records).axes
+    assert len({(axes.get_xlim(), axes.get_ylim()) for axes in panels}) == 1
+    assert panels[-1].get_xlim()[1] > 12 and panels[-1].get_ylim()[0] < 72.5
+    assert len({axes.get_xlim() for axes in bars.speedup_by_method(records).axes}) == 1
+    own = [make_record(n / 10, task=f"t{n}", size=0) for n in (1, 2)]
+    assert len({axes.get_ylim() for axes in training_curves(own).axes}) == 4
+
+
+@pytest.mark.parametrize(("values", "scale"), [((2, 4, 8), "linear"), ((0.01, 0.1, 1), "log")])
+def test_accuracy_is_drawn_against_any_number_of_any_rule(make_record, values, scale):
+    def cell(keep, **settings):
+        return make_record(keep, rule=RuleSpec("mine.py:R", settings), measures=["accuracy"])
+
+    records = [cell(n / 10, bits=bits, fast=True) for n, bits in enumerate(values, start=1)]
+    (axes,) = FIGURES["against_setting.png"]([*records, cell(0.1, bits="all", fast=False)]).axes
+    assert (axes.get_xlabel(), axes.get_xscale()) == ("bits", scale)
+    np.testing.assert_allclose(series(axes), [list(zip(values, (75, 80, 85), strict=True))])
+    assert (
+        FIGURES["against_setting.png"]([records[0], cell(0.2, bits=values[0], fast=False)]) is None
+    )
+
+
+def test_time_to_accuracy_shows_each_budget_and_where_the_speedup_is_read():
+    dense = exact_curve([0.6, 0.7, 0.8])
+    record = build_budgeted(dense, exact_curve([0.55, 0.65, 0.75], cost=0.5))
+    (axes,) = FIGURES["time_to_accuracy.png"]([record]).axes
+    expected = [[[0.25, 60], [0.5, 70], [1, 80]], [[0.125, 55], [0.25, 65], [0.5, 75]]]
+    np.testing.assert_allclose(series(axes), expected)
+    np.testing.assert_allclose(axes.lines[-2].get_xydata(), [[0.5**0.5, 75], [0.5, 75]])
+    _, entry = legend_colours(axes)
+    assert re.fullmatch(r"topk, keep=0.25: 1.41× \(.*\) at 75.0%, falls short of dense", entry)
 
 
 def test_a_rule_keeps_its_colour_between_figures_and_shares_it_in_no_panel(make_record):
@@ -126,7 +196,7 @@ def test_a_rule_keeps_its_colour_between_figures_and_shares_it_in_no_panel(make_
     assert all(len(set(panel.values())) == len(panel) for panel in panels)
     colours = {label: colour for panel in panels for label, colour in panel.items()}
     assert len(colours) == 1 + len(records)
-    trained = lines.training_curves(records).axes[0].lines[-1]
+    trained = training_curves(records).axes[0].lines[0]
     assert trained.get_color() == colours["topk, keep=0.9"]
 
 
@@ -209,29 +279,6 @@ def test_accuracy_has_one_scale_for_a_data_set_with_timed_cells_and_dense_baseli
     assert FIGURES["accuracy.png"]([make_record()]) is None
 
 
-def test_captions_of_crowded_points_hide_neither_each_other_nor_a_point():
-    figure = Figure()
-    axes = figure.add_subplot(xlim=(0, 1), ylim=(0, 1))
-    points = [(0.5, 0.5), (0.53, 0.5), (0.5, 0.47), (0.57, 0.47)]
-    place_captions(figure, {axes: [Caption("5 ep, 0.15", point, "red") for point in points]})
-    boxes = [text.get_window_extent() for text in axes.texts]
-    assert len(boxes) == 4
-    assert not any(first.overlaps(second) for first, second in combinations(boxes, 2))
-    assert not any(box.count_contains(axes.transData.transform(points)) for box in boxes)
-
-
-def test_a_caption_moves_away_from_lines_and_is_tied_to_its_point():
-    figure = Figure()
-    axes = figure.add_subplot(xlim=(0, 1), ylim=(0, 1))
-    levels = (0.465, 0.5, 0.535)
-    for level in levels:
-        axes.axhline(level)
-    place_captions(figure, {axes: [Caption("5 ep, 0.15", (0.5, 0.5), "red")]})
-    box = axes.texts[0].get_window_extent().transformed(axes.transData.inverted())
-    assert not any(box.containsy(level) for level in levels)
-    assert axes.lines[-1].get_color() == "red"
-
-
 @pytest.mark.parametrize("name", FIGURES)
 def test_a_name_that_starts_with_an_underscore_stays_in_the_legend(
     make_record, make_attacked, name
@@ -241,7 +288,8 @@ def test_a_name_that_starts_with_an_underscore_stays_in_the_legend(
         for keep, epochs in ((0.1, 3), (0.5, 3), (0.5, 6)):
             rule, recipe = RuleSpec(f"{file}:Rule", {"keep": keep}), Recipe(epochs, 0.05, (0, 1))
             records.append(make_record(keep, rule=rule, method=f"{file}:Method", recipe=recipe))
-        figure = FIGURES[name](records)
+        curves = exact_curve([0.6, 0.7, 0.8]), exact_curve([0.6, 0.7, 0.8], 0.5)
+        figure = FIGURES[name]([*records, build_budgeted(*curves, rule=rule)])
         return [t.get_text().count("mine") for t in figure.findobj(Text)] if figure else []
 
     assert mentions("_mine.py") == mentions("xmine.py")

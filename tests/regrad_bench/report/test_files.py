@@ -10,6 +10,7 @@ from xml.etree import ElementTree
 import pytest
 from markdown_it import MarkdownIt
 
+from made_up_records import build_budgeted, exact_curve
 from regrad_bench.errors import UserError
 from regrad_bench.records import append_record
 from regrad_bench.report import write_report
@@ -31,27 +32,55 @@ def test_the_command_exports_only_what_is_asked_for(regrad_command, make_run, ma
         write_report(run, ["tex"])
 
 
-def test_a_latex_table_has_the_numbers_of_the_markdown_one(make_record):
-    lines = render_latex([make_record(measures=["speed"], model="small_cnn")])["results.tex"]
-    lines = [" ".join(line.split()) for line in lines.splitlines() if not line.startswith("%")]
-    assert lines == [
-        r"\begin{tabular}{lllrrr}",
-        r"\toprule",
-        r"model & rule & method & backward speed-up & step speed-up & error \\",
-        r"\midrule",
-        r"small\_cnn & topk:keep=0.25 & auto & 2.00× (1.80–2.40) & 1.50× (1.40–1.60) & 2.0e-07 \\",
-        r"\bottomrule",
-        r"\end{tabular}",
+def latex_rows(text):
+    rows = [line.removesuffix(r"\\") for line in text.splitlines() if line.startswith(" ")]
+    return [[cell.strip().replace(r"\ensuremath", "") for cell in row.split(" & ")] for row in rows]
+
+
+def test_the_latex_table_has_a_dense_row_and_intervals_below_their_numbers(make_record):
+    text = render_latex([make_record(measures=["speed", "memory"], model="small_cnn")])[
+        "results.tex"
+    ]
+    assert latex_rows(text)[1:] == [
+        ["rule", "speed-up", "speed-up", "peak, MB"],
+        [r"\multicolumn{4}{l}{\textit{small\_cnn}}"],
+        ["dense", r"1.00{\times}", r"1.00{\times}", "200.0"],
+        ["topk, keep=0.25", r"2.00{\times}", r"1.50{\times}", "150.0"],
+        ["", r"{\scriptsize (1.80–2.40)}", r"{\scriptsize (1.40–1.60)}", ""],
     ]
 
 
+def test_a_long_latex_table_goes_on_in_further_files_and_loses_no_row(make_record):
+    files = render_latex([make_record(n / 100) for n in range(1, 51)])
+    assert list(files) == ["results.tex", "results_2.tex", "results_3.tex"]
+    assert all(len(latex_rows(text)) < 50 and "{resnet18}" in text for text in files.values())
+    assert "".join(files.values()).count(" topk, keep=") == 50
+
+
+@pytest.mark.skipif(not shutil.which("pdflatex"), reason="no pdflatex on PATH")
+def test_latex_tables_compile_and_fit_a_page(make_record, tmp_path):
+    curves = exact_curve([0.6, 0.7, 0.8]), exact_curve([0.3, 0.4, 0.5], 0.5)
+    records = [build_budgeted(*curves, keep=n / 100) for n in range(1, 13)]
+    records.append(make_record(status="error", reason="*a|b_c & {d} " + "long" * 40))
+    floats = (rf"\begin{{table}}{text}\end{{table}}" for text in render_latex(records).values())
+    start = r"\documentclass{article}\usepackage{booktabs,graphicx}\begin{document}"
+    (tmp_path / "paper.tex").write_text("\n".join([start, *floats, r"\end{document}"]), "utf-8")
+    log = subprocess.check_output(["pdflatex", "-interaction=nonstopmode", "paper"], cwd=tmp_path)
+    assert not re.search(b"Overfull|too large", log)
+
+
 def test_hostile_names_start_no_latex_command_column_or_comment(hostile_run):
-    text = (hostile_run / "failures.tex").read_text(encoding="utf-8")
-    header, row = (line for line in text.splitlines() if line.startswith(" "))
-    assert "^^" not in text
-    assert set(re.findall(r"\\([a-z]+)", row)) == {"textbackslash", "textasciitilde", "ensuremath"}
-    assert re.findall(r"(?<!\\)[&%$#_^~]", row) == ["&"] * header.count("&")
-    assert row.startswith(" {}[x]")
+    for name in ("failures.tex", "results.tex"):
+        text = (hostile_run / name).read_text(encoding="utf-8")
+        rows = [line for line in text.splitlines() if line.startswith(" ")]
+        assert "^^" not in text
+        escapes, own = {"textbackslash", "textasciitilde", "ensuremath"}, {"multicolumn", "textit"}
+        assert set(re.findall(r"\\([a-z]+)", "".join(rows))) == escapes | own
+        for row in rows:
+            separators = 0 if "multicolumn" in row else rows[0].count("&")
+            assert re.findall(r"(?<!\\)[&%$#_^~]", row) == ["&"] * separators
+        assert any(row.startswith(" {}[x]") for row in rows)
+        assert not any(row.lstrip().startswith(("[", "*")) for row in rows)
 
 
 def test_hostile_names_make_no_markdown(hostile_run):
@@ -73,14 +102,17 @@ def test_hostile_names_leave_the_svg_well_formed(hostile_run):
         each.tag.partition("}")[2] for each in ElementTree.parse(hostile_run / "cosine.svg").iter()
     }
     assert "path" in tags
+    assert (
+        ElementTree.parse(hostile_run / "cosine.svg").getroot().get("width") == f"{3.25 * 72:g}pt"
+    )
     assert not {"script", "img", "image"} & tags
 
 
 @pytest.mark.skipif(not shutil.which("pdftotext"), reason="no pdftotext on PATH")
-def test_the_pdf_holds_its_text_with_dollars_as_dollars(hostile_run):
+def test_the_pdf_holds_dollars_as_dollars_and_no_title_or_caption(hostile_run):
     text = subprocess.check_output(["pdftotext", hostile_run / "cosine.pdf", "-"]).decode()
-    assert "Cosine to the dense gradient" in text
-    assert r"$\frac{$" in text
+    assert "cosine" in text and r"$\frac{$" in text.replace("\n", "")
+    assert "Cosine to the dense gradient" not in text and "direction" not in text
 
 
 def test_a_full_disk_leaves_the_last_report_as_it_was(make_run, make_record):

@@ -5,8 +5,8 @@ from unittest.mock import Mock
 import pytest
 
 from regrad_bench.records import Recipe, RuleSpec
-from regrad_bench.report import accuracy, bars, frontier, labels, lines, panels, style
-from regrad_bench.report.against_k import against_k
+from regrad_bench.report import accuracy, bars, labels, lines, panels, style
+from regrad_bench.report.against_setting import against_k
 from regrad_bench.report.tables import tables
 
 
@@ -44,7 +44,6 @@ def test_ten_times_the_rules_take_no_more_than_ten_times_the_look_ups(make_recor
             for epochs in (3, 6)
         ]
         monkeypatch.setattr(labels, "settings", counter := Mock(wraps=settings))
-        assert frontier.frontiers(records)
         tables(records)
         panels.comparable(records, style.rule_colours(records))
         return counter.call_count

@@ -1,8 +1,11 @@
 """Cells in which no method runs: pruning, and the dense baseline."""
 
+from dataclasses import replace
+
 import pytest
 
-from regrad_bench.records import Recipe, RuleSpec
+from made_up_records import build_budgeted, exact_curve
+from regrad_bench.records import RuleSpec
 from regrad_bench.report import figures, style
 from regrad_bench.report.markdown import render_markdown
 from regrad_bench.report.rounds import pruning_by_round
@@ -49,7 +52,8 @@ def test_the_report_has_a_row_for_each_round_and_the_summary_the_last(make_prune
 
 
 def test_pruning_has_no_time_to_accuracy_since_its_steps_differ(make_pruned):
-    records = [make_pruned(), make_pruned(recipe=Recipe(9, 0.05, (0, 1)))]
+    budgeted = build_budgeted(exact_curve([0.6, 0.7, 0.8]), exact_curve([0.6, 0.7, 0.8], 0.5))
+    records = [replace(make_pruned(), accuracy=budgeted.accuracy)]
     assert "Time to accuracy" not in render_markdown(records, {})
     assert figures.FIGURES["time_to_accuracy.png"](records) is None
 
@@ -61,5 +65,5 @@ def test_a_dense_baseline_is_not_shown_under_a_method(make_record, tmp_path, mon
     records = [make_record(measures=["speed"]), baseline]
     figures.write_figures(records, tmp_path)
     labels = [label.get_text() for label in drawn["speedup.png"].axes[0].get_yticklabels()]
-    assert labels == ["topk, keep=0.25, auto", "dense, autocast=True, stock autograd"]
+    assert labels == ["topk, keep=0.25", "dense, autocast=True"]
     assert "| dense:autocast=True | stock autograd |" in render_markdown(records, {})
