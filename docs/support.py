@@ -42,6 +42,7 @@ GRADIENTS = "grad_output", "grad_input", "weight_grad", "bias_grad"
 RULES = [
     regrad.TopK(keep=0.5),
     regrad.Sample(keep=0.5),
+    regrad.Int8(),
     regrad.PrunedWeights(0.5),
     *(regrad.Mask(torch.ones(()), on) for on in GRADIENTS),
     *(regrad.Transform(lambda grad, ctx: grad, on) for on in GRADIENTS),

@@ -34,9 +34,12 @@ def to_eighths(tensor):
 SELECTING = ("hooks", "function", "fused_cpu", "fused_select")
 AROUND = ("hooks", "function")
 PACKING = ("saved_tensors", "fused_cpu")
+IN_8_BITS = ("function",)
 _RULES = {
     "topk": (TopK(keep=0.2), SELECTING),
     "sample": (Sample(0.2, 0.5), SELECTING),
+    "int8": (regrad.Int8(), IN_8_BITS),
+    "int8 in both passes": (regrad.Int8("both"), IN_8_BITS),
     "pruned": (PrunedWeights(0.7, p=0.5), (*AROUND, "saved_tensors")),
     "mask on dL/dW": (Mask(by_everything, on="weight_grad"), AROUND),
     "random mask": (Mask(at_random), AROUND),

@@ -18,6 +18,7 @@ from regrad.overriding.block import override
 from regrad.pruning import PruningPlan, load_plan, prune_filters
 from regrad.rules import (
     EditRule,
+    Int8,
     Mask,
     PrunedWeights,
     Rule,
@@ -43,6 +44,7 @@ __all__ = [
     "EditRule",
     "Gradients",
     "Handle",
+    "Int8",
     "Job",
     "LayerCheck",
     "Mask",
@@ -74,6 +76,7 @@ __all__ = [
 RULES: Mapping[str, type[Rule]] = {
     "topk": TopK,
     "sample": Sample,
+    "int8": Int8,
     "pruned_weights": PrunedWeights,
     "mask": Mask,
     "transform": Transform,

@@ -148,6 +148,12 @@ def input_width(layer: Any) -> int:
     return layer.in_features if isinstance(layer, nn.Linear) else layer.in_channels
 
 
+def output_width(layer: Any) -> int:
+    if is_transposed_linear(layer):
+        return layer.nf
+    return layer.out_features if isinstance(layer, nn.Linear) else layer.out_channels
+
+
 def is_stock(layer: nn.Module) -> bool:
     """Whether the class computes its output by torch's own linear map and nothing more."""
     kind = type(layer)

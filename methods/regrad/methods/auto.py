@@ -1,16 +1,17 @@
 """Which method a layer gets."""
 
 import warnings
-from collections.abc import Callable
+from collections.abc import Callable, Mapping, Sequence
 from functools import cache
 from typing import Any, NamedTuple
 
 from regrad.core.layers import label
 from regrad.core.registry import Registry
 from regrad.errors import Unsupported
-from regrad.methods.base import Job
+from regrad.methods.base import Job, Method
 from regrad.methods.fused_cpu import NOT_BUILT
 from regrad.methods.names import BUILT_IN, METHODS
+from regrad.rules import Rule
 
 
 class Choice(NamedTuple):
@@ -24,27 +25,46 @@ class Choice(NamedTuple):
 
 # For a type of rule: the methods to try on a job, fastest first.
 RANKINGS: Registry[Callable[[Any, Job], list[Choice]]] = Registry()
+# For a type of rule that takes the linear map for itself: the methods by name, in place of METHODS.
+OWN_METHODS: Registry[Mapping[str, Method]] = Registry()
 STOCK_OPS = [
     Choice("function", "stock ops, with no work repeated"),
     Choice("hooks", "reaches any layer"),
 ]
 
 
+def owner_among(rules: Sequence[Rule]) -> Rule | None:
+    """The rule that has methods of its own, if one does."""
+    return next((rule for rule in rules if OWN_METHODS.find(rule)), None)
+
+
 def choose(name: str, job: Job, asked: str) -> Choice:
     """The method asked for, or under "auto" the first in order of speed that can do the job."""
     if job.dtype.is_complex:
         raise Unsupported(f"layer {label(name)!r}: no method takes complex numbers")
+    owner = owner_among(job.rules)
+    if owner and (rival := job.gradient_rule or job.weight_rule):
+        raise Unsupported(
+            f"layer {label(name)!r} cannot have both {type(owner).__name__} and "
+            f"{type(rival).__name__}, which each replace its backward pass. Give each its own "
+            "layers"
+        )
+    methods = OWN_METHODS.find(owner) or METHODS
+
+    def why_not(method: str) -> str | None:
+        return methods[method].why_not(job) if method in methods else "it has no way to compute it"
+
     ranked = _by_speed(job) if asked == "auto" else [Choice.by_name(asked)]
     refusal = None
     for method, reason in ranked:
-        passed_over, refusal = refusal, METHODS[method].why_not(job)
+        passed_over, refusal = refusal, why_not(method)
         if refusal is None:
             return Choice(method, passed_over or reason)
         if asked == "auto" and refusal.startswith(NOT_BUILT):
             _warn_once(f"regrad goes on with slower methods, because {refusal}")
             refusal = NOT_BUILT
     rules = " with ".join(type(rule).__name__ for rule in job.rules)
-    able = [other for other in BUILT_IN if METHODS[other].why_not(job) is None]
+    able = [other for other in BUILT_IN if why_not(other) is None]
     advice = f"Use {' or '.join(able)}" if able else "Leave it out of layers="
     raise Unsupported(f"{asked} cannot do {rules} on layer {label(name)!r}: {refusal}. {advice}")
 

@@ -3,6 +3,7 @@
 from abc import ABC, abstractmethod
 from collections.abc import Callable
 from dataclasses import dataclass
+from typing import Any
 
 import torch
 from torch import Tensor, nn
@@ -14,8 +15,8 @@ from regrad.errors import Unsupported
 from regrad.methods.gradient_hooks import Change, hook_by_function
 from regrad.rules.base import GradientRule, Pick, Rule, Selection, WeightRule
 
-# Receives what a method selected, so that `verify` can replay it.
-Observer = Callable[[Selection], None]
+# Receives what a method selected or rounded, so that `verify` can replay it.
+Observer = Callable[[Any], None]
 
 OWN_CODE = "it is not a stock Linear layer or convolution, so only hooks can change its dL/dy"
 
@@ -32,7 +33,7 @@ class Job:
         dtype: The dtype that the layer computes in.
         device: The device that it computes on.
         grad_shape: Roughly the shape of dL/dy, or None before the first call.
-        around: The rules that act outside the linear map, such as a `Mask`.
+        around: The layer's other rules, such as a `Mask`.
 
     Examples:
         >>> class Picky(regrad.CustomMethod):
@@ -87,6 +88,7 @@ class Call:
         weight_mask: The weights that dL/dx sees. It is None in the backward pass.
         observer: Receives each selection, so that `verify` can replay it.
         by_name: Whether the user named the method, so that no other may stand in for it.
+        rounds_output: Whether `Int8` computes this call's output too.
 
     Examples:
         >>> class Show(regrad.CustomMethod):
@@ -112,6 +114,7 @@ class Call:
     weight_mask: Tensor | None
     observer: Observer | None
     by_name: bool
+    rounds_output: bool = False
 
     def select(self, grad: Tensor) -> Selection:
         """Select what the rule keeps of dL/dy. `Sample` draws here, so call it exactly once.

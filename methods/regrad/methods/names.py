@@ -3,6 +3,7 @@
 from contextlib import ExitStack
 
 from regrad.methods.base import Method
+from regrad.methods.exact import Exact
 from regrad.methods.function import Function
 from regrad.methods.fused_cpu import FusedCpu, FusedSelect
 from regrad.methods.fused_cuda import FusedCuda
@@ -16,6 +17,7 @@ METHODS: dict[str, Method] = {
     "fused_cpu": FusedCpu(),
     "fused_select": FusedSelect(),
     "fused_cuda": FusedCuda(),
+    "exact": Exact(),
 }
 BUILT_IN = tuple(METHODS)
 
@@ -27,8 +29,8 @@ def method_names() -> list[str]:
         The built-in methods, whether or not this machine can run them, then yours, then "auto".
 
     Examples:
-        >>> regrad.method_names()
-        ['hooks', 'function', 'saved_tensors', 'fused_cpu', 'fused_select', 'fused_cuda', 'auto']
+        >>> regrad.method_names()[3:]
+        ['fused_cpu', 'fused_select', 'fused_cuda', 'exact', 'auto']
     """
     return [*METHODS, "auto"]
 

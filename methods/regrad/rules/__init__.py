@@ -1,6 +1,7 @@
 """What changes in the backward pass. Each rule is dense tensor code, and the methods' reference."""
 
 from regrad.rules.base import EditRule, Rule
+from regrad.rules.int8 import Int8
 from regrad.rules.mask import Mask
 from regrad.rules.pruned_weights import PrunedWeights
 from regrad.rules.sample import Sample
@@ -11,6 +12,7 @@ from regrad.rules.transform import Transform
 
 __all__ = [
     "EditRule",
+    "Int8",
     "Mask",
     "PrunedWeights",
     "Rule",

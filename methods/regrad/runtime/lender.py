@@ -171,6 +171,7 @@ class Lender:
     def _linear_map(self, plan: Plan, use: LinearUse, x: Tensor) -> Tensor:
         if not any(getattr(rule, "on", None) == "bias_grad" for rule in plan.rules):
             use = use.with_bias_as_given()
+        use.training = self.host.training
         output = self._run(plan, use, True, (x,))
         if use.lacks_bias and self._has_bias and not output.is_inference():  # it has no version
             vars(output)[_WITHOUT_BIAS] = self, use, x, output._version

@@ -11,7 +11,8 @@ from torch import Tensor, nn
 from regrad.core.layers import label
 from regrad.core.ops import Op
 from regrad.errors import Unsupported
-from regrad.methods.auto import Choice, choose
+from regrad.methods import METHODS
+from regrad.methods.auto import OWN_METHODS, Choice, choose, owner_among
 from regrad.methods.base import Job
 from regrad.rules.base import GradientRule, WeightRule
 from regrad.runtime.kind import BlockKind, Kind, LayerKind, Request
@@ -31,6 +32,9 @@ class Plan:
         # The two that methods compute.
         self.gradient_rule = next((r for r in self.rules if isinstance(r, GradientRule)), None)
         self.weight_rule = next((r for r in self.rules if isinstance(r, WeightRule)), None)
+        owner = owner_among(self.rules)
+        self.methods = OWN_METHODS.find(owner) or METHODS
+        self.rounds_output = bool(owner and owner.changes_forward)  # in training mode
 
         named = sorted({request.method for request in requests} - {"auto"})
         if len(named) > 1:

@@ -11,7 +11,6 @@ from torch import Tensor, nn
 from regrad.core.layers import label
 from regrad.core.linear_map import Caught, stock_call
 from regrad.core.ops import as_op, autocast_dtype, cast_operand
-from regrad.methods import METHODS
 from regrad.methods.auto import Choice
 from regrad.methods.base import Call, Observer, masked
 from regrad.runtime.invocation import Invocation, StockInvocation
@@ -49,7 +48,7 @@ class Runner:
             invocation,
             stock,
             plan.stock_backward,
-            METHODS[choice.method],
+            plan.methods[choice.method],
             self.observer,
             self._memory,
             partial(self._linear_map, plan, layer, stock),
@@ -70,7 +69,7 @@ class Runner:
             plan.fits_a_graph
             and not self.observer
             and is_plain_call(layer, arguments)
-            and METHODS[plan.method].can_be_traced(arguments[0][0])
+            and plan.methods[plan.method].can_be_traced(arguments[0][0])
         )
 
     def run_in_graph(self, plan: Plan, layer: nn.Module, x: Tensor) -> Tensor:
@@ -84,7 +83,8 @@ class Runner:
         _, x, weight, bias, settings = caught
         if plan.weight_rule and plan.weight_rule.changes_forward:
             weight, mask = masked(weight, mask), None
-        if not torch.is_grad_enabled():
+        rounds_output = plan.rounds_output and layer.training
+        if not (torch.is_grad_enabled() or rounds_output):
             return caught._replace(weight=weight).run()
 
         # The casts that autocast would make inside the op come first, so methods see one dtype.
@@ -99,8 +99,11 @@ class Runner:
             self.choice = plan.choice_for(layer, stock, (op, batch, weight))
             method = self.choice.method
         rule = plan.gradient_rule if stock else None
-        call = Call(name, op, batch, weight, bias, rule, mask, self.observer, plan.method != "auto")
-        return restore(METHODS[method].run(call))
+        by_name = plan.method != "auto"
+        call = Call(
+            name, op, batch, weight, bias, rule, mask, self.observer, by_name, rounds_output
+        )
+        return restore(plan.methods[method].run(call))
 
 
 def is_plain_call(layer: nn.Module, arguments: Arguments) -> bool:

@@ -35,6 +35,11 @@ def bias_score(
         terms = zip(surplus, signs, before, strict=True)
         rows.append([float((d * by).sum()) for d, sign, last in terms for by in (1, sign, last)])
         before = surplus
+    return standard_errors(rows)
+
+
+def standard_errors(rows: list[list[float]]) -> float:
+    """How far from zero the worst column's mean lies. There is a row for each draw."""
     statistics = torch.tensor(rows, dtype=torch.float64)
     # One entry's worth of variance stands in for events too rare to have been seen.
     errors = (statistics.var(0) + 1).sqrt() / math.sqrt(DRAWS)

@@ -9,7 +9,7 @@ from regrad.testing import MethodContract
 
 
 class TestBuiltInMethods(MethodContract):
-    @pytest.fixture(params=regrad.method_names())
+    @pytest.fixture(params=[name for name in regrad.method_names() if name != "exact"])
     def method_name(self, request):
         return request.param
 

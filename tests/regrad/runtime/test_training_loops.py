@@ -34,7 +34,7 @@ def each(fn, *lists):
 def test_the_cases_cover_every_rule_and_every_method_that_takes_it():
     assert {type(rule) for rule, _ in CASES.values()} >= set(regrad.RULES.values())
     for rule in {rule for rule, _ in CASES.values()}:
-        for method in set(regrad.method_names()) - {"auto", "fused_cuda"}:
+        for method in set(regrad.method_names()) - {"auto", "exact", "fused_cuda"}:
             if (rule, method) not in CASES.values():
                 with pytest.raises(regrad.Unsupported, match=f"{method} cannot do"):
                     regrad.apply(network()[0], rule, method=method)
@@ -116,6 +116,8 @@ def test_torch_compile_keeps_the_rule(rule, method, compiled_first):
 
 
 def refuses_create_graph(rule, method):
+    if isinstance(rule, regrad.Int8):
+        return True
     if method in ("function", "auto") or isinstance(rule, EditRule | StraightThrough | Stop):
         return False
     if isinstance(rule, regrad.CompressSaved):

@@ -62,13 +62,19 @@ def _to_bfloat16(values: Tensor, away_from_zero: Tensor | bool) -> Tensor:
     return (values.view(torch.int32) + 0xFFFF * away_from_zero & ~0xFFFF).int().view(torch.float32)
 
 
-def _noise(like: Tensor, seed: int) -> Tensor:
-    """Uniform in [0, 1). int32 wraps as uint32 does; the masks undo the sign's extension."""
-    hashed = torch.arange(like.numel(), dtype=torch.int32, device=like.device)
-    hashed.mul_(_signed(GOLDEN)).add_(seed).add_(like.view(torch.int32).flatten())
+def mix(counters: Tensor, seed: Tensor | int) -> Tensor:
+    """The hash's top 16 bits. int32 wraps as uint32 does; the masks undo the sign's extension."""
+    hashed = (counters * _signed(GOLDEN)).add_(seed)
     for shift, factor in ROUNDS:
         hashed.bitwise_xor_(hashed >> shift & 2 ** (32 - shift) - 1).mul_(_signed(factor))
-    return (hashed >> 16 & 0xFFFF).to(like.dtype).mul_(2**-16).view_as(like)
+    return hashed >> 16 & 0xFFFF
+
+
+def _noise(like: Tensor, seed: int) -> Tensor:
+    """Uniform in [0, 1)."""
+    counters = torch.arange(like.numel(), dtype=torch.int32, device=like.device)
+    hashed = mix(counters, like.view(torch.int32).flatten() + seed)
+    return hashed.to(like.dtype).mul_(2**-16).view_as(like)
 
 
 def _signed(number: int) -> int:

@@ -37,6 +37,7 @@ class LinearUse(KnownMap):
             vars(self).update({name: given[name] for name in SETTINGS[function]})
             self.kernel_size, self.transposed = tuple(shape[2:]), "output_padding" in given
             self.in_channels = shape[0] if self.transposed else shape[1] * given["groups"]
+            self.out_channels = shape[1] * given["groups"] if self.transposed else shape[0]
 
     def with_bias(self, bias: Loan | Tensor) -> "LinearUse":
         return type(self)(self._given.value | {"bias": bias}, self._function, self._transposed)

@@ -1,0 +1,159 @@
+"""The autograd Function that saves x in 8 bits, and hands each product to a set of kernels."""
+
+import ctypes
+import weakref
+import zlib
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from regrad._torch.autograd import node_name
+from regrad._torch.dispatch import is_vectorized, uncached
+from regrad.core.ops import Needs, without_autocast
+from regrad.core.tensors import base_of, version, with_usual_strides
+from regrad.errors import Unsupported
+from regrad.kernels.int8 import BackwardSeeds, Int8Kernels, Rounded, is_pointwise, stock
+from regrad.methods.base import Call, Job, Method, blank
+
+
+@dataclass
+class Int8Record:
+    """What the observer gets of each linear map. The backward pass fills in the last two."""
+
+    input: Tensor
+    weight: Tensor
+    seed: int
+    rounds_output: bool
+    grad: Tensor | None = None
+    seeds: BackwardSeeds | None = None
+
+
+class Int8Function(Method):
+    """In stock ops. For a device's own kernels, subclass it and list it in `int8_ranking.py`."""
+
+    kernels: Int8Kernels = stock
+
+    def refusal(self, job: Job) -> str | None:
+        if getattr(job.layer, "groups", 1) > 1 or getattr(job.layer, "transposed", False):
+            return "Int8 has no scales for a grouped or transposed convolution"
+        return None
+
+    def run(self, call: Call) -> Tensor:
+        x, weight, bias = call.input, call.weight, call.bias
+        if not (x.numel() and weight.numel()) or x.dtype != weight.dtype:  # nothing to round, or
+            return call.op.forward(x, weight, bias)  # an error that torch words best
+        saves = torch.is_grad_enabled() and weight.requires_grad
+        return _InEightBits.apply(x, weight, bias, call, self.kernels, saves)
+
+
+class _InEightBits(torch.autograd.Function):
+    @staticmethod
+    def forward(
+        ctx: Any,
+        x: Tensor,
+        weight: Tensor,
+        bias: Tensor | None,
+        call: Call,
+        kernels: Int8Kernels,
+        saves: bool,
+    ) -> Tensor:
+        op, seed = call.op, _forward_seed()
+        settings = kernels, seed, is_pointwise(weight.shape, op)
+        saved = _LATEST.find(x, settings) if saves else None
+        rounds = saves and saved is None
+        if call.rounds_output:
+            with uncached(), without_autocast(x):
+                output, fresh = kernels.forward(x, weight, bias, op, seed if rounds else None)
+                last = _is_channels_last(x) or _is_channels_last(weight)
+                output = _laid_out(output.to(x.dtype), last)
+        else:
+            with uncached():  # first, while x is still in the cache
+                fresh = kernels.round_input(x, weight.shape, op, seed) if rounds else None
+            output = op.forward(x, weight, bias)
+        if fresh is not None:
+            _LATEST.keep(x, settings, saved := fresh)
+
+        ctx.set_materialize_grads(False)
+        needed = weight if ctx.needs_input_grad[0] else blank(weight, weight.shape)
+        ctx.save_for_backward(needed, *(saved or ()))
+        ctx.layer, ctx.op, ctx.kernels, ctx.record = call.name, op, kernels, None
+        ctx.input_shape, ctx.channels_last = x.shape, _is_channels_last(x)
+        if call.observer:
+            operands = x.detach().clone(), weight.detach().clone()
+            ctx.record = Int8Record(*operands, seed, call.rounds_output)
+            call.observer(ctx.record)
+        return output.detach()  # autograd forbids in-place ops on a view that a Function made
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor | None) -> tuple[Tensor | None, ...]:
+        if grad is None:
+            return (None,) * 6
+        if torch.is_grad_enabled() or is_vectorized(grad):
+            raise Unsupported(
+                f"layer {ctx.layer!r}: Int8 rounds one gradient at a time and has no second "
+                "derivative, so it takes neither batched gradients nor create_graph=True"
+            )
+        weight, *parts = ctx.saved_tensors
+        saved, needs = Rounded(*parts) if parts else None, Needs(*ctx.needs_input_grad[:3])
+        seeds = BackwardSeeds(*torch.randint(2**31, (2,), device="cpu").tolist())
+        if ctx.record:
+            ctx.record.grad, ctx.record.seeds = grad, seeds
+        with without_autocast(grad):  # autograd casts each gradient to its tensor's dtype
+            dx, dw, db = ctx.kernels.backward(
+                grad, saved, ctx.input_shape, weight, ctx.op, seeds, needs
+            )
+        return dx if dx is None else _laid_out(dx, ctx.channels_last), dw, db, None, None, None
+
+
+NODE_NAME = node_name(_InEightBits)
+
+
+class _LatestInput:
+    """Layers that share an input, as attention's projections do, share its codes.
+
+    It keeps nothing alive.
+    """
+
+    def __init__(self) -> None:
+        self._entry: tuple[object, list[weakref.ref[Tensor]]] = None, []
+
+    def keep(self, x: Tensor, settings: object, rounded: Rounded) -> None:
+        self._entry = self._key(x, settings), [weakref.ref(t) for t in (base_of(x), *rounded)]
+
+    def find(self, x: Tensor, settings: object) -> Rounded | None:
+        key, references = self._entry
+        if key != self._key(x, settings) or x.is_inference():
+            return None
+        base, codes, scales = (reference() for reference in references)
+        if base is not base_of(x) or codes is None or scales is None:
+            return None
+        return Rounded(codes, scales)
+
+    @staticmethod
+    def _key(x: Tensor, settings: object) -> object:
+        return settings, x.data_ptr(), version(x), x.shape, x.stride(), x.dtype
+
+
+_LATEST = _LatestInput()
+
+
+def _forward_seed() -> int:
+    """A hash of the generator's state, which each backward pass moves on.
+
+    Drawing here would shift dropout between a checkpoint's two passes, of which one saves nothing.
+    """
+    state = torch.get_rng_state()
+    return zlib.crc32(ctypes.string_at(state.data_ptr(), state.nbytes)) >> 1
+
+
+def _is_channels_last(tensor: Tensor) -> bool:
+    return tensor.dim() > 3 and tensor.stride(1) == 1 < tensor.shape[1] <= tensor.stride(-1)
+
+
+def _laid_out(batch: Tensor, channels_last: bool) -> Tensor:
+    """In the layout that the stock op would give."""
+    if not channels_last:
+        return batch.contiguous()
+    return with_usual_strides(batch.movedim(1, -1).contiguous().movedim(-1, 1))

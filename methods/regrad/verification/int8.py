@@ -1,0 +1,170 @@
+"""The check of `Int8`: its codes are near and unbiased, and its products are float64's on them."""
+
+import math
+from collections.abc import Iterator
+from functools import partial
+from random import Random
+from typing import NamedTuple
+
+import torch
+from torch import Tensor, nn
+
+from regrad.core.containers import tensors_in
+from regrad.core.copies import call_on_copies, independent_copy, same_randomness
+from regrad.core.layers import is_stock
+from regrad.core.linear_map import Caught, intercept, stock_call
+from regrad.core.ops import Op, as_op
+from regrad.kernels.int8 import FLOOR, TOP, Rounded
+from regrad.kernels.int8.stock import Scaling, Scalings
+from regrad.methods.int8 import Int8Record
+from regrad.rules import Int8
+from regrad.runtime.handle import Handle
+from regrad.verification import bias
+from regrad.verification.checks import checks_each_call
+from regrad.verification.dense_call import reference_copies
+from regrad.verification.operands import Operands, widened
+from regrad.verification.recording import LayerCall, main_output
+from regrad.verification.replay import (
+    Results,
+    Verdict,
+    compare,
+    need_input_gradients,
+    replay,
+    results_of,
+    wanted_tensors,
+)
+
+_BIAS_TEST_ENTRIES = 2**12  # of each operand, or else two examples
+_SLACK = 1 + 2**-13  # for float32's rounding, on the way to a code
+_ARGUMENTS = "the input of map {}", "the weight of map {}", "dL/dy of map {}"
+
+
+class _Operand(NamedTuple):
+    name: str
+    scaling: Scaling
+    tensor: Tensor
+    seed: int | None
+
+    def values_and_steps(self) -> tuple[Tensor, Tensor]:
+        """What the codes stand for, and the distance between two codes, in float64."""
+        codes, scales = self.scaling.quantize(self.tensor, self.seed)
+        codes, scales = widened(codes), widened(scales)
+        values, steps = (
+            self.scaling.dequantize(Rounded(each, scales), self.tensor.shape, torch.float64)
+            for each in (codes, torch.ones_like(codes))
+        )
+        return values, steps
+
+
+@checks_each_call(Int8)
+def check_int8(handle: Handle, layer: nn.Module, call: LayerCall) -> Verdict:
+    """Rounding jumps, so it starts from the method's operands, which are compared with float64."""
+    need_input_gradients(call)
+    before = independent_copy(layer)
+    records: list[Int8Record] = []
+    with same_randomness():
+        found = replay(handle, layer, call, records.append)
+    if call.method != "exact" and call.grad is not None and call.grad.numel() and not records:
+        return Verdict(math.inf, "the method rounded nothing")
+    operands: list[_Operand] = []
+
+    def reference(of: Operands) -> Results:
+        assert call.grad is not None
+        copy, inputs = reference_copies(before, call.inputs, of)
+        products = _Products(iter(records), of)
+        if is_stock(copy):
+            output = products(stock_call(copy, *tensors_in(inputs), copy.weight, copy.bias))  # type: ignore[arg-type,call-arg]
+        else:
+            with intercept(copy, products):
+                output = main_output(call_on_copies(copy, inputs))  # type: ignore[assignment]
+        operands[:] = products.operands
+        return results_of(output, wanted_tensors(copy, inputs), of(call.grad)) | products.arguments
+
+    for index, record in enumerate(records):
+        given = zip(_ARGUMENTS, (record.input, record.weight, record.grad), strict=True)
+        found |= {name.format(index): tensor for name, tensor in given if tensor is not None}
+    verdict = compare(layer, call, found, reference)
+    if verdict.problem:
+        return verdict
+    return verdict._replace(problem=next(filter(None, map(_rounding_problem, operands)), ""))
+
+
+class _Products:
+    """Stands for each linear map of a reference, and computes it from the rounded operands."""
+
+    def __init__(self, records: Iterator[Int8Record], of: Operands) -> None:
+        self.operands: list[_Operand] = []
+        self.arguments: Results = {}
+        self._records, self._of = enumerate(records), of
+
+    def __call__(self, caught: Caught) -> Tensor:
+        index, record = next(self._records, (0, None))
+        if record is None:
+            return caught.run()
+        op, x, restore = as_op("", caught.settings, caught.input, caught.weight)
+        output = self._output(record, op, x, caught.weight)
+        if caught.bias is not None:
+            output = output + caught.bias.view(-1, *[1] * (output.dim() - 2))
+        input_name, weight_name, grad_name = (name.format(index) for name in _ARGUMENTS)
+        self.arguments |= {input_name: x.detach(), weight_name: caught.weight.detach()}
+        if output.requires_grad:
+            output.register_hook(partial(self.arguments.__setitem__, grad_name))
+        return restore(output).clone()
+
+    def _output(self, record: Int8Record, op: Op, x: Tensor, weight: Tensor) -> Tensor:
+        table = Scalings(x.shape, weight.shape, op)
+        forward = x.detach(), weight.detach()
+        if record.rounds_output:
+            forward = (
+                self._rounded("x", table.input_for_output, record.input, None),
+                self._rounded("W", table.weight_for_output, record.weight, None),
+            )
+        output = op.forward(*forward, None)
+        if record.grad is None or record.seeds is None:
+            return output
+        for_input = self._rounded("W", table.weight_for_input, record.weight, record.seeds.weight)
+        for_weight = self._rounded("x", table.input_for_weight, record.input, record.seed)
+        # Each term is zero, and carries one gradient.
+        for term, scaling in (
+            (op.forward(x, for_input, None), table.grad_for_input),
+            (op.forward(for_weight, weight, None), table.grad_for_weight),
+        ):
+            if term.requires_grad:
+                grad = self._rounded("dL/dy", scaling, record.grad, record.seeds.grad)
+                term.register_hook(lambda _, grad=grad: grad)
+                output = output + (term - term.detach())
+        return output
+
+    def _rounded(self, name: str, scaling: Scaling, tensor: Tensor, seed: int | None) -> Tensor:
+        self.operands.append(operand := _Operand(name, scaling, tensor, seed))
+        values = operand.values_and_steps()[0]
+        return values.to(tensor) if self._of is Operands.STOCK else self._of(values)
+
+
+def _rounding_problem(operand: _Operand) -> str:
+    (values, steps), exact = operand.values_and_steps(), widened(operand.tensor)
+    longest = max(2 * float(exact.abs().max()), FLOOR) / TOP  # a pair's sum may set the scale
+    if not (steps <= _SLACK * longest).all():
+        return f"the steps of {operand.name} are too long"
+    allowed, words = (0.5, "half a step") if operand.seed is None else (1, "a step")
+    if not ((values - exact).abs() <= _SLACK * allowed * steps).all():
+        return f"{operand.name} was rounded by more than {words}"
+    if operand.seed is not None and (score := _bias_score(operand)) > bias.LIMIT:
+        return f"the rounding of {operand.name} is biased, by {score:.0f} standard errors"
+    return ""
+
+
+def _bias_score(operand: _Operand) -> float:
+    """In standard errors, at worst, of Σ e, Σ sign·e and Σ e·e′, for errors counted in steps."""
+    sample = operand.tensor[: max(2, _BIAS_TEST_ENTRIES // operand.tensor[0].numel())]
+    if sample.dim() > 2:
+        sample = sample.flatten(2)[..., : -(-_BIAS_TEST_ENTRIES // sample.shape[:2].numel())]
+    exact, seeds = widened(sample), Random(0)
+    rows, before = [], torch.zeros_like(exact)
+    for _ in range(bias.DRAWS):
+        drawn = operand._replace(tensor=sample, seed=seeds.getrandbits(31))
+        values, steps = drawn.values_and_steps()
+        errors = (values - exact) / steps
+        rows.append([float((errors * by).sum()) for by in (1, exact.sign(), before)])
+        before = errors
+    return bias.standard_errors(rows)
