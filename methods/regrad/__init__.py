@@ -29,7 +29,7 @@ from regrad.rules import (
     Transform,
     straight_through,
 )
-from regrad.runtime.applying import apply
+from regrad.runtime.applying import apply, layers_for
 from regrad.runtime.handle import Handle
 from regrad.verification.report import LayerCheck, Report
 from regrad.verification.verify import verify
@@ -62,6 +62,7 @@ __all__ = [
     "apply",
     "capture",
     "cpu_kernel_isa",
+    "layers_for",
     "load_capture",
     "load_plan",
     "method_names",

@@ -36,10 +36,24 @@ Digests = dict[str, dict[str, str]]  # by part, such as "model", and then by fil
 
 @dataclass(frozen=True)
 class RuleSpec:
-    """A rule by its name in `regrad.RULES`, or a baseline, and the settings that were given."""
+    """A rule by its name in `regrad.RULES`, or a baseline, and the settings that were given.
+
+    Of a sum `a+b`, the name is the whole text, and only the `parts` have settings.
+    """
 
     name: str
     settings: dict[str, bool | int | float | str]
+    parts: "tuple[RuleSpec, ...]" = ()
+
+    @staticmethod
+    def sum(parts: "Sequence[RuleSpec]") -> "RuleSpec":
+        """The sum of these, or the only one."""
+        return parts[0] if len(parts) == 1 else RuleSpec("+".join(map(str, parts)), {}, (*parts,))
+
+    @property
+    def summands(self) -> "tuple[RuleSpec, ...]":
+        """The parts of a sum, or else this rule alone."""
+        return self.parts or (self,)
 
     def __str__(self) -> str:
         """The form that `--rule` takes, such as `topk:keep=0.05,scope=map`."""

@@ -114,13 +114,34 @@ def apply(
     return ListHandle(parts) if isinstance(rule, list | tuple) else parts[0]
 
 
+def layers_for(rule: Rule, model: nn.Module, layers: Layers = None) -> dict[str, nn.Module]:
+    """Show which modules `apply` would put this rule on.
+
+    Args:
+        rule: The rule, which may have a default of its own.
+        model: The model.
+        layers: As for `apply`.
+
+    Returns:
+        The modules by name.
+
+    Examples:
+        >>> model = nn.Sequential(nn.Linear(4, 4), nn.ReLU())
+        >>> list(regrad.layers_for(regrad.TopK(k=1), model))
+        ['0']
+        >>> list(regrad.layers_for(regrad.CompressSaved(), model))
+        ['']
+    """
+    return kind_of(rule).select_layers(rule, model, layers)
+
+
 def entries_of(rule: Rule | RuleList, model: nn.Module, layers: Layers) -> list[RuleOnLayers]:
     given: Sequence[Any] = rule if isinstance(rule, list | tuple) else [rule]
     entries = []
     for each in given:
         is_pair = isinstance(each, tuple) and len(each) == 2 and not isinstance(each[1], Rule)
         one, own = each if is_pair else (each, layers)
-        entries.append(RuleOnLayers(one, kind_of(one).select_layers(one, model, own)))
+        entries.append(RuleOnLayers(one, layers_for(one, model, own)))
     return entries
 
 

@@ -105,7 +105,7 @@ def _swap(rules: Mapping[Handle, Rule]) -> None:
     ]
     with ExitStack() as undo:
         for attachment, part, request in requests:
-            undo.callback(attachment.requests.update, {part: attachment.requests[part]})
+            undo.callback(attachment.requests.__setitem__, part, attachment.requests[part])
             attachment.requests[part] = request
         for attachment, part, request in requests:
             attachment.check(part, request)

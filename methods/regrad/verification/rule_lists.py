@@ -1,5 +1,6 @@
 """The check of a list of rules, of any length: each among the others, and then together."""
 
+import math
 from collections.abc import Callable, Iterable, Sequence
 from functools import partial
 
@@ -10,6 +11,8 @@ from regrad.verification.distance import Step
 from regrad.verification.recording import record_calls
 from regrad.verification.report import Finding
 from regrad.verification.together import check_together
+
+_UNREACHED = Finding("-", math.inf, "no gradient passed through any of its layers")
 
 
 def check_rules(parts: Sequence[Handle], take: Callable[[], Step], dense: Step) -> Checked:
@@ -33,14 +36,17 @@ def check_rules(parts: Sequence[Handle], take: Callable[[], Step], dense: Step) 
     for part in *blocks, *others:
         if (check := CHECKS.find(part.rule)) is None:
             raise TypeError(f"verify has no check for {type(part.rule).__name__}")
-        results.append(check(part, step, dense))
+        results.append(result := check(part, step, dense))
+        if not result.findings and len(parts) > 1:  # or the others would pass for the list
+            result.findings[next(iter(part._layers))] = _UNREACHED
     names = [type(part.rule).__name__ if len(parts) > 1 else "" for part in (*blocks, *others)]
     findings = [
         *(_blamed(name, each.findings) for name, each in zip(names, results, strict=True)),
         _blamed("together", _check_shared_layers(others, step)),
     ]
-    bypassed = dict.fromkeys(name for each in results for name in each.bypassed)
-    return Checked(results[-1].step, _merged(findings), list(bypassed))
+    found = _merged(findings)
+    bypassed = {name: None for each in results for name in each.bypassed if name not in found}
+    return Checked(results[-1].step, found, list(bypassed))
 
 
 def _check_shared_layers(parts: Sequence[Handle], step: Callable[[], Step]) -> dict[str, Finding]:

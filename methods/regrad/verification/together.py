@@ -124,7 +124,8 @@ class _Hooks:
     def visit(self, name: str, tensor: Tensor) -> None:
         if not tensor.is_floating_point():
             return
-        edits, clips = [], []
+        edits: list[Callable[[Tensor], Tensor]] = []
+        clips: list[Callable[[Tensor], Tensor]] = []
         for log in self._logs:
             rule = log.rule
             if isinstance(rule, EditRule):

@@ -32,6 +32,8 @@ _DECLARATIONS = AttackBlock.declarations()  # a grid may hold the papers' attack
 
 def _flag(key: str, declared: Declaration) -> Callable[[Any], Any]:
     """The flag for a grid key. It has no default of its own, which would override a grid's."""
+    if declared.switch:
+        return click.option(flag_name(key), is_flag=True, default=None, help=declared.help)
     text, brace, default = str(declared.help).partition("  [default: ")
     if values := ",".join(str(value) for value in getattr(AttackBlock, key, ()) if value):
         brace, default = "  [default: ", f"{values}]"

@@ -28,6 +28,7 @@ class Declaration:
     help: str | None = None
     type: click.ParamType | None = None  # of the flag's value, unless that is text
     repeatable: bool = False  # as a flag
+    switch: bool = False  # the flag takes no value
     commas: bool = False  # the flag takes a list
     whole: bool = False  # its list goes whole to each cell, and makes no further cells
     path: bool = False  # its text may start with one
@@ -80,7 +81,7 @@ class Block:
     rule: tuple[str, ...] = setting(
         "topk:keep=0.05",
         metavar="RULE",
-        help="A rule or mine.py:Name, and its settings.",
+        help="A rule or mine.py:Name, and its settings. a+b is both at once.",
         repeatable=True,
         path=True,
     )
@@ -106,6 +107,12 @@ class Block:
         metavar="TYPE",
         help="Of the model and the images.",
         choices=("float32", "float64", "bfloat16", "float16"),
+    )
+    autocast: tuple[bool, ...] = setting(
+        False, help="Run the model under bfloat16 autocast, with the rule and dense.", switch=True
+    )
+    compile: tuple[bool, ...] = setting(
+        False, help="Run the model under torch.compile, with the rule and dense.", switch=True
     )
     batch: tuple[Count, ...] = setting(
         64, metavar="N", help="Batch size.", type=COUNT, repeatable=True, most=10_000_000

@@ -12,7 +12,7 @@ from regrad_bench.core.private_settings import secrets_in
 from regrad_bench.errors import UserError
 from regrad_bench.execution.environment import on_device
 from regrad_bench.execution.identity.digests import digests_of
-from regrad_bench.execution.job import Job
+from regrad_bench.execution.job import Job, plugin_texts
 from regrad_bench.execution.torch_state import check_threads, set_up_torch
 from regrad_bench.measure.trainings import Trainings
 from regrad_bench.plugins.loading import describe_error, file_of, threads_kept
@@ -64,7 +64,7 @@ def _as_labelled(reason: str, job: Job) -> str:
         reason = reason.replace(str(folder.resolve()), job.cell.data)
     for kind, text in job.plugins.items():
         if path := file_of(text):
-            reason = reason.replace(path, file_of(str(getattr(job.cell, kind))) or "")
+            reason = reason.replace(path, file_of(plugin_texts(job.cell)[kind]) or "")
     return reason
 
 

@@ -12,7 +12,7 @@ from regrad_bench.config.defaults import settled
 from regrad_bench.config.settings import Block
 from regrad_bench.errors import UserError
 from regrad_bench.execution.isolation import isolated
-from regrad_bench.execution.job import Job
+from regrad_bench.execution.job import Job, plugin_texts, rule_parts
 from regrad_bench.measure.layers import match_layers
 from regrad_bench.models import model_names
 from regrad_bench.plugins.labels import Labels, with_full_path
@@ -20,6 +20,7 @@ from regrad_bench.plugins.loading import group_of, installed, split_name
 from regrad_bench.plugins.methods import check_method, method_plugin
 from regrad_bench.records import RuleSpec
 from regrad_bench.tasks.spec import Tried
+from regrad_bench.treatments.baselines.freezing import freeze_parameters
 from regrad_bench.treatments.catalog import (
     RULES,
     build_treatment,
@@ -28,8 +29,6 @@ from regrad_bench.treatments.catalog import (
     rule_plugin,
 )
 from regrad_bench.treatments.treatment import Demands
-
-_PLUGIN_KINDS = ("model", "rule", "method")
 
 
 def plan_jobs(blocks: Iterable[Block]) -> list[Job]:
@@ -74,7 +73,8 @@ def _check_job(job: Job) -> None:
             f"Choose from {', '.join(task.measures)}."
         )
     is_plain_adam = recipe.optimizer == "adam" and not recipe.weight_decay
-    if task.takes_steps and cell.rule.settings.get("row_sparse") and not is_plain_adam:
+    row_sparse = any(part.settings.get("row_sparse") for part in cell.rule.summands)
+    if task.takes_steps and row_sparse and not is_plain_adam:
         raise UserError(
             f"{cell.rule} needs --optimizer adam without weight decay, which moves every row."
         )
@@ -92,7 +92,8 @@ def _read_rule(text: str) -> tuple[RuleSpec, Demands]:
 
 def _warn_of_clashes(jobs: Sequence[Job]) -> None:
     for kind, names in built_in_names().items():
-        used = {split_name(str(getattr(job.cell, kind)))[0] for job in jobs}
+        texts = (item for job in jobs for item in plugin_texts(job.cell).items())
+        used = {split_name(text)[0] for key, text in texts if key.startswith(kind)}
         for name, entry in installed(group_of(kind)).items():
             if name in used and name in names:
                 message = f"{name} is the built-in {kind}. To run {entry.value}, rename its entry."
@@ -101,7 +102,7 @@ def _warn_of_clashes(jobs: Sequence[Job]) -> None:
 
 def _with_labels(jobs: Sequence[Job]) -> Iterator[Job]:
     """Move the plug-ins' paths from the cells, which records keep, to their jobs."""
-    texts = [{kind: str(getattr(job.cell, kind)) for kind in _PLUGIN_KINDS} for job in jobs]
+    texts = [plugin_texts(job.cell) for job in jobs]
     distinct = {text for by_kind in texts for text in by_kind.values()}
     names = Labels(distinct)
     labels = {text: names.of(text) for text in distinct}
@@ -109,8 +110,8 @@ def _with_labels(jobs: Sequence[Job]) -> Iterator[Job]:
     for job, typed in zip(jobs, texts, strict=True):
         plugins = {kind: full[text] for kind, text in typed.items() if full[text] != labels[text]}
         changes: dict[str, Any] = {kind: labels[typed[kind]] for kind in plugins}
-        if "rule" in changes:
-            changes["rule"] = respelled(job.cell.rule, changes["rule"])
+        parts = [changes.pop(key, None) for key in rule_parts(job.cell.rule)]
+        changes["rule"] = respelled(job.cell.rule, parts)
         if job.cell.task == job.cell.model:  # a user's task
             changes |= dict.fromkeys(("task", "data"), labels[typed["model"]])
         yield replace(job, cell=replace(job.cell, **changes), plugins=plugins)
@@ -118,12 +119,17 @@ def _with_labels(jobs: Sequence[Job]) -> Iterator[Job]:
 
 def _check_layers(jobs: Iterable[Job]) -> None:
     choices = {
-        (type(job.task), job.cell.model, job.cell.size, job.cell.layers): job
+        (type(job.task), job.cell.model, job.cell.size, job.cell.layers, *_frozen(job)): job
         for job in jobs
-        if job.cell.layers
+        if job.cell.layers or _frozen(job)
     }
     for job in choices.values():
         isolated(job.task.plugin, _match_layers, job)
+
+
+def _frozen(job: Job) -> list[str]:
+    baselines = (part.settings for part in job.cell.rule.summands if part.name == "dense")
+    return [str(settings["freeze"]) for settings in baselines if "freeze" in settings]
 
 
 def _match_layers(job: Job) -> None:
@@ -131,5 +137,7 @@ def _match_layers(job: Job) -> None:
         return
     try:
         match_layers(model, job.cell.layers)
+        for globs in _frozen(job):
+            freeze_parameters(model, globs)
     except UserError as error:
         raise UserError(f"{job.cell.model}: {error}") from error

@@ -1,37 +1,35 @@
 """Does the method compute the rule, on the very model and batch that get measured?"""
 
 from collections.abc import Sequence
+from contextlib import nullcontext
 from dataclasses import fields, replace
 from functools import partial
 from typing import Any
 
-from torch import nn
+import torch
+from torch import Tensor, nn
 
 import regrad
-from regrad_bench.measure.layers import LAYER_TYPES, hidden_layers, match_layers
+from regrad_bench.measure.layers import Rules, bare
 from regrad_bench.records import Check, LayerCheck, Record
-from regrad_bench.tasks.workload import Attach, Batch
+from regrad_bench.tasks.modes import run_in_bfloat16
+from regrad_bench.tasks.workload import Attach, Batch, Workload
+
+Names = Sequence[list[str]]  # of each rule's layers
 
 
-def with_check(record: Record, model: nn.Module, batch: Batch, rule: regrad.Rule) -> Record:
+def with_check(
+    record: Record, model: nn.Module, batch: Batch, rules: Rules, layers: Names, autocast: bool
+) -> Record:
     """The record with the errors and methods by layer, and `wrong` if the check fails."""
-    cell = record.cell
-    layers: Sequence[Any] | None
-    if isinstance(rule, regrad.CompressSaved):  # it reads globs its own way, and covers the model
-        layers = [LAYER_TYPES.get(pattern, pattern) for pattern in cell.layers] or None
-    elif cell.layers:
-        layers = match_layers(model, cell.layers)
-    else:
-        layers = hidden_layers(model, *batch.inputs, forward=batch.forward)
-    report = regrad.verify(
-        model,
-        rule,
-        batch.inputs,
-        layers,
-        method=cell.method,
-        loss=batch.loss,
-        forward=batch.forward,
-    )
+
+    def forward(copy: nn.Module, *inputs: Tensor) -> Any:
+        # Around the rules, as in the measured model.
+        with run_in_bfloat16(copy) if autocast else nullcontext():
+            return batch.forward(copy, *inputs)
+
+    pairs, method = list(zip(map(bare, rules), layers, strict=True)), record.cell.method
+    report = regrad.verify(model, pairs, batch.inputs, None, method, batch.loss, forward)
     kept = [field.name for field in fields(LayerCheck)]
     by_layer = tuple(
         LayerCheck(*(getattr(layer, name) for name in kept)) for layer in report.layers
@@ -41,6 +39,27 @@ def with_check(record: Record, model: nn.Module, batch: Batch, rule: regrad.Rule
     return record if report.ok else replace(record, status="wrong", reason=report.reason)
 
 
-def as_checked(record: Record, rule: regrad.Rule) -> Attach:
+def as_checked(record: Record, rules: Rules, layers: Names) -> Attach:
     """Naming each layer's method keeps `auto` from measuring a choice that was never checked."""
-    return partial(regrad.apply, rule=rule, layers=list(record.methods), method=record.methods)
+    checked = [[name for name in names if name in record.methods] for names in layers]
+    pairs = list(zip(map(bare, rules), checked, strict=True))
+    return partial(regrad.apply, rule=pairs, method=record.methods)
+
+
+def compiled_problem(workload: Workload, attach: Attach) -> str | None:
+    """`verify` replays each layer eagerly, so one compiled step is held against an eager one.
+
+    The compiler rounds and draws differently, and a rule may jump at a near-tie. So only the
+    parameters that get a finite gradient can be compared, and not the values.
+    """
+
+    def finite_gradients() -> set[str]:
+        model = workload.model(attach)
+        workload.first_batch().loss_of(model).backward()
+        grads = {name: p.grad for name, p in model.named_parameters() if p.grad is not None}
+        return {name for name, grad in grads.items() if grad.to_dense().isfinite().all()}
+
+    with torch.compiler.set_stance("force_eager"):
+        eager = finite_gradients()
+    lost = eager - finite_gradients()
+    return f"once compiled, {min(lost)} gets no finite gradient" if lost else None

@@ -1,15 +1,46 @@
-"""Which layers of a model get a cell's rule."""
+"""Which layers of a model get a cell's rules."""
 
 from collections.abc import Callable, Sequence
 from contextlib import ExitStack
+from functools import cache
 from operator import call
+from typing import Any
 
 from torch import Tensor, nn
 
 import regrad
 from regrad_bench.errors import UserError
+from regrad_bench.tasks.workload import Batch
 
 LAYER_TYPES = {"conv": nn.modules.conv._ConvNd, "linear": nn.Linear}
+
+Rules = Sequence[regrad.Rule | tuple[regrad.Rule, Any]]
+"""As `regrad.apply` takes them: a pair names a rule's own layers."""
+
+
+def bare(entry: regrad.Rule | tuple[regrad.Rule, Any]) -> regrad.Rule:
+    return entry[0] if isinstance(entry, tuple) else entry
+
+
+def layers_by_rule(
+    rules: Rules, model: nn.Module, patterns: Sequence[str], batch: Batch
+) -> list[list[str]]:
+    """Its own, or else the cell's `patterns`, or else its default without the output layer."""
+    hidden = cache(lambda: hidden_layers(model, *batch.inputs, forward=batch.forward))
+
+    def chosen(entry: regrad.Rule | tuple[regrad.Rule, Any]) -> Any:
+        if isinstance(entry, tuple):
+            return entry[1]
+        if isinstance(entry, regrad.CompressSaved):  # it reads globs its own way, and covers all
+            return [LAYER_TYPES.get(pattern, pattern) for pattern in patterns] or None
+        if patterns:
+            return match_layers(model, patterns)
+        usual = regrad.layers_for(entry, model)
+        if names := [name for name in hidden() if name in usual]:
+            return names
+        raise regrad.Unsupported(f"{entry} would take only the output layer. Name its --layers")
+
+    return [list(regrad.layers_for(bare(entry), model, chosen(entry))) for entry in rules]
 
 
 def match_layers(model: nn.Module, patterns: Sequence[str]) -> list[str]:

@@ -11,6 +11,7 @@ from torch import Tensor, nn
 
 from regrad_bench.records import Cell, Layout, Record
 from regrad_bench.tasks.head import output_parameters
+from regrad_bench.tasks.modes import compile_model, run_in_bfloat16
 from regrad_bench.tasks.optimizers import build_optimizer
 
 MEMORY_FORMATS: dict[Layout, torch.memory_format] = {
@@ -68,12 +69,21 @@ class Workload(ABC):
     def first_batch(self) -> Batch:
         """The same at each call. The check, speed and memory all use it."""
 
-    def model(self, attach: Attach | None = None, seed: int | None = None) -> nn.Module:
-        """A fresh model; dense without `attach`. Seeds the global generator."""
+    def model(
+        self, attach: Attach | None = None, seed: int | None = None, *, modes: bool = True
+    ) -> nn.Module:
+        """A fresh model; dense without `attach`. Seeds the global generator.
+
+        With `modes`, it runs under autocast or compiled if the cell says so.
+        """
         torch.manual_seed(self.cell.recipe.seeds[0] if seed is None else seed)
         model = self.new_model()
         if attach:
             attach(model)
+        if modes and self.cell.autocast:
+            run_in_bfloat16(model)
+        if modes and self.cell.compile:
+            compile_model(model)
         return model
 
     def optimizer(self, model: nn.Module, rate_factor: float = 1) -> torch.optim.Optimizer:
@@ -84,7 +94,7 @@ class Workload(ABC):
     def head(self) -> frozenset[str]:
         """The names of the output layer's parameters."""
         with torch.random.fork_rng([]):
-            model = self.model()
+            model = self.model(modes=False)
             return output_parameters(model, partial(self.first_batch().loss_of, model))
 
     def own_measures(
@@ -112,7 +122,7 @@ class Workload(ABC):
     def usual_layout(self) -> Layout:
         """`channels_last` for a model that has 2D filters and can run in it."""
         workload = replace(self, layout="channels_last")
-        model, batch = workload.model(), workload.first_batch()
+        model, batch = workload.model(modes=False), workload.first_batch()
         if not any(parameter.ndim == 4 for parameter in model.parameters()):
             return "contiguous"
         try:

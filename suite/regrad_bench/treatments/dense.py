@@ -9,33 +9,47 @@ from torch import nn
 from regrad_bench.measure.stages import measured
 from regrad_bench.measure.trainings import Trainings
 from regrad_bench.records import Record
+from regrad_bench.tasks import modes
 from regrad_bench.tasks.workload import Workload
-from regrad_bench.treatments.baselines import autocasting, checkpointing, compiling
+from regrad_bench.treatments.baselines import checkpointing, freezing
 from regrad_bench.treatments.treatment import Treatment
 
 
-def baseline(attach: Callable[..., None], default: object = False, *, first: bool = False) -> Any:
+def baseline(attach: Callable[..., object], default: object = False, *, first: bool = False) -> Any:
     """A setting of `Dense`. A switch calls `attach(model)`, any other `attach(model, value)`.
 
-    One that replaces a `forward` goes `first`, before those that wrap it.
+    One that changes the model goes `first`: before any rule, and before those that wrap it all.
     """
     return field(default=default, metadata={"attach": attach, "first": first})
 
 
 @dataclass(frozen=True)
 class Dense(Treatment):
-    autocast: bool = baseline(autocasting.run_in_bfloat16)
-    compile: bool = baseline(compiling.compile_model)
+    autocast: bool = baseline(modes.run_in_bfloat16)
+    compile: bool = baseline(modes.compile_model)
     checkpoint: bool = baseline(checkpointing.checkpoint_blocks, first=True)
+    freeze: str = baseline(freezing.freeze_parameters, "", first=True)
 
     def __post_init__(self) -> None:
         for each in fields(self):
             value = getattr(self, each.name)
             if isinstance(each.default, bool) and not isinstance(value, bool):
                 raise TypeError(f"{each.name} must be true or false, not {value!r}")
+        if type(self.freeze) not in (str, int):  # 1.10 has been read as 1.1
+            raise TypeError("freeze must be a glob of names. For a module such as 1.2, write 1.2.*")
 
     def attach(self, model: nn.Module) -> None:
-        for each in sorted(fields(self), key=lambda each: not each.metadata.get("first")):
+        self.prepare(model)
+        self.wrap(model)
+
+    def prepare(self, model: nn.Module) -> None:
+        self._attach(model, first=True)
+
+    def wrap(self, model: nn.Module) -> None:
+        self._attach(model, first=False)
+
+    def _attach(self, model: nn.Module, first: bool) -> None:
+        for each in (each for each in fields(self) if each.metadata.get("first") == first):
             value = getattr(self, each.name)
             if value != each.default and (attach := each.metadata.get("attach")):
                 attach(model, *(() if isinstance(each.default, bool) else (value,)))

@@ -1,31 +1,44 @@
-"""One of the library's rules, or a user's."""
+"""One or more of the library's rules, or a user's, perhaps on top of a baseline."""
 
 from collections.abc import Callable, Collection, Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, field, replace
 
 from torch import nn
 
-import regrad
-from regrad_bench.measure.check import as_checked, with_check
+from regrad_bench.measure.check import as_checked, compiled_problem, with_check
+from regrad_bench.measure.layers import Rules, layers_by_rule
 from regrad_bench.measure.stages import measured
 from regrad_bench.measure.trainings import Trainings
 from regrad_bench.records import Record
 from regrad_bench.tasks.workload import Workload
+from regrad_bench.treatments.dense import Dense
 from regrad_bench.treatments.treatment import Treatment
 
 
 @dataclass(frozen=True)
 class RuleTreatment(Treatment):
     # A user's rule may keep state, which must not pass from the check or one seed to the next.
-    new_rule: Callable[[], regrad.Rule]
+    new_rules: Callable[[], Rules]
+    baseline: Dense = field(default_factory=Dense)
 
     def stages(
         self, record: Record, workload: Workload, measures: Collection[str], known: Trainings
     ) -> Iterator[Record]:
-        def attach(model: nn.Module) -> object:
-            return as_checked(record, self.new_rule())(model)
+        cell, baseline, rules = workload.cell, self.baseline, self.new_rules()
+        model, batch = workload.model(baseline.prepare, modes=False), workload.first_batch()
+        layers = layers_by_rule(rules, model, cell.layers, batch)
+        record = with_check(record, model, batch, rules, layers, cell.autocast or baseline.autocast)
+        del model, batch, rules
+        yield record
+        if record.status == "wrong":
+            return
 
-        rule = self.new_rule()
-        yield (record := with_check(record, workload.model(), workload.first_batch(), rule))
-        if record.status != "wrong":
+        def attach(model: nn.Module) -> None:
+            baseline.prepare(model)
+            as_checked(record, self.new_rules(), layers)(model)
+            baseline.wrap(model)
+
+        if (cell.compile or baseline.compile) and (problem := compiled_problem(workload, attach)):
+            yield replace(record, status="wrong", reason=problem)
+        else:
             yield from measured(record, workload, attach, measures, known)

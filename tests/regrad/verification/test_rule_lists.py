@@ -131,6 +131,12 @@ def test_a_rule_that_gets_a_wrongly_unpacked_input_fails(monkeypatch):
     assert "in a layer with another rule" in regrad.verify(network(), rules, X).reason
 
 
+def test_a_rule_that_no_gradient_reaches_does_not_pass_with_the_others():
+    (model := network())[0].requires_grad_(False)
+    report = regrad.verify(model, [(TopK(k=1), "0"), (NOISE, "5")], X)
+    assert "TopK: no gradient passed" in report.reason
+
+
 def test_an_empty_list_is_refused():
     with pytest.raises(ValueError, match="no rule"):
         regrad.verify(network(), [], X)

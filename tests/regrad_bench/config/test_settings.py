@@ -31,8 +31,8 @@ def test_a_declaration_gives_the_key_its_default_and_its_checks():
 
 def test_the_flags_are_those_of_the_docs():
     flags = {each.opts[0]: each.multiple for each in main.commands["bench"].params}
-    repeatable = "task model rule method layers batch reuse slurm"
+    repeatable = "task model rule method layers batch reuse slurm label"
     single = "data size dtype device measure epochs lr optimizer seeds out threads timeout layout"
     single += " head-lr weight-decay budgets tune per-class"
-    names = [*repeatable.split(), *single.split(), "workers", "dry-run"]
+    names = [*repeatable.split(), *single.split(), "workers", "dry-run", "autocast", "compile"]
     assert flags == {"grid": False} | {f"--{name}": name in repeatable.split() for name in names}

@@ -16,8 +16,11 @@ def digests_of(job: Job, *, loading: bool = True) -> Digests:
     digests = {"regrad": {"version": regrad_version()}}
     # What a dense baseline needs comes first, so that the rule's code cannot change it.
     digests |= job.task.digests(job.cell, loading)
-    if job.cell.rule.name not in RULES:
-        digests["rule"] = plugin_digests("rule", str(job.rule), partial(build_rule, job.rule))
+    for number, part in enumerate(job.rule.summands, start=1):
+        if part.name not in RULES:
+            found = plugin_digests("rule", str(part), partial(build_rule, part))
+            where = f" in part {number}" if job.rule.parts else ""
+            digests.setdefault("rule", {}).update({key + where: found[key] for key in found})
     if job.cell.method not in regrad.method_names():
         digests["method"] = plugin_digests("method", job.method, partial(build_method, job.method))
     return digests
