@@ -22,8 +22,9 @@ def cell_key(record: Record) -> Hashable:
     """The cell without its seeds. Settings count by value, so 1 is 1.0, and not by order."""
     cell = record.cell
     recipe = replace(cell.recipe, seeds=())
-    rest = replace(cell, rule=RuleSpec(cell.rule.name, {}), recipe=recipe, method=cell.shown_method)
-    return repr(rest), frozenset(cell.rule.settings.items())
+    rest = replace(cell, rule=RuleSpec("", {}), recipe=recipe, method=cell.shown_method)
+    parts = tuple((part.name, frozenset(part.settings.items())) for part in cell.rule.summands)
+    return repr(rest), parts
 
 
 def _match(

@@ -72,7 +72,7 @@ def rule_settings(record: Record) -> dict[str, bool | int | float | str]:
     """Their values, under the keys that `settings` gives them."""
     return {
         _key(number, key): value
-        for number, part in enumerate(_parts(record.cell.rule))
+        for number, part in enumerate(record.cell.rule.summands)
         for key, value in part.settings.items()
     }
 
@@ -112,10 +112,6 @@ def joined(words: Mapping[str, str]) -> str:
     return "".join(parts).removeprefix(",").removeprefix(" ")
 
 
-def _parts(rule: RuleSpec) -> Sequence[RuleSpec]:
-    return [rule]
-
-
 def _key(part: int, setting: str) -> str:
     return f"rule.{part}.{setting}" if part else f"rule.{setting}"
 
@@ -124,7 +120,7 @@ def _rule_settings(
     rule: RuleSpec, labels: Mapping[str, str], without: Collection[str] = ()
 ) -> dict[str, str]:
     """A label takes the place of the names, and of the settings that it was given for."""
-    parts = list(enumerate(_parts(rule)))
+    parts = list(enumerate(rule.summands))
     varying = [(n, key) for n, part in parts for key in part.settings if _key(n, key) in without]
     label, named = label_of(rule, labels, varying) or ("", set())
     words = {"rule": label or parts[0][1].name}

@@ -49,19 +49,24 @@ def shareable_command(command: str) -> str:
 
 
 def _texts(cell: Cell) -> tuple[str, ...]:
-    return cell.model, str(cell.rule), cell.method, cell.task or ""
+    return cell.model, *map(str, cell.rule.summands), cell.method, cell.task or ""
 
 
 def _shareable_cell(cell: Cell, aliases: Aliases) -> Cell:
-    settings = {
-        name: value if (alias := aliases.of_value(name, str(value))) == str(value) else alias
-        for name, value in cell.rule.settings.items()
-    }
+    rule = RuleSpec.sum([_shareable_rule(part, aliases) for part in cell.rule.summands])
     model, method = (_name(text, aliases) for text in (cell.model, cell.method))
     if cell.task:  # a user's is also its data
         task = _name(cell.task, aliases)
         cell = replace(cell, task=task, data=task if cell.data == cell.task else cell.data)
-    return replace(cell, model=model, rule=RuleSpec(cell.rule.name, settings), method=method)
+    return replace(cell, model=model, rule=rule, method=method)
+
+
+def _shareable_rule(rule: RuleSpec, aliases: Aliases) -> RuleSpec:
+    settings = {
+        name: value if (alias := aliases.of_value(name, str(value))) == str(value) else alias
+        for name, value in rule.settings.items()
+    }
+    return RuleSpec(rule.name, settings)
 
 
 def _name(text: str, aliases: Aliases) -> str:

@@ -171,3 +171,24 @@ def test_a_label_outlasts_redrawing_and_stays_text(regrad_command, make_run, mak
     }.items():
         assert text in (run / name).read_text(encoding="utf-8")
     assert load_run(run)[["rule", "label"]].iloc[0].tolist() == ["int8", "=<b>_&"]
+
+
+def test_a_sum_of_rules_shows_each_part_and_takes_a_label_and_a_sweep(make_record):
+    def cell(bits):
+        parts = RuleSpec("topk", {"keep": 0.1}), RuleSpec("compress_saved", {"bits": bits})
+        return make_record(rule=RuleSpec.sum(parts))
+
+    records = [cell(2), cell(4)]
+    assert rule_words(records[0]) == "topk, keep=0.1 + compress_saved, bits=2"
+    assert differences(records) == ["bits=2", "bits=4"]
+    assert FIGURES["against_setting.png"](records).axes[0].get_xlabel() == "bits"
+    named = labelled(records, {"topk:keep=0.1+compress_saved": "Both", "topk": "meProp"})
+    assert rule_words(named[1]) == "Both, bits=4"
+    assert shareable(records) == records
+    assert compare_runs(records, [cell(4.0)], 0.05).cells == 1
+
+
+def test_a_secret_in_a_sum_is_not_shown_and_hides_no_other_part(make_record):
+    rule = RuleSpec.sum([RuleSpec("r.py:R", {"token": "LEAK01"}), RuleSpec("topk", {"k": 3})])
+    (record,) = shareable([make_record(rule=rule)])
+    assert "LEAK01" not in repr(record.cell) and str(record.cell.rule).endswith("+topk:k=3")
