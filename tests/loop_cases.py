@@ -34,7 +34,7 @@ def to_eighths(tensor):
 SELECTING = ("hooks", "function", "fused_cpu", "fused_select")
 AROUND = ("hooks", "function")
 PACKING = ("saved_tensors", "fused_cpu")
-IN_8_BITS = ("function",)
+IN_8_BITS = ("function", "fused_cpu")
 _RULES = {
     "topk": (TopK(keep=0.2), SELECTING),
     "sample": (Sample(0.2, 0.5), SELECTING),

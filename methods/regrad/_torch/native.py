@@ -13,5 +13,9 @@ def thread_pool() -> int | None:
     return None if entry is None else ctypes.cast(entry, ctypes.c_void_p).value
 
 
+def has_amx() -> bool:
+    return torch.cpu._is_amx_tile_supported()
+
+
 def raw_cuda_stream(device: torch.device) -> int:
     return torch._C._cuda_getCurrentRawStream(device.index)  # as Triton does

@@ -1,6 +1,7 @@
 """Int8 as a user meets it. `kernels/int8/` tests its codes and its kernel."""
 
 import copy
+from contextlib import nullcontext
 
 import pytest
 import torch
@@ -10,7 +11,8 @@ from torch.utils.checkpoint import checkpoint
 import regrad
 from loop_cases import IN_8_BITS
 from regrad import Int8
-from regrad.kernels.int8 import stock
+from regrad.kernels.int8 import cpu, stock
+from regrad.methods import int8_ranking
 from regrad.testing import RuleContract
 from regrad.testing.cases import make_case
 
@@ -21,6 +23,12 @@ class TestInt8(RuleContract):
     rule = Int8("both")
     layers = ("linear on sequences", "conv strided", "conv reflect", "conv unbatched", "conv1d")
     methods = IN_8_BITS
+
+    @pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float64], ids=str)
+    def test_other_dtypes(self, dtype, method):
+        refused = (dtype, method) == (torch.float64, "fused_cpu")
+        with pytest.raises(regrad.Unsupported, match="float64") if refused else nullcontext():
+            super().test_other_dtypes(dtype, method)
 
 
 class OwnForward(nn.Linear):
@@ -184,6 +192,32 @@ def test_auto_runs_the_stock_layer_where_8_bits_cannot_pay(case):
         torch.testing.assert_close((layer(x), *gradients(layer, x, grad)), dense, rtol=0, atol=0)
         assert handle.methods == {"": "exact"}
     assert regrad.verify(layer, Int8("both"), x, "", handle.methods).ok
+
+
+@pytest.mark.parametrize(
+    ("layer", "shape", "method", "why"),
+    [
+        (nn.Linear(512, 512), (128, 512), "fused_cpu", "multiplies in 8 bits"),
+        (nn.Linear(512, 512), (64, 512), "exact", "too small"),
+        (nn.Linear(32, 512), (4096, 32), "exact", "too narrow"),
+        (nn.Conv2d(64, 64, 3, padding=1), (4, 64, 16, 16), "fused_cpu", "multiplies in 8 bits"),
+        (nn.Conv2d(64, 64, 3, padding=1), (1, 64, 32, 32), "exact", "too few examples"),
+    ],
+)
+def test_auto_chooses_by_shape_and_says_why(layer, shape, method, why):
+    if method == "fused_cpu" and cpu.isa() == "generic":
+        method, why = "exact", "no fast 8-bit products"
+    with regrad.apply(layer, Int8()) as handle:
+        layer(torch.zeros(shape))
+        assert handle.methods == {"": method} and why in repr(handle)
+
+
+def test_auto_leaves_bfloat16_to_amx_and_a_slow_build_alone(monkeypatch):
+    assert isinstance(int8_ranking.has_amx(), bool)
+    monkeypatch.setattr(int8_ranking, "has_amx", lambda: True)
+    monkeypatch.setattr(cpu, "isa", lambda: "generic")
+    assert "AMX" in repr(regrad.apply(nn.Linear(128, 128).bfloat16(), Int8()))
+    assert "no fast 8-bit" in repr(regrad.apply(nn.Linear(128, 128), Int8()))
 
 
 def test_refusals():

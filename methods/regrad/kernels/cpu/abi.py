@@ -55,7 +55,7 @@ class CConvolution(ctypes.Structure):
     )
 
 
-_Argument = ctypes.Structure | torch.Tensor | int | float
+_Argument = ctypes.Structure | torch.Tensor | int | float | None
 
 
 def call(function: str, *arguments: _Argument, main: Path | None = None) -> None:
@@ -84,6 +84,8 @@ def call(function: str, *arguments: _Argument, main: Path | None = None) -> None
 
 
 def _to_c(argument: _Argument) -> object:
+    if argument is None:
+        return c_void_p()
     if isinstance(argument, ctypes.Structure):
         return ctypes.byref(argument)
     if isinstance(argument, float):

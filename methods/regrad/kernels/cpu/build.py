@@ -15,6 +15,8 @@ import torch
 
 SOURCES = Path(__file__).parent / "src"
 _FLAGS = ["-std=c++17", "-O3", "-ffp-contract=fast", "-fPIC", "-fvisibility=hidden", "-pthread"]
+# macOS says "arm64", and its compilers already assume NEON's dot product.
+_NATIVE = {"x86_64": "-march=native", "amd64": "-march=native", "aarch64": "-mcpu=native"}
 _INSTALL = (
     "Install g++ or clang++ (`apt install g++`, `dnf install gcc-c++`, `xcode-select --install`), "
     "or set CXX to one"
@@ -46,8 +48,7 @@ def _command() -> list[str]:
     if compiler is None:
         tried = ", ".join(option[0] for option in options)
         raise BuildError(f"no C++ compiler was found (tried {tried}). {_INSTALL}")
-    # NEON is part of every 64-bit Arm CPU, so only x86 needs to be told what this one has.
-    native = "-march=native" if platform.machine().lower() in ("x86_64", "amd64") else ""
+    native = _NATIVE.get(platform.machine().lower(), "")
     return [*compiler, *_FLAGS, *shlex.split(os.environ.get("REGRAD_CXXFLAGS", native))]
 
 

@@ -25,10 +25,10 @@ def is_channels_last(tensor: Tensor) -> bool:
     return tensor.stride(1) == 1 or tensor.shape[2:].numel() == 1
 
 
-def without_gaps(tensor: Tensor) -> tuple[Tensor, bool]:
-    """The tensor without gaps in one of the two layouts, and whether that is channels-last."""
+def without_gaps(tensor: Tensor, channels_last: bool = False) -> tuple[Tensor, bool]:
+    """The tensor without gaps in its own layout or in channels-last, and whether it is that."""
     # Autograd can hand over lazy negations, and lazy zeros that have no memory at all.
-    channels_last = is_channels_last(tensor)
+    channels_last |= is_channels_last(tensor)
     tensor = tensor.resolve_neg() if tensor.data_ptr() else tensor.clone()
     if channels_last:
         return tensor.movedim(1, -1).contiguous().movedim(-1, 1), True
