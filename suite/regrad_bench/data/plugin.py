@@ -8,7 +8,6 @@ from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
-import torch
 from PIL import Image
 from torch.utils.data import DataLoader, IterableDataset
 
@@ -21,6 +20,7 @@ from regrad_bench.data.splits import SPLIT_OF_WORD, Examples, default_size
 from regrad_bench.data.streams import Stream, chunk_slices
 from regrad_bench.errors import UserError, unknown
 from regrad_bench.plugins.loading import describe_error
+from regrad_bench.plugins.seeding import seeded
 
 SPLITS_BY_COUNT = {1: ("train",), 2: ("train", "test"), 3: ("train", "validation", "test")}
 
@@ -48,13 +48,13 @@ class _Part:
 
 
 def plugin_source(label: str, find_function: Callable[[], Callable[..., Any]]) -> DataSource:
-    with _seeded(0):
+    with seeded(0):
         function = find_function()
-    with _seeded(0), _their_errors(label):
+    with seeded(0), _their_errors(label):
         parts = _parts(function(), label)
     check_count(label, sum(part.count for part in parts.values()))
     train = parts["train"]
-    with _seeded(0):
+    with seeded(0):
         sample = random.sample(range(train.count), min(SIZE_SAMPLE, train.count))
         side = statistics.median_low(train.header(index)[0] for index in sorted(sample))
         for part in parts.values():
@@ -112,7 +112,7 @@ def _read(parts: dict[str, _Part], label: str, size: int) -> dict[str, Stream]:
 
 def _survey(parts: list[_Part], label: str, size: int) -> Survey:
     survey = Survey()
-    with _seeded(0), image_bar(f"Scanning {label}", sum(part.count for part in parts)) as bar:
+    with seeded(0), image_bar(f"Scanning {label}", sum(part.count for part in parts)) as bar:
         for item in (part.item(index) for part in parts for index in range(part.count)):
             with item as (image, _):
                 survey.add(image)
@@ -125,7 +125,7 @@ def _survey(parts: list[_Part], label: str, size: int) -> Survey:
 def _chunks(part: _Part, shape: tuple[int, ...], window: Window) -> Iterator[Examples]:
     for rows in chunk_slices(part.count, shape):
         images, labels = [], []
-        with _seeded(rows.start):
+        with seeded(rows.start):
             for index in range(rows.start, rows.stop):
                 with part.item(index) as (image, label):
                     images.append(central_square(image, shape[-1], shape[0], window))
@@ -141,18 +141,3 @@ def _their_errors(where: str) -> Iterator[None]:
         raise
     except (Exception, SystemExit) as error:
         raise UserError(f"{where} fails: {describe_error(error)}") from error
-
-
-@contextmanager
-def _seeded(seed: int) -> Iterator[None]:
-    """So that `random_split` and random transforms give every process the same set."""
-    python_state, numpy_state = random.getstate(), np.random.get_state()
-    with torch.random.fork_rng(devices=[]):
-        random.seed(seed)
-        np.random.seed(seed)
-        torch.default_generator.manual_seed(seed)
-        try:
-            yield
-        finally:
-            random.setstate(python_state)
-            np.random.set_state(numpy_state)

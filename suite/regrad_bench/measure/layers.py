@@ -1,7 +1,6 @@
 """Which layers of a model get a cell's rules."""
 
 from collections.abc import Callable, Sequence
-from contextlib import ExitStack
 from functools import cache
 from operator import call
 from typing import Any
@@ -10,6 +9,7 @@ from torch import Tensor, nn
 
 import regrad
 from regrad_bench.errors import UserError
+from regrad_bench.tasks.head import output_layer
 from regrad_bench.tasks.workload import Batch
 
 LAYER_TYPES = {"conv": nn.modules.conv._ConvNd, "linear": nn.Linear}
@@ -58,13 +58,11 @@ def hidden_layers(
     model: nn.Module, *inputs: Tensor, forward: Callable[..., object] = call
 ) -> list[str]:
     """Every Linear and convolution but the last to run, which need not be the last registered."""
-    layers = regrad.select_layers(model, None)
-    called: list[nn.Module] = []
-    with ExitStack() as hooks:  # with gradients, which a loss may itself take
-        for layer in layers.values():
-            hooks.enter_context(layer.register_forward_hook(lambda it, *_: called.append(it)))
-        forward(model, *inputs)
-    if hidden := [name for name, layer in layers.items() if [layer] != called[-1:]]:
+    layers, last = (
+        regrad.select_layers(model, None),
+        output_layer(model, lambda: forward(model, *inputs)),
+    )
+    if hidden := [name for name, layer in layers.items() if layer is not last]:
         return hidden
     raise UserError(
         "The model's only Linear or convolution is its output layer, which stays dense unless "

@@ -6,11 +6,11 @@ A ratio of neighbouring steps holds on a busy machine, and follows a rule whose 
 import math
 from functools import cache
 
-import torch
 from torch import nn
 from torch.optim import Optimizer
 
 from regrad_bench.measure.timing import WARM_UP_STEPS, Stopwatch
+from regrad_bench.plugins.seeding import random_state_kept
 from regrad_bench.records import PairedStep
 from regrad_bench.tasks.workload import Batch, Workload
 
@@ -70,7 +70,5 @@ class DensePartner:
         return loss, seconds
 
     def _step(self, batch: Batch) -> float:
-        device = batch.device
-        on_device = {} if device.type == "cpu" else {"device_type": device.type}
-        with torch.random.fork_rng([device] if on_device else [], **on_device):
+        with random_state_kept(batch.device):
             return timed_update(self._model, self._optimizer, batch)[1]

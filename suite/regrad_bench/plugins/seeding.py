@@ -20,17 +20,30 @@ def seed_python_and_numpy(seed: int) -> None:
 
 
 @contextmanager
-def seeded(seed: int) -> Iterator[None]:
-    """The global generators of Python, NumPy and torch's CPU. Afterwards they are as before."""
+def random_state_kept(device: torch.device | str = "cpu") -> Iterator[None]:
+    """That of the global generators of Python, NumPy, and torch on the CPU and on `device`."""
     python_state, numpy_state = random.getstate(), np.random.get_state()
-    with torch.random.fork_rng(devices=[]):
+    kind = torch.device(device).type
+    forked = (
+        torch.random.fork_rng([])
+        if kind == "cpu"
+        else torch.random.fork_rng([device], device_type=kind)
+    )
+    try:
+        with forked:
+            yield
+    finally:
+        random.setstate(python_state)
+        np.random.set_state(numpy_state)
+
+
+@contextmanager
+def seeded(seed: int) -> Iterator[None]:
+    """So that `random_split` and random transforms give every process the same numbers."""
+    with random_state_kept():
         seed_python_and_numpy(seed)
         torch.default_generator.manual_seed(seed)
-        try:
-            yield
-        finally:
-            random.setstate(python_state)
-            np.random.set_state(numpy_state)
+        yield
 
 
 def generators_in(*roots: object) -> list[RandomSource]:

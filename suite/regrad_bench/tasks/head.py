@@ -3,7 +3,6 @@
 from collections.abc import Callable
 from contextlib import ExitStack
 
-import torch
 from torch import nn
 
 import regrad
@@ -13,7 +12,7 @@ from regrad_bench.errors import UserError
 def output_layer(model: nn.Module, run: Callable[[], object]) -> nn.Module | None:
     """It need not be the last that was registered. `run` makes a forward pass."""
     called: list[nn.Module] = []
-    with ExitStack() as hooks, torch.no_grad():
+    with ExitStack() as hooks:  # with gradients, which a loss may itself take
         for layer in regrad.select_layers(model, None).values():
             hooks.enter_context(layer.register_forward_hook(lambda it, *_: called.append(it)))
         run()

@@ -4,7 +4,7 @@ Both go around all that is on the model already, and leave its `state_dict` keys
 """
 
 from collections.abc import Callable
-from contextlib import ExitStack
+from contextlib import AbstractContextManager, ExitStack, nullcontext
 from copy import copy
 from dataclasses import fields, is_dataclass
 from functools import partial, update_wrapper
@@ -15,21 +15,31 @@ import torch
 from torch import Tensor, nn
 from torch.utils._pytree import tree_map
 
+_AUTOCAST, _COMPILED = "_bench_autocast", "_bench_compiled"  # marks, which follow a model's copies
+
 
 def run_in_bfloat16(model: nn.Module) -> ExitStack:
     """For good, or to the end of a `with` block."""
     undo, own = ExitStack(), vars(model)
-    if getattr(model.forward, "func", None) is _under_autocast:
+    if _AUTOCAST in own:
         return undo
+    own[_AUTOCAST] = next(model.parameters()).device.type
+    undo.callback(own.pop, _AUTOCAST)
     if "forward" in own:
         undo.callback(own.update, forward=own["forward"])
     undo.callback(own.pop, "forward")
     # Unlike a closure, a partial follows the model into a copy.
-    forward = partial(_under_autocast, model.forward, next(model.parameters()).device.type)
+    forward = partial(_under_autocast, model.forward, own[_AUTOCAST])
     own["forward"] = update_wrapper(forward, model.forward, updated=())
     # The loss stays in float32. As a hook, this follows the one that finds a user's logits.
     undo.enter_context(model.register_forward_hook(lambda _, args, y: tree_map(_in_float32, y)))
     return undo
+
+
+def autocast_of(model: nn.Module) -> AbstractContextManager[object]:
+    """For a task's own code, which may call the model's parts and never its `forward`."""
+    device = vars(model).get(_AUTOCAST)
+    return torch.autocast(device, torch.bfloat16) if device else nullcontext()
 
 
 def _under_autocast(forward: Callable[..., Any], device: str, /, *args: Any, **kwargs: Any) -> Any:
@@ -52,6 +62,11 @@ def compile_model(model: nn.Module) -> None:
         # torch 2.9 starts no graph in its own code, and would run a Sequential uncompiled.
         vars(model)["forward"] = MethodType(_forward, model)
     model.compile()
+    vars(model)[_COMPILED] = True
+
+
+def is_compiled(model: nn.Module) -> bool:
+    return _COMPILED in vars(model)
 
 
 def _forward(model: nn.Module, /, *args: Any, **kwargs: Any) -> Any:

@@ -9,6 +9,7 @@ from typing import Any, ClassVar, NamedTuple, Protocol
 import torch
 from torch import Tensor, nn
 
+from regrad_bench.plugins.seeding import random_state_kept
 from regrad_bench.records import Cell, Layout, Record
 from regrad_bench.tasks.head import output_parameters
 from regrad_bench.tasks.modes import compile_model, run_in_bfloat16
@@ -93,7 +94,7 @@ class Workload(ABC):
     @cached_property
     def head(self) -> frozenset[str]:
         """The names of the output layer's parameters."""
-        with torch.random.fork_rng([]):
+        with random_state_kept(self.cell.device):
             model = self.model(modes=False)
             return output_parameters(model, partial(self.first_batch().loss_of, model))
 

@@ -14,6 +14,7 @@ from torch import Tensor, nn
 import regrad
 from regrad_bench.errors import UserError
 from regrad_bench.plugins.loading import describe_error, threads_kept, user_line
+from regrad_bench.tasks.modes import autocast_of
 from regrad_bench.tasks.task import Task
 
 _built: WeakSet[nn.Module] = WeakSet()  # the layers with parameters that were handed out
@@ -80,7 +81,7 @@ class CheckedTask:
         return model
 
     def loss(self, model: nn.Module, batch: Any) -> Tensor:
-        with self.running("loss"):
+        with self.running("loss"), autocast_of(model):
             loss = self.task.loss(model, batch)
         if not isinstance(loss, Tensor) or loss.numel() != 1:
             raise self.mistake("loss", f"gives {described(loss)}, not a scalar tensor.")
@@ -91,7 +92,7 @@ class CheckedTask:
         return loss.squeeze() if loss.ndim else loss
 
     def metric(self, model: nn.Module, batch: Any, count: int) -> Tensor:
-        with self.running("metric"):
+        with self.running("metric"), autocast_of(model):
             given = self.task.metric(model, batch)
         wanted = f"not one number for each of the batch's {count} examples."
         try:

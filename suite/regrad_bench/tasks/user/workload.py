@@ -1,16 +1,19 @@
 """A user's task, once it is loaded."""
 
 from dataclasses import dataclass, replace
+from functools import cached_property
 
 import torch
 from torch import Tensor, nn
 
 from regrad_bench.errors import UserError
+from regrad_bench.plugins.seeding import random_state_kept
 from regrad_bench.records import Layout
+from regrad_bench.tasks.modes import is_compiled
 from regrad_bench.tasks.user.batch import TaskBatch
 from regrad_bench.tasks.user.datasets import TaskSplit, TaskSplits
 from regrad_bench.tasks.user.methods import CheckedTask
-from regrad_bench.tasks.workload import Metric, TrainingWorkload
+from regrad_bench.tasks.workload import Attach, Metric, TrainingWorkload
 
 _EPOCH_MARKS = 2**20
 
@@ -44,6 +47,23 @@ class TaskWorkload(TrainingWorkload):
             if parameter.ndim == 4:
                 parameter.data = parameter.data.to(memory_format=placement["memory_format"])
         return model.train()
+
+    def model(
+        self, attach: Attach | None = None, seed: int | None = None, *, modes: bool = True
+    ) -> nn.Module:
+        model = super().model(attach, seed, modes=modes)
+        if is_compiled(model) and not self._calls_model:
+            raise self.task.mistake("loss", "never calls model(...), which is what gets compiled.")
+        return model
+
+    @cached_property
+    def _calls_model(self) -> bool:
+        calls = []
+        with random_state_kept(self.cell.device):
+            model = self.new_model()
+            model.register_forward_pre_hook(lambda *_: calls.append(True))
+            self.first_batch().loss_of(model)
+        return bool(calls)
 
     def epoch(self, order: torch.Generator) -> Tensor:
         """Offset by a multiple of the split's length, so each epoch's random transforms differ."""
