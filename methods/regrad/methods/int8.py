@@ -42,8 +42,9 @@ class Int8Function(Method):
 
     def run(self, call: Call) -> Tensor:
         x, weight, bias = call.input, call.weight, call.bias
-        if not (x.numel() and weight.numel()) or x.dtype != weight.dtype:  # nothing to round, or
-            return call.op.forward(x, weight, bias)  # an error that torch words best
+        # There is nothing to round, or an error for torch to raise.
+        if not (x.numel() and weight.numel()) or x.dtype != weight.dtype:
+            return call.op.forward(x, weight, bias)
         saves = torch.is_grad_enabled() and weight.requires_grad
         return _InEightBits.apply(x, weight, bias, call, self.kernels, saves)
 

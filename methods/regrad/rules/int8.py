@@ -24,7 +24,8 @@ class Int8(Rule):
 
     Args:
         passes: With "both", a layer in training mode also rounds x and W to nearest for its
-            output, and the gradient passes straight through. In eval mode its output is exact.
+            output, and the gradient passes straight through. In eval mode it acts as with
+            "backward".
 
     Raises:
         ValueError: `passes` is neither "backward" nor "both".

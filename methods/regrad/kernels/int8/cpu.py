@@ -168,4 +168,4 @@ def _agrees_with_stock_ops() -> bool:
         needs = Needs(True, True, True)
         results.append([output, *run_backward(grad, saved, x.shape, weight, op, seeds, needs)])
     # One unit of a sum is at least 1 / 127², or 6e-5.
-    return all((ours - true).abs().max() < 3e-5 for ours, true in zip(*results, strict=True))  # type: ignore[operator]
+    return all((ours - true).abs().max() < 3e-5 for ours, true in zip(*results, strict=True))

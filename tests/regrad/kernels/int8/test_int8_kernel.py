@@ -1,73 +1,27 @@
-"""The C++ kernel against stock ops in float64. `test_int8_builds.py` runs it in other builds."""
-
-import os
-from random import Random
+"""The C++ kernel, as this machine builds it, against stock ops in float64."""
 
 import pytest
 import torch
 
-from regrad.core.ops import ConvOp, LinearOp, Needs
-from regrad.kernels.int8 import BackwardSeeds, Rounded, cpu, stock
+from int8_cases import (
+    ALL,
+    CASES,
+    FORWARD_SEED,
+    SEEDS,
+    assert_near,
+    conv,
+    in_float64,
+    largest_codes,
+    operands,
+    results,
+)
+from regrad.core.ops import LinearOp, Needs
+from regrad.kernels.int8 import Rounded, cpu
 from regrad.testing.cases import channels_last
-
-ALL = Needs(True, True, True)
-SEEDS = BackwardSeeds(2**31 - 1, 5)
-
-
-def conv(stride=(1, 1), padding=(0, 0), dilation=(1, 1)):
-    return ConvOp(stride, padding, dilation, False, (0,) * len(stride), 1)
-
-
-def at_random(seed):
-    draw = Random(seed)
-    size, stride, padding, dilation = (
-        (draw.randint(least, most), draw.randint(least, most))
-        for least, most in ((1, 4), (1, 3), (0, 3), (1, 2))
-    )
-    sides = [d * (k - 1) + draw.randint(1, 6) for k, d in zip(size, dilation, strict=True)]
-    examples, inputs, outputs = draw.randint(1, 19), draw.randint(1, 40), draw.randint(1, 40)
-    return (examples, inputs, *sides), (outputs, inputs, *size), conv(stride, padding, dilation)
-
-
-# The shapes of x and W, and the op.
-CASES = {
-    "one value": ((1, 1), (1, 1), LinearOp()),
-    "groups and strips": ((133, 530), (645, 530), LinearOp()),
-    "stretches of blocks": ((2181, 20), (9, 20), LinearOp()),
-    "pointwise": ((3, 33, 7, 8), (17, 33, 1, 1), conv()),
-    "taps that read only padding": ((5, 8, 1, 1), (8, 8, 3, 3), conv(padding=(1, 1))),
-    "small maps": ((70, 140, 2, 2), (130, 140, 3, 3), conv(padding=(1, 1))),
-    "pieces of a block": ((13, 16, 23, 24), (8, 16, 3, 3), conv(padding=(1, 1))),
-    "1-D": ((2, 5, 700), (7, 5, 5), conv((2,), (2,), (3,))),
-    **{f"random {seed}": at_random(seed) for seed in range(12)},
-}
-
-
-def operands(x, weight, op):
-    """Rows and channels of very different sizes, so that a wrong scale shows."""
-
-    def uneven(shape):
-        sizes = torch.rand(shape[0], 1, *shape[2:]) * torch.rand(shape[1], *[1] * (len(shape) - 2))
-        return torch.randn(shape) * sizes
-
-    x, weight = uneven(x), uneven(weight)
-    return x, weight, torch.randn(len(weight)), uneven(op.forward(x, weight, None).shape)
-
-
-def results(kernels, op, x, weight, bias, grad, needs=ALL):
-    output, saved = kernels.forward(x, weight, bias, op, 7)
-    return [output, *kernels.backward(grad, saved, x.shape, weight, op, SEEDS, needs)]
 
 
 def assert_as_in_float64(op, *tensors):
-    wanted = results(stock, op, *(tensor.double() for tensor in tensors))
-    for ours, true in zip(results(cpu, op, *tensors), wanted, strict=True):
-        torch.testing.assert_close(ours.double(), true, rtol=0, atol=2e-6 * float(true.abs().max()))
-
-
-def test_the_build_is_the_one_asked_for():
-    assert isinstance(cpu.isa(), str), cpu.isa()
-    assert os.environ.get("EXPECTED_ISA") in (None, cpu.isa())
+    assert_near(results(cpu, op, *tensors), in_float64(op, *tensors))
 
 
 @pytest.mark.parametrize("case", CASES)
@@ -84,7 +38,7 @@ def test_threads_layouts_and_needs_change_no_bit(case):
     x, weight, grad = map(channels_last, (x, weight, grad))
     torch.testing.assert_close(results(cpu, op, x, weight, bias, grad), wanted, rtol=0, atol=0)
     assert torch.equal(cpu.forward(x, weight, bias, op, None)[0], wanted[0])
-    saved = cpu.round_input(x, weight.shape, op, 7)
+    saved = cpu.round_input(x, weight.shape, op, FORWARD_SEED)
     for index, name in enumerate(Needs._fields):
         found = cpu.backward(grad, saved, x.shape, weight, op, SEEDS, Needs(**{name: True}))
         assert torch.equal(found[index], wanted[1 + index])
@@ -93,13 +47,11 @@ def test_threads_layouts_and_needs_change_no_bit(case):
 
 @pytest.mark.parametrize("sign", [1, -1])
 def test_the_largest_codes_do_not_saturate(sign):
-    x, weight = torch.full((128, 128), sign * 3.0), torch.full((128, 128), sign * 0.7)
-    assert_as_in_float64(LinearOp(), x, weight, torch.zeros(128), torch.ones(128, 128))
-    assert_as_in_float64(LinearOp(), x.abs(), weight, torch.zeros(128), -torch.ones(128, 128))
+    assert_as_in_float64(LinearOp(), *largest_codes(sign))
 
 
 def test_sums_too_long_for_int32():
-    x, weight = torch.ones(8, 1, 40_000), torch.ones(1, 1, 2)  # 320,000 times 127 times 63.5
+    x, weight = torch.ones(8, 1, 40_000), torch.ones(1, 1, 2)  # dL/dW: 320,000 times 127 times 63.5
     op, grad = conv((1,), (0,), (1,)), torch.ones(8, 1, 39_999)
     assert_as_in_float64(op, x, weight, torch.zeros(1), grad)
     x, weight = torch.ones(1, 300_000), torch.ones(1, 300_000)

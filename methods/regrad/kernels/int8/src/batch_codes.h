@@ -1,8 +1,6 @@
 // The codes of x and of dL/dy, in the order in which tiles read them.
 #pragma once
 
-#include <optional>
-
 #include "rounding.h"
 
 // With a scale for each group of a pixel's channels, for y and dL/dx. A tile is kRows examples.
@@ -16,7 +14,7 @@ struct RowCodes {
         pixels(batch.pixels),
         chunks(ceil_div(batch.channels, kChunk)),
         groups(ceil_div(batch.channels, kGroup)),
-        codes(runtime.allocate<Word>(round_up(examples, kSlab) * pixels * chunks * kChunkWords)),
+        codes(new_codes(runtime, round_up(examples, kSlab) * pixels * chunks * kChunkWords)),
         scales(runtime.allocate<float>(round_up(examples, kSlab) * pixels * groups)) {}
 
   Word* codes_at(int64_t tile, int64_t pixel) const {
@@ -78,8 +76,8 @@ class BatchRounding {
         by_row_(by_row),
         out_(by_channel),
         totals_(totals),
-        noise_(runtime, seed, batch.channels),
-        row_noise_(kPaired ? Noise(runtime, -1, batch.channels) : noise_),
+        noise_(seed, batch.channels),
+        row_noise_(kPaired ? Noise(-1, batch.channels) : noise_),
         strip_(std::clamp<int64_t>(kCachedValues / (examples() * batch.pixels) / kGroup * kGroup,
                                    kGroup, kWidestStrip)),
         strips_(ceil_div(batch.channels, strip_)),
@@ -151,8 +149,8 @@ class BatchRounding {
     for_slabs(unit, piece, [&](int64_t example, int64_t pixel, int64_t ahead) ALWAYS_INLINE {
       const int64_t word = (example - b * out_.block) / 4;
       round_channels<kPaired>(batch_.slab(example, pixel, first, strip_, noise_, ahead), factors,
-                              noise_.of_columns(first), panel + (pixel * words + word) * out_.kWidth,
-                              stride, words - word);
+                              noise_.of_columns(first),
+                              panel + (pixel * words + word) * out_.kWidth, stride, words - word);
     });
   }
 

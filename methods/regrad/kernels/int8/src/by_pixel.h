@@ -24,8 +24,8 @@ class PixelProduct {
 
   void run(const Runtime& runtime) const {
     const int64_t tiles = ceil_div(batch_.examples, kRows) * pixels_;
-    const int64_t sweeps = ceil_div(weight_.panels, std::max<int64_t>(
-                                                        1, kCachedBytes / 4 / weight_.panel_size()));
+    const int64_t sweeps =
+        ceil_div(weight_.panels, std::max<int64_t>(1, kCachedBytes / 4 / weight_.panel_size()));
     const int64_t panels = ceil_div(weight_.panels, sweeps);
     const int64_t parts = std::min(tiles, ceil_div(16 * runtime.threads, sweeps));
     const PerThread<Tap> lists(runtime, weight_.taps);
@@ -88,7 +88,7 @@ class PixelProduct {
           const Word* stop = a + std::min<int64_t>(left, kGroup / kChunk) * kRows * kChunkWords;
           do {
             UNROLL for (int word = 0; word < kChunkWords; ++word)
-              sums.add<kChunkWords>(a + word, b + word * kPanel);
+                sums.add<kChunkWords>(a, word, b + word * kPanel);
             a += kRows * kChunkWords, b += kChunkWords * kPanel;
           } while (a != stop);
           totals.add(sums, scales, header);

@@ -2,6 +2,9 @@
 // enough for the cache, and so for int32.
 #pragma once
 
+#include <cmath>
+#include <numeric>
+
 #include "by_pixel.h"
 
 class TapProduct {
@@ -28,10 +31,13 @@ class TapProduct {
                       [&](int64_t task, int64_t) { find_starts(task / pieces_, task % pieces_); });
     const int64_t words = std::min(stretch_, blocks_) * x_.words(0) * ceil_div(x_.pixels, pieces_);
     const int64_t cached = std::max<int64_t>(1, kCachedBytes / (4 * kPanel * words));
-    const int64_t tiles = ceil_div(outputs_, kRows), wanted = 8 * runtime_.threads - 7;
-    const int64_t sweeps =
-        std::min(panels_, std::max(ceil_div(panels_, cached), ceil_div(wanted, tiles)));
-    const int64_t parts = std::min(tiles, ceil_div(wanted, sweeps));
+    const int64_t tiles = ceil_div(outputs_, kRows), threads = runtime_.threads;
+    // Each task reads its part of both operands, so the parts are about square.
+    const int64_t wanted = threads == 1 ? 1 : 4 * threads;
+    const int64_t square = std::lround(std::sqrt(double(wanted) * inputs_ / outputs_));
+    const int64_t sweeps = std::clamp(square, ceil_div(panels_, cached), panels_);
+    const int64_t parts =
+        std::min(tiles, round_up(ceil_div(wanted, sweeps), threads / std::gcd(sweeps, threads)));
     runtime_.for_each(sweeps * parts, [&](int64_t task, int64_t) {
       const int64_t sweep = task / parts, part = task % parts;
       for (int64_t block = 0; block < blocks_; block += stretch_)
@@ -127,9 +133,9 @@ class TapProduct {
             const Word* a = block->grad + each->output * block->words * kRows;
             const Word* b = x + each->input * block->words * kPanel;
             int64_t left = each->count * block->words;
-            for (; left >= 2; left -= 2, a += 2 * kRows, b += 2 * kPanel)
-              sums.add<1>(a, b), sums.add<1>(a + kRows, b + kPanel);
-            if (left) sums.add<1>(a, b);
+            for (; left >= 4; left -= 4, a += 4 * kRows, b += 4 * kPanel)
+              UNROLL for (int i = 0; i < 4; ++i) sums.add<1>(a, i * kRows, b + i * kPanel);
+            for (; left; --left, a += kRows, b += kPanel) sums.add<1>(a, 0, b);
           }
           totals.add(sums, block->grad_scales, block->x_scales + column);
         }

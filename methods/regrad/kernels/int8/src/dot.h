@@ -8,6 +8,14 @@
 using Word = uint32_t;  // four codes that are neighbours in a sum
 using Words = uint32_t __attribute__((vector_size(4 * kLanes), may_alias));
 
+// Without it, the compiler reorders a tile's additions or copies its sums, and spills them.
+INLINE Ints in_register(Ints sums) {
+#if defined(__AVX2__) && !defined(EMULATED_INTRINSICS)
+  asm("" : "+v"(sums));
+#endif
+  return sums;
+}
+
 // dot(sums, a, b) adds each lane's four products. x86 wants `a` unsigned, so its codes are stored
 // with kOffset added, and each sum starts from minus kOffset times the sum of b's codes.
 // A tile has kRows values of `a` by kVectors vectors of b.
@@ -15,20 +23,20 @@ using Words = uint32_t __attribute__((vector_size(4 * kLanes), may_alias));
 #define INT8_ISA "AVX-512 VNNI"
 constexpr int kRows = 8, kVectors = 2, kOffset = 128;
 INLINE Ints dot(Ints sums, Words a, Words b) {
-  return (Ints)_mm512_dpbusd_epi32((__m512i)sums, (__m512i)a, (__m512i)b);
+  return in_register((Ints)_mm512_dpbusd_epi32((__m512i)sums, (__m512i)a, (__m512i)b));
 }
 #elif defined(__AVX512BW__)
 #define INT8_ISA "AVX-512"
 constexpr int kRows = 8, kVectors = 2, kOffset = 128;
 INLINE Ints dot(Ints sums, Words a, Words b) {
   const __m512i pairs = _mm512_maddubs_epi16((__m512i)a, (__m512i)b);
-  return sums + (Ints)_mm512_madd_epi16(pairs, _mm512_set1_epi16(1));
+  return in_register(sums + (Ints)_mm512_madd_epi16(pairs, _mm512_set1_epi16(1)));
 }
 #elif defined(__AVXVNNI__) && !defined(__AVX512F__)
 #define INT8_ISA "AVX-VNNI"
 constexpr int kRows = 4, kVectors = 2, kOffset = 128;
 INLINE Ints dot(Ints sums, Words a, Words b) {
-  return (Ints)_mm256_dpbusd_avx_epi32((__m256i)sums, (__m256i)a, (__m256i)b);
+  return in_register((Ints)_mm256_dpbusd_avx_epi32((__m256i)sums, (__m256i)a, (__m256i)b));
 }
 #elif defined(__AVX2__) && !defined(__AVX512F__)
 #define INT8_ISA "AVX2"
@@ -36,9 +44,7 @@ constexpr int kRows = 4, kVectors = 2, kOffset = 128;
 INLINE Ints dot(Ints sums, Words a, Words b) {
   // b is paired, so |a0 * b0 + a1 * b1| <= 255 * 128, and this never saturates.
   const __m256i pairs = _mm256_maddubs_epi16((__m256i)a, (__m256i)b);
-  sums += (Ints)_mm256_madd_epi16(pairs, _mm256_set1_epi16(1));
-  asm("" : "+x"(sums));  // or the compiler reorders the additions, and runs out of registers
-  return sums;
+  return in_register(sums + (Ints)_mm256_madd_epi16(pairs, _mm256_set1_epi16(1)));
 }
 #elif defined(__aarch64__) && defined(__ARM_FEATURE_DOTPROD)
 #define INT8_ISA "NEON dot product"
@@ -50,11 +56,25 @@ INLINE Ints dot(Ints sums, Words a, Words b) {
 #define INT8_ISA "generic"
 constexpr int kRows = 4, kVectors = 16 / kLanes, kOffset = 0;
 INLINE Ints dot(Ints sums, Words a, Words b) {
-  UNROLL for (int shift = 0; shift < 32; shift += 8)
-    sums += ((Ints)(a << shift) >> 24) * ((Ints)(b << shift) >> 24);
+  UNROLL for (int shift = 0; shift < 32; shift += 8) sums +=
+      ((Ints)(a << shift) >> 24) * ((Ints)(b << shift) >> 24);
   return sums;
 }
 #endif
+
+// As dot, with the word a[index] in every lane. The four words around it must be readable.
+INLINE Ints dot_with_word(Ints sums, const Word* a, int index, Words b) {
+#if defined(__aarch64__) && defined(__ARM_FEATURE_DOTPROD)
+  const int8x16_t four = load<int8x16_t>(a + index / 4 * 4), other = (int8x16_t)b;
+  const int32x4_t before = (int32x4_t)sums;
+  return (Ints)(index % 4 == 0   ? vdotq_laneq_s32(before, other, four, 0)
+                : index % 4 == 1 ? vdotq_laneq_s32(before, other, four, 1)
+                : index % 4 == 2 ? vdotq_laneq_s32(before, other, four, 2)
+                                 : vdotq_laneq_s32(before, other, four, 3));
+#else
+  return dot(sums, Words{} + a[index], b);
+#endif
+}
 
 constexpr int kPanel = kVectors * kLanes;  // the columns of a tile
 constexpr Word kOffsets = kOffset * 0x01010101u;

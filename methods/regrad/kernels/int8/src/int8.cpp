@@ -1,5 +1,7 @@
 // The C interface that ../cpu.py calls, with arguments that it has checked.
 
+#include <optional>
+
 #include "by_tap.h"
 
 // Every tensor is float32, channels-last and without gaps.
@@ -35,6 +37,7 @@ EXPORT int64_t regrad_int8_panel() { return kPanel; }
 EXPORT int regrad_int8_forward(const Runtime* runtime, const Layer* layer, const float* x,
                                const float* weight, const float* bias, float* y, int64_t seed) {
   about_to_fill(y, layer->output(y));
+  prefer_huge_pages(reinterpret_cast<float*>(layer->saved_codes), layer->saved().size());
   return status_of([&] {
     std::optional<RowCodes> by_row;
     if (y) by_row.emplace(*runtime, layer->input(x));
@@ -59,7 +62,7 @@ EXPORT int regrad_int8_backward(const Runtime* runtime, const Layer* layer, cons
     if (input_grad) by_row.emplace(*runtime, batch);
     ChannelCodes<false> by_channel(batch, layer->block);
     if (weight_grad) {
-      by_channel.codes = runtime->allocate<Word>(by_channel.size());
+      by_channel.codes = new_codes(*runtime, by_channel.size());
       by_channel.scales = runtime->allocate<float>(by_channel.blocks() * by_channel.channels);
     }
     BatchRounding<false>(*runtime, batch, grad_seed, by_row ? &*by_row : nullptr, by_channel,

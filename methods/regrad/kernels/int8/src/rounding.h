@@ -1,8 +1,6 @@
 // From floats to codes. The scales and the noise are described in ../__init__.py.
 #pragma once
 
-#include <cmath>
-
 #include "runtime.h"
 #include "tile.h"
 
@@ -12,16 +10,20 @@ constexpr int kSlab = 8;           // examples that are rounded together
 
 inline int64_t round_up(int64_t a, int64_t b) { return ceil_div(a, b) * b; }
 
+inline Word* new_codes(const Runtime& runtime, int64_t words) {
+  Word* codes = runtime.allocate<Word>(words);
+  prefer_huge_pages(reinterpret_cast<float*>(codes), words);
+  return codes;
+}
+
 class Noise {
  public:
   // A negative seed rounds to nearest.
-  Noise(const Runtime& runtime, int64_t seed, int64_t channels) : seed_(seed) {
-    const int64_t count = round_up(channels, kPanel);
-    columns_ = runtime.allocate<int32_t>(count);
-    for (int64_t c = 0; c < count; ++c) columns_[c] = seed < 0 ? 0 : mix(2 * c + 1);
+  Noise(int64_t seed, int64_t channels) : seed_(seed), columns_(round_up(channels, kPanel)) {
+    for (size_t c = 0; seed >= 0 && c < columns_.size(); ++c) columns_[c] = mix(2 * c + 1);
   }
   int32_t of_row(int64_t row) const { return seed_ < 0 ? 1 << 15 : mix(2 * row); }
-  const int32_t* of_columns(int64_t first) const { return columns_ + first; }
+  const int32_t* of_columns(int64_t first) const { return columns_.data() + first; }
 
  private:
   int32_t mix(uint32_t counter) const {
@@ -30,7 +32,7 @@ class Noise {
     return (hashed ^ hashed >> 15) * 0x846CA68Bu >> 16;
   }
   int64_t seed_;
-  int32_t* columns_;
+  std::vector<int32_t> columns_;
 };
 
 // Peaks are kept as the bits of a magnitude, among which NaN and inf are the highest.
@@ -77,8 +79,8 @@ struct Batch {
   const float* data;
   int64_t examples, pixels, channels;
 
-  INLINE Slab slab(int64_t example, int64_t pixel, int64_t first, int64_t width,
-                   const Noise& noise, int64_t ahead) const {
+  INLINE Slab slab(int64_t example, int64_t pixel, int64_t first, int64_t width, const Noise& noise,
+                   int64_t ahead) const {
     alignas(64) static const float zeros[kWidestStrip] = {};
     Slab slab{{}, {}, std::min(width, channels - first), ahead};
     for (int i = 0; i < kSlab; ++i) {
@@ -167,8 +169,8 @@ INLINE void round_channels(const Slab slab, const float* factors, const int32_t*
   for (int word = 0; word < std::min<int64_t>(words, kSlab / 4); ++word, to += kWidth) {
     const float* rows[4];
     int32_t row_noise[4];
-    UNROLL for (int r = 0; r < 4; ++r)
-      rows[r] = slab.rows[4 * word + r], row_noise[r] = slab.noise[4 * word + r];
+    UNROLL for (int r = 0; r < 4; ++r) rows[r] = slab.rows[4 * word + r],
+                                       row_noise[r] = slab.noise[4 * word + r];
     Word* panel = to;
     slab.for_channels<kPanel>(0, end, [&](int64_t first, auto read) ALWAYS_INLINE {
       UNROLL for (int v = 0; v < kVectors; ++v) {
@@ -176,8 +178,8 @@ INLINE void round_channels(const Slab slab, const float* factors, const int32_t*
         const Floats factor = load(factors + c);
         const Ints noise = load<Ints>(column_noise + c);
         Words fixed[4];
-        UNROLL for (int r = 0; r < 4; ++r)
-          fixed[r] = (Words)fixed_point(read(rows[r], c), factor, noise ^ row_noise[r]);
+        UNROLL for (int r = 0; r < 4; ++r) fixed[r] =
+            (Words)fixed_point(read(rows[r], c), factor, noise ^ row_noise[r]);
         const Words packed = join_codes(fixed) ^ (kPaired ? 0 : kOffsets);
         UNROLL for (int part = 0; part < kLanes; part += kPart) {
           const int column = v * kLanes + part;

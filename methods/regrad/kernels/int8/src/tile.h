@@ -10,20 +10,17 @@ struct IntegerTile {
 
   // `start` has a value for each column: see StartOfSums.
   INLINE explicit IntegerTile(const Word* start) {
-    UNROLL for (int r = 0; r < kRows; ++r)
-      UNROLL for (int v = 0; v < kVectors; ++v)
-        sums[r][v] = kOffset ? load<Ints>(start + v * kLanes) : Ints{};
+    UNROLL for (int r = 0; r < kRows; ++r) UNROLL for (int v = 0; v < kVectors; ++v) sums[r][v] =
+        kOffset ? load<Ints>(start + v * kLanes) : Ints{};
   }
 
-  // One word of each row, kRowStride apart, times one word of each column.
+  // That word of each row, kRowStride apart, times one word of each column.
   template <int kRowStride>
-  INLINE void add(const Word* rows, const Word* columns) {
+  INLINE void add(const Word* rows, int word, const Word* columns) {
     Words b[kVectors];
     UNROLL for (int v = 0; v < kVectors; ++v) b[v] = load<Words>(columns + v * kLanes);
-    UNROLL for (int r = 0; r < kRows; ++r) {
-      const Words a = Words{} + rows[r * kRowStride];
-      UNROLL for (int v = 0; v < kVectors; ++v) sums[r][v] = dot(sums[r][v], a, b[v]);
-    }
+    UNROLL for (int r = 0; r < kRows; ++r) UNROLL for (int v = 0; v < kVectors; ++v) sums[r][v] =
+        dot_with_word(sums[r][v], rows, r * kRowStride + word, b[v]);
   }
 };
 
@@ -31,10 +28,9 @@ struct FloatTile {
   Floats totals[kRows][kVectors] = {};
 
   INLINE void add(const IntegerTile& run, const float* row_scales, const void* column_scales) {
-    UNROLL for (int r = 0; r < kRows; ++r)
-      UNROLL for (int v = 0; v < kVectors; ++v)
-        totals[r][v] += __builtin_convertvector(run.sums[r][v], Floats) * row_scales[r] *
-                        load(static_cast<const float*>(column_scales) + v * kLanes);
+    UNROLL for (int r = 0; r < kRows; ++r) UNROLL for (int v = 0; v < kVectors; ++v) totals[r][v] +=
+        __builtin_convertvector(run.sums[r][v], Floats) * row_scales[r] *
+        load(static_cast<const float*>(column_scales) + v * kLanes);
   }
 
   // The first `rows` by `columns` totals, plus those of `base` if it is given.
@@ -42,11 +38,10 @@ struct FloatTile {
                     int64_t base_stride) const {
     if (rows < kRows || columns < kPanel)
       return write_part(*this, to, stride, rows, columns, base, base_stride);
-    UNROLL for (int r = 0; r < kRows; ++r)
-      UNROLL for (int v = 0; v < kVectors; ++v) {
-        const Floats before = base ? load(base + r * base_stride + v * kLanes) : Floats{};
-        store(to + r * stride + v * kLanes, totals[r][v] + before);
-      }
+    UNROLL for (int r = 0; r < kRows; ++r) UNROLL for (int v = 0; v < kVectors; ++v) {
+      const Floats before = base ? load(base + r * base_stride + v * kLanes) : Floats{};
+      store(to + r * stride + v * kLanes, totals[r][v] + before);
+    }
   }
 
  private:
@@ -69,8 +64,8 @@ struct StartOfSums {
 
   INLINE void add(const Word* columns, int64_t words) {
     for (int64_t i = 0; kOffset && i < words; ++i, columns += kPanel)
-      UNROLL for (int v = 0; v < kVectors; ++v)
-        sums[v] = dot(sums[v], Words{} + kOffsets, load<Words>(columns + v * kLanes));
+      UNROLL for (int v = 0; v < kVectors; ++v) sums[v] =
+          dot(sums[v], Words{} + kOffsets, load<Words>(columns + v * kLanes));
   }
   INLINE void write(Word* to) const {
     UNROLL for (int v = 0; v < kVectors; ++v) store(to + v * kLanes, -sums[v]);
@@ -79,7 +74,6 @@ struct StartOfSums {
 
 // Asks for the lines of a tile that is about to be written, while its sums are made.
 INLINE void prefetch_tile(float* to, int64_t stride) {
-  UNROLL for (int r = 0; r < kRows; ++r)
-    UNROLL for (int column = 0; column < kPanel; column += 16)
+  UNROLL for (int r = 0; r < kRows; ++r) UNROLL for (int column = 0; column < kPanel; column += 16)
       __builtin_prefetch(to + r * stride + column, 1);
 }

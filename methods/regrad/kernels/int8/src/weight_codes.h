@@ -16,7 +16,7 @@ struct WeightCodes {
         groups(ceil_div(depth, kGroup)),
         words(round_up(depth, kChunk) / 4),
         tap_size(groups * kHeader + words * kPanel),
-        data(runtime.allocate<Word>(panels * panel_size())) {}
+        data(new_codes(runtime, panels * panel_size())) {}
 
   int64_t panel_size() const { return taps * tap_size; }
   int64_t words_in(int64_t group) const {
@@ -35,7 +35,7 @@ struct WeightCodes {
 inline WeightCodes weight_for_input_grad(const Runtime& runtime, const Batch& weight,
                                          int64_t seed) {
   const WeightCodes out(runtime, weight.channels, weight.pixels, weight.examples);
-  const Noise noise(runtime, seed, weight.channels);
+  const Noise noise(seed, weight.channels);
   const int64_t strips = ceil_div(weight.channels, kWidestStrip);
   const int64_t ahead = kSlab * weight.pixels * weight.channels;
   runtime.for_each(out.groups * out.taps * strips, [&](int64_t task, int64_t) {
@@ -66,7 +66,7 @@ inline WeightCodes weight_for_input_grad(const Runtime& runtime, const Batch& we
 
 inline WeightCodes weight_for_output(const Runtime& runtime, const Batch& weight) {
   const WeightCodes out(runtime, weight.examples, weight.pixels, weight.channels);
-  const Noise nearest(runtime, -1, weight.channels);
+  const Noise nearest(-1, weight.channels);
   runtime.for_each(out.panels, [&](int64_t panel, int64_t) {
     alignas(64) Word rows[kPanel][kGroupWords] = {};
     for (int64_t tap = 0; tap < out.taps; ++tap)
@@ -84,8 +84,7 @@ inline WeightCodes weight_for_output(const Runtime& runtime, const Batch& weight
             Floats square[kLanes];
             UNROLL for (int i = 0; i < kLanes; ++i) square[i] = load(&rows[row + i][word]);
             transpose(square);
-            UNROLL for (int i = 0; i < kLanes; ++i)
-              if (word + i < out.words_in(group))
+            UNROLL for (int i = 0; i < kLanes; ++i) if (word + i < out.words_in(group))
                 store(run + out.kHeader + (word + i) * kPanel + row, square[i]);
           }
         out.finish(run, group);

@@ -1,0 +1,46 @@
+// Runs both passes of each layer on stdin, and writes y, dL/dx, dL/dW and dL/db to stdout.
+// Every buffer is a block of its own, so that AddressSanitizer sees its ends.
+
+#include <cstdio>
+#include <cstdlib>
+
+#include "int8.cpp"
+
+static std::vector<void*> blocks;
+
+static void allocate(int64_t bytes, void** memory) {
+  if (posix_memalign(memory, 64, bytes)) std::abort();
+  std::memset(*memory, 0xFF, bytes);  // NaN, if it is read before it is written
+  blocks.push_back(*memory);
+}
+
+int main() {
+  const Runtime runtime{nullptr, allocate, 2};
+  std::fputs(regrad_int8_isa(), stderr);
+  const auto count = [](const Batch& b) { return b.examples * b.pixels * b.channels; };
+  const auto read = [&](int64_t floats) {
+    float* data = runtime.allocate<float>(floats);
+    if (std::fread(data, 4, floats, stdin) != size_t(floats)) std::abort();
+    return data;
+  };
+  int64_t seeds[3];
+  for (Layer layer;
+       std::fread(&layer, sizeof layer, 1, stdin) && std::fread(seeds, sizeof seeds, 1, stdin);) {
+    const int64_t inputs = count(layer.input(nullptr)), weights = count(layer.weight(nullptr));
+    const int64_t outputs = count(layer.output(nullptr));
+    const float *x = read(inputs), *weight = read(weights), *bias = read(layer.outputs);
+    const float* grad = read(outputs);
+    layer.saved_codes = runtime.allocate<Word>(layer.saved().size());
+    layer.saved_scales = runtime.allocate<float>(layer.saved().blocks() * layer.saved().channels);
+    const int64_t sizes[] = {outputs, inputs, weights, layer.outputs};
+    float* out[4];
+    for (int i = 0; i < 4; ++i) out[i] = runtime.allocate<float>(sizes[i]);
+    if (regrad_int8_forward(&runtime, &layer, x, weight, bias, out[0], seeds[0]) ||
+        regrad_int8_backward(&runtime, &layer, grad, weight, out[1], out[2], out[3], seeds[1],
+                             seeds[2]))
+      return 1;
+    for (int i = 0; i < 4; ++i) std::fwrite(out[i], 4, sizes[i], stdout);
+    for (void* block : blocks) std::free(block);
+    blocks.clear();
+  }
+}
