@@ -12,9 +12,9 @@ from regrad_bench.plugins.loading import group_of, installed, plugin_name
 from regrad_bench.records import Recipe
 from regrad_bench.tasks.named import NAMED_TASKS, check_fixed
 from regrad_bench.tasks.spec import TaskSpec, Tried
-from regrad_bench.tasks.user.spec import NOT_TAKEN, UserTask
+from regrad_bench.tasks.user.spec import UserTask
 
-_KEYS = ["batch", "layers", *(each.name for each in fields(Recipe) if each.name not in NOT_TAKEN)]
+_KEYS = ["batch", "layers", *(x.name for x in fields(Recipe) if x.name not in UserTask.not_taken)]
 
 
 def settled(
@@ -33,6 +33,10 @@ def settled(
     elif name is not None and not plugin_name("task", name, ()):
         raise unknown("task", name, [*NAMED_TASKS, *installed(group_of("task"))])
     kind = block.task_kind(choice)
+    if idle := [key for key in kind.not_taken if getattr(block, key) != getattr(Block, key)]:
+        raise UserError(f"{kind.why_not_taken.format_map(choice)} Leave out {' and '.join(idle)}.")
+    if block.budgets != Block.budgets or block.tune:  # they mean nothing without it
+        fill({"measure": (*choice["measure"], "accuracy")})
     fill(_checked_defaults(kind, choice, tried))
     fill(kind.rates(choice, tried))
     return kind, choice

@@ -145,7 +145,10 @@ class Block:
         choices=choices.optimizers,
     )
     head_lr: tuple[Rate | None, ...] = setting(
-        None, metavar="RATE", help="Peak rate of the output layer.  [default: --lr]", type=RATE
+        None,
+        metavar="RATE",
+        help="Peak rate of the output layer.  [default: --lr, or 0.005 in a pretrained model]",
+        type=RATE,
     )
     weight_decay: tuple[Decay | None, ...] = setting(
         None,

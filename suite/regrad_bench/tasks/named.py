@@ -5,9 +5,10 @@ from typing import Any
 
 from regrad_bench.data import Data
 from regrad_bench.errors import UserError
+from regrad_bench.tasks.spec import SUBSETS
 
 CIFAR_10 = {"classes": 10, "training images": 50_000, "test images": 10_000, "px": 32}
-FIXED = ("model", "size", "per_class", "validation_per_class", "test_per_class")
+FIXED = ("model", "size", *SUBSETS)
 
 _SHARED = {
     "data": "cifar10",

@@ -13,7 +13,7 @@ from regrad_bench.models import MAX_WIDTH, build_model, check_model_name, model_
 from regrad_bench.plugins.arguments import settings_for
 from regrad_bench.plugins.loading import split_name
 from regrad_bench.records import Cell, Digests
-from regrad_bench.tasks.spec import TaskSpec, Tried
+from regrad_bench.tasks.spec import SUBSETS, TaskSpec, Tried
 from regrad_bench.tasks.workload import Batch, Workload
 
 IMAGENET_SIZE, IMAGENET_CLASSES = 224, 1000
@@ -153,6 +153,8 @@ class RandomWorkload(Workload):
 @dataclass(frozen=True)
 class RandomTensors(TaskSpec):
     measures = ("speed", "memory")
+    not_taken = ("task", *SUBSETS, "budgets", "tune")
+    why_not_taken = "Nothing is trained on random tensors."
 
     @classmethod
     def plan(cls, choice: Mapping[str, Any], tried: Tried) -> tuple[Self, dict[str, Any]]:

@@ -15,6 +15,8 @@ Tried = Callable[[Callable[[str], str | None], Callable[[str], Any], str], Any]
 """`tried(plugin_of, function, text)` is `function(text)`, run once, and in a worker if
 `plugin_of(text)` names a plug-in."""
 
+SUBSETS = ("per_class", "validation_per_class", "test_per_class")
+
 
 @dataclass(frozen=True)
 class TaskSpec(ABC):
@@ -23,6 +25,9 @@ class TaskSpec(ABC):
     measures: ClassVar[tuple[str, ...]]  # that can be asked of it
     has_layout: ClassVar[bool] = True  # whether a memory layout is chosen for it
     takes_steps: ClassVar[bool] = True  # of an optimizer, which show that it does not hang
+    # Settings that would have no effect, and why they are refused; that may name one, as {task}.
+    not_taken: ClassVar[tuple[str, ...]] = ()
+    why_not_taken: ClassVar[str] = ""
 
     model: str  # with its paths; the cell holds only a label
     source: str  # the data's name or path, likewise

@@ -23,7 +23,7 @@ from regrad_bench.papers.attack.steps import attack_steps
 from regrad_bench.papers.attack.transfer import attacked_images, judge_images, scaled
 from regrad_bench.records import Attack, Cell, Digests, Record
 from regrad_bench.tasks.classification import ImageBatch
-from regrad_bench.tasks.spec import TaskSpec, Tried
+from regrad_bench.tasks.spec import SUBSETS, TaskSpec, Tried
 from regrad_bench.tasks.workload import Attach, Workload
 
 CHECKED_IMAGES = 2  # float64 convolutions are slow
@@ -73,6 +73,8 @@ class TargetedAttack(TaskSpec):
     measures = ("transfer",)
     has_layout = False  # a pretrained model comes in its own
     takes_steps = False
+    not_taken = ("task", *SUBSETS, "budgets", "tune", "head_lr", "weight_decay")
+    why_not_taken = 'An attack, with victims and measure = "transfer", trains nothing.'
     victims: tuple[str, ...]  # names or paths
     attack: Attack
 

@@ -17,23 +17,12 @@ from regrad_bench.plugins.labels import with_full_path
 from regrad_bench.plugins.loading import find_plugin, plugin_name, split_name, threads_kept
 from regrad_bench.plugins.seeding import seeded
 from regrad_bench.records import Cell, Digests
-from regrad_bench.tasks.spec import TaskSpec, Tried
+from regrad_bench.tasks.spec import SUBSETS, TaskSpec, Tried
 from regrad_bench.tasks.task import Task
 from regrad_bench.tasks.user.datasets import TaskSplits, load_splits
 from regrad_bench.tasks.user.methods import CheckedTask, blamed_on, defines
 from regrad_bench.tasks.user.workload import TaskWorkload
 
-# The settings that a task decides for itself, each with the value that says nothing.
-NOT_TAKEN = {
-    "model": None,
-    "data": None,
-    "size": None,
-    "per_class": None,
-    "validation_per_class": None,
-    "test_per_class": None,
-    "augment": False,
-    "normalise": True,
-}
 MAX_METRIC_NAME = 40
 
 
@@ -47,6 +36,8 @@ class _Outline(NamedTuple):
 @dataclass(frozen=True)
 class UserTask(TaskSpec):
     measures = ("speed", "memory", "accuracy")
+    not_taken = ("model", "data", "size", *SUBSETS, "augment", "normalise")
+    why_not_taken = "The task {task} brings its own model and data."
 
     @classmethod
     def defaults(cls, choice: Mapping[str, Any], tried: Tried) -> dict[str, Any]:
@@ -55,10 +46,6 @@ class UserTask(TaskSpec):
     @classmethod
     def plan(cls, choice: Mapping[str, Any], tried: Tried) -> tuple[Self, dict[str, Any]]:
         text = choice["task"]
-        if given := [key for key, usual in NOT_TAKEN.items() if choice.get(key, usual) != usual]:
-            raise UserError(
-                f"The task {text} brings its own model and data. Leave out {' and '.join(given)}."
-            )
         if "accuracy" in choice["measure"] and not tried(_task_plugin, _outline, text).has_metric:
             raise UserError(f"The task {text} needs a method `metric` for measuring accuracy.")
         full = with_full_path(text)
