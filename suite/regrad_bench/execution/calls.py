@@ -20,6 +20,7 @@ from regrad_bench.execution.job import Job
 from regrad_bench.execution.layouts import Choice, Layouts, choose_layout
 from regrad_bench.execution.progress_log import PROGRESS_FILE
 from regrad_bench.execution.worker import Limit, Worker, WorkerDied
+from regrad_bench.measure.accuracy import search_of
 from regrad_bench.measure.journal import JOURNAL_FOLDER, Journal
 from regrad_bench.measure.trainings import Trainings, baseline_of
 from regrad_bench.records import Environment, Layout, Record
@@ -103,7 +104,8 @@ class Calls:
         lacking: list[tuple[int, ...]] = [
             (seed,) for seed in cell.recipe.seeds if not known.has_every_budget(cell, seed)
         ]
-        if lacking and cell.recipe.tune:  # the first seed chooses the rate for all
+        searched = all(known.find(cell, variant) for variant in search_of(cell.recipe))
+        if cell.recipe.tune and (lacking or not searched):  # the first seed chooses for all
             lacking = [cell.recipe.seeds]
         return [
             replace(baseline, cell=replace(cell, recipe=replace(cell.recipe, seeds=seeds)))

@@ -60,12 +60,10 @@ class Trainings:
             self._journal.write(key, made, training)
 
     def find(self, cell: Cell, variant: Variant) -> Training | None:
-        """With several budgets, a treatment's training is of use only if its steps were timed."""
-        untimed_will_do = cell.rule == DENSE or len(cell.recipe.budgets) == 1
+        """With several budgets, a training is of use only if its time is known."""
         for _, training in self._known.get(settings_of(cell), ()):
-            has_no_pairs = training.diverged or training.steps == 1
             if variant == (training.seed, training.budget, training.rate_factor) and (
-                untimed_will_do or training.paired or has_no_pairs
+                len(cell.recipe.budgets) == 1 or _has_time(cell, training)
             ):
                 return training
         return None
@@ -92,6 +90,12 @@ def settings_of(cell: Cell) -> str:
 def dense_part(digests: Digests) -> Digests:
     """What a dense baseline depends on."""
     return {part: each for part, each in digests.items() if part not in ("rule", "method")}
+
+
+def _has_time(cell: Cell, training: Training) -> bool:
+    """Its steps, which older records lack, and for a treatment their cost in dense steps."""
+    needs_no_pairs = cell.rule == DENSE or training.diverged or training.steps == 1
+    return bool(training.steps and (needs_no_pairs or training.paired))
 
 
 def _relevant(cell: Cell, digests: Digests) -> Digests:

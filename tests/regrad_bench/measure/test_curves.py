@@ -154,3 +154,21 @@ def test_a_curve_takes_only_a_rules_trainings_that_were_timed_here(
     rule = measure_accuracy(make_workload(budgets=[0.5]), lambda _: None, known, None).rule
     assert counted.call_count == again
     assert all(each.step_cost for each in (*rule.trainings, *rule.other_budgets))
+
+
+def test_a_curve_takes_no_training_of_a_record_that_kept_no_steps(make_workload, environment):
+    first, known = make_workload(rule="dense"), Trainings()
+    scores = measure_accuracy(first, lambda _: None, Trainings(), None)
+    older = tuple(replace(each, steps=0, examples=None) for each in scores.dense.trainings)
+    side = replace(scores.dense, trainings=older)
+    scores = replace(scores, dense=side, rule=side)
+    known.add_record(Record(first.cell, "ok", environment, accuracy=scores))
+    assert measure_accuracy(first, lambda _: None, known, None).dense.trainings == older
+    dense = measure_accuracy(make_workload(budgets=[0.5]), lambda _: None, known, None).dense
+    assert [each.steps for each in (*dense.other_budgets, *dense.trainings)] == [4, 9]
+
+
+@pytest.mark.parametrize("flags", [{"budgets": [0.5]}, {"tune": [2]}])
+def test_a_curve_or_a_search_asks_for_accuracy_unless_the_measures_are_named(make_jobs, flags):
+    assert make_jobs(**flags)[0].measures == {"speed", "memory", "accuracy"}
+    assert make_jobs(**flags, measure="speed")[0].measures == {"speed"}

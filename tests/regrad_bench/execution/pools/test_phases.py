@@ -88,3 +88,13 @@ def test_plugins_in_another_folder_reach_every_phase(make_jobs, fan_out):
     assert untouched.accuracy.rule == untouched.accuracy.dense == clipped.accuracy.dense
     assert clipped.accuracy.rule != clipped.accuracy.dense
     assert [call.job.rule.name for call, _ in pool.ran].count("dense") == 1
+
+
+def test_cells_share_the_search_over_rates_of_a_reused_baseline(
+    make_jobs, environment, in_process, monkeypatch
+):
+    untuned = list(run_jobs(make_jobs(rule="dense", measure="accuracy"), environment))
+    jobs = make_jobs(rule=["topk:k=1", "topk:k=2"], measure="accuracy", tune=[0.5])
+    monkeypatch.setattr(accuracy, "train", train := Mock(wraps=accuracy.train))
+    list(run_phases(jobs, Calls(jobs, environment, Options(), untuned, []), AllAtOnce()))
+    assert [call.args[2] for call in train.call_args_list if not call.args[1]] == [(0, 1, 0.5)]
