@@ -28,6 +28,7 @@ from regrad_bench.execution.resuming import (
     resumed,
 )
 from regrad_bench.measure.journal import JOURNAL_FOLDER
+from regrad_bench.measure.trainings import DENSE
 from regrad_bench.records import Environment, Record, check_storable, read_records
 from regrad_bench.report.labels import counted, printable
 from regrad_bench.report.sharing import shareable_command
@@ -56,8 +57,8 @@ class Run:
             finished_records(folder, self.jobs, changes) if folder else Stored()
         )
         records, layout = [record for _, record in progress.finished], self.options.layout
-        others = {record.environment.threads for record in records if record.speed} - {self.threads}
-        if others and any("speed" in job.measures for job in progress.left):
+        others = {each.environment.threads for each in records if _was_timed(each)} - {self.threads}
+        if others and any(map(_is_timed, progress.left)):
             raise UserError(
                 f"{self.folder} was timed with --threads {others.pop()}. Give the same."
             )
@@ -142,7 +143,8 @@ class Run:
             if len(progress.finished) > len(progress.done):
                 drop_replaced(self.folder)
             records = read_records(self.folder)
-            if not self.untimed and all(record.status != "error" for record in records):
+            trains = not self.untimed and any("accuracy" in job.measures for job in self.jobs)
+            if trains and all(record.status != "error" for record in records):
                 shutil.rmtree(self.folder / JOURNAL_FOLDER, ignore_errors=True)
         # Two folders of one name differ without having changed.
         if len({repr(job.cell) for job in self.jobs}) == len(self.jobs) and (
@@ -173,6 +175,16 @@ class Run:
                 "The rest may differ from them in timing and rounding.",
                 err=True,
             )
+
+
+def _was_timed(record: Record) -> bool:
+    trainings = record.accuracy.rule.trainings if record.accuracy else ()
+    return bool(record.speed) or any(training.paired for training in trainings)
+
+
+def _is_timed(job: Job) -> bool:
+    has_curve = "accuracy" in job.measures and len(job.cell.recipe.budgets) > 1
+    return "speed" in job.measures or (has_curve and job.cell.rule != DENSE)
 
 
 def _tell(notes: Sequence[str]) -> None:

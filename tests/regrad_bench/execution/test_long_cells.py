@@ -50,3 +50,26 @@ def test_finished_trainings_outlast_an_interruption(bench, tmp_path, monkeypatch
 def test_a_bad_budget_is_named(bench, tmp_path, text):
     result = bench(tmp_path / "run", "--budgets", text)
     assert result.exit_code == 2 and "budgets" in result.output
+
+
+def test_a_command_that_trains_nothing_leaves_the_finished_trainings(bench, tmp_path, monkeypatch):
+    train = accuracy.train
+
+    def dense_only(workload, attach, variant):
+        if attach:
+            raise KeyboardInterrupt
+        return train(workload, attach, variant)
+
+    monkeypatch.setattr(accuracy, "train", dense_only)
+    assert bench(tmp_path, "--seeds", 1).exit_code == 130
+    assert bench(tmp_path, "--seeds", 1, "--measure", "memory").exit_code == 0
+    monkeypatch.setattr(accuracy, "train", counted := Mock(wraps=train))
+    assert bench(tmp_path, "--seeds", 1).exit_code == 0
+    assert counted.call_count == 1
+
+
+def test_a_curves_step_costs_keep_their_threads(bench, tmp_path):
+    flags = "--seeds", 1, "--budgets", 0.5
+    assert bench(tmp_path, *flags, "--threads", 1).exit_code == 0
+    more = bench(tmp_path, *flags, "--threads", 2, "--measure", "memory,accuracy")
+    assert more.exit_code == 2 and "was timed with --threads 1" in more.output
