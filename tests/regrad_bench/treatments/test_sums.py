@@ -131,3 +131,12 @@ def test_rules_that_cannot_share_a_layer_are_unsupported(make_jobs, environment,
     (record,) = run_jobs(make_jobs(rule="topk:k=1+sample:keep=0.5"), environment)
     assert record.status == "unsupported"
     assert "cannot share layer" in record.reason
+
+
+def test_compressing_what_checkpointing_recomputes_is_unsupported(
+    make_jobs, environment, in_process
+):
+    rules = [f"{x}compress_saved:bits=4+dense:checkpoint=true" for x in ("", "topk:keep=0.5+")]
+    jobs = make_jobs(model="small_cnn", rule=rules, method="auto", measure="memory")
+    found = [(x.status, "nothing to compress" in x.reason) for x in run_jobs(jobs, environment)]
+    assert found == [("unsupported", True)] * 2
