@@ -65,15 +65,16 @@ def with_labels(
     known = dict.fromkeys(["dense", *map(str, rules)])
     merged = dict(labels)
     for typed, label in given:
-        if not any(_covers(typed, rule) for rule in known):
+        rule = _as_recorded(typed, known)
+        if not any(_covers(rule, each) for each in known):
             raise unknown("rule to label", typed, known)
         if len(label := label.strip()) > MAX_LABEL:
             raise UserError(f"A label has at most {MAX_LABEL} characters, not {len(label):,}.")
         if re.search("[\ud800-\udfff]", label):
             raise UserError(f"The label {label!r} is not UTF-8.")
-        merged = {text: old for text, old in merged.items() if _pattern(text) != _pattern(typed)}
+        merged = {text: old for text, old in merged.items() if _pattern(text) != _pattern(rule)}
         if label:
-            merged[_without_folders(typed)] = label
+            merged[rule] = label
     owners: dict[str, str] = {}
     for text, label in merged.items():
         if (other := owners.setdefault(label, text)) != text:
@@ -107,13 +108,21 @@ def _pattern(text: str) -> _Pattern:
 
 
 def _parts(text: str) -> list[tuple[str, str]]:
-    """Each rule's name, with no folder, as in a cell, and its settings."""
+    """Each rule's name and its settings."""
     found = (_NAME_AND_SETTINGS.fullmatch(part.strip()) for part in _NEXT_RULE.split(text))
-    return [(PurePath(each[1]).name, each[2] or "") for each in found if each]
+    return [(each[1], each[2] or "") for each in found if each]
 
 
-def _without_folders(text: str) -> str:
-    return "+".join(f"{name}:{items}" if items else name for name, items in _parts(text))
+def _as_recorded(text: str, rules: Iterable[str]) -> str:
+    """Each file keeps just the folders that tell it from another in these rules."""
+    names = {name for rule in rules for name, _ in _parts(rule)}
+
+    def shortened(name: str) -> str:
+        path = PurePath(name).parts
+        ends = ("/".join(path[start:]) for start in range(len(path)))
+        return next((end for end in ends if end in names), name)
+
+    return "+".join(shortened(name) + (items and f":{items}") for name, items in _parts(text))
 
 
 def _value(text: str) -> object:

@@ -65,3 +65,11 @@ def test_bench_keeps_a_label_beside_the_run_and_another_one_redoes_no_cell(
     assert "1 cells done, 0 to run" in regrad_command(command, run, "--label", "dense", "B").output
     assert read_labels(run) == {"topk": "Ours", "dense": "B"}
     assert "Ours" not in repr(read_records(run))
+
+
+def test_two_files_of_one_name_keep_their_own_labels():
+    old, new = (RuleSpec(f"{folder}/mine.py:Rule", {}) for folder in ("v1", "v2"))
+    labels = with_labels({}, [("/home/me/v1/mine.py:Rule", "Old")], [old, new])
+    assert (labels, label_of(new, labels)) == ({"v1/mine.py:Rule": "Old"}, None)
+    labels = with_labels(labels, [("./v2/mine.py:Rule", "New")], [old, new])
+    assert [label_of(each, labels)[0] for each in (old, new)] == ["Old", "New"]
