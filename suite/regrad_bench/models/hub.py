@@ -3,7 +3,8 @@
 import json
 import os
 import re
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
@@ -18,10 +19,8 @@ HOW_TO_GET = (
     "Name an image model on huggingface.co, or a folder made by "
     "`hf download NAME --local-dir FOLDER`."
 )
-_HUB_NAME = re.compile(r"\w[\w.-]*(/\w[\w.-]*)?")
-
-
 NEEDS_PACKAGES = "Pretrained models need timm and transformers: pip install 'regrad[pretrained]'."
+_HUB_NAME = re.compile(r"\w[\w.-]*(/\w[\w.-]*)?")
 
 
 def pretrained_label(source: str) -> str:
@@ -63,6 +62,21 @@ def read_config(path: Path) -> dict[str, Any]:
 def files_digest(files: tuple[Path, ...]) -> str:
     """A name on the hub stands for whatever was last uploaded."""
     return of_values(map(of_file, files))
+
+
+@contextmanager
+def loading_explained(name: str) -> Iterator[None]:
+    try:
+        yield
+    except UserError:
+        raise
+    except ImportError as error:
+        raise UserError(f"{NEEDS_PACKAGES} {error}") from error
+    except Exception as error:  # the hub, the file system and safetensors each have their own
+        cause = str(error).strip().partition("\n")[0]
+        raise UserError(
+            f"Cannot load the pretrained model {name} ({cause}). {HOW_TO_GET}"
+        ) from error
 
 
 def _in_folder(folder: Path) -> Callable[[str], Path | None]:

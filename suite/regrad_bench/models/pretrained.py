@@ -3,8 +3,6 @@
 import inspect
 import math
 from abc import ABC, abstractmethod
-from collections.abc import Iterator
-from contextlib import contextmanager
 from dataclasses import dataclass
 from functools import cached_property, partial
 from pathlib import Path
@@ -17,9 +15,9 @@ from torchvision.transforms.v2.functional import resize
 
 from regrad_bench.errors import UserError
 from regrad_bench.models.hub import (
-    HOW_TO_GET,
-    NEEDS_PACKAGES,
+    WEIGHTS,
     checkpoint_files,
+    loading_explained,
     pretrained_label,
     read_config,
 )
@@ -42,10 +40,9 @@ class Checkpoint(ABC):
     @cached_property
     def own_size(self) -> int:
         """The side of what its preprocessing gives."""
-        with _explained(self.label):
-            return self._resized_and_normalised(torch.zeros(1, 3, 8, 8, dtype=torch.uint8)).shape[
-                -1
-            ]
+        with loading_explained(self.label):
+            blank = torch.zeros(1, 3, 8, 8, dtype=torch.uint8)
+            return self._resized_and_normalised(blank).shape[-1]
 
     def stored_size(self, size: int) -> int:
         """At its own size a checkpoint crops, and so needs a margin."""
@@ -60,7 +57,7 @@ class Checkpoint(ABC):
 
     def build(self, num_classes: int, size: int) -> nn.Module:
         """In train mode, with a head drawn from the global generator. It gives logits."""
-        with _explained(self.label):
+        with loading_explained(self.label):
             return self._build(num_classes, size).train()
 
     @abstractmethod
@@ -149,9 +146,11 @@ class TransformersCheckpoint(Checkpoint):
 def open_checkpoint(source: str) -> Checkpoint:
     """Only safetensors weights are read, and no code comes with them."""
     label = pretrained_label(source)
-    with _explained(source):
+    with loading_explained(source):
         files = tuple(checkpoint_files(source))
         is_timm = "architecture" in read_config(files[0])
+    if is_timm and files[-1].name != WEIGHTS:  # timm would take any other file, even a pickle
+        raise UserError(f"{label} is a timm model, and so needs all its weights in {WEIGHTS}.")
     return (TimmCheckpoint if is_timm else TransformersCheckpoint)(label, files)
 
 
@@ -169,18 +168,3 @@ def _interpolating(_: nn.Module, args: Any, kwargs: dict[str, Any]) -> tuple[Any
 
 def _logits(_: nn.Module, args: Any, output: Any) -> Tensor:
     return output.logits
-
-
-@contextmanager
-def _explained(name: str) -> Iterator[None]:
-    try:
-        yield
-    except UserError:
-        raise
-    except ImportError as error:
-        raise UserError(f"{NEEDS_PACKAGES} {error}") from error
-    except Exception as error:  # the hub, the file system and safetensors each have their own
-        cause = str(error).strip().partition("\n")[0]
-        raise UserError(
-            f"Cannot load the pretrained model {name} ({cause}). {HOW_TO_GET}"
-        ) from error

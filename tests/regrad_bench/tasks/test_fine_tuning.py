@@ -10,8 +10,10 @@ from safetensors.torch import load_file, save_file
 from torchvision.transforms.v2.functional import to_pil_image
 
 from regrad_bench.errors import UserError
+from regrad_bench.execution.identity.changes import mixed
+from regrad_bench.execution.identity.digests import digests_of
 from regrad_bench.models.pretrained import open_checkpoint
-from regrad_bench.records import read_records
+from regrad_bench.records import Record, read_records
 
 
 @pytest.fixture(scope="module")
@@ -179,3 +181,24 @@ def test_a_name_is_downloaded_once_and_then_works_offline(hub, make_jobs):
 def test_a_missing_folder_is_named(make_jobs):
     with pytest.raises(UserError, match="neither a folder nor"):
         make_jobs(model="./no/such/folder")
+
+
+def test_timm_is_never_left_to_read_a_pickle_beside_shards(folders, tmp_path):
+    folder = shutil.copytree(folders["test_resnet"], tmp_path / "mine")
+    weights = load_file((folder / "model.safetensors").rename(folder / "1.safetensors"))
+    torch.save(weights, folder / "pytorch_model.bin")
+    index = {"weight_map": dict.fromkeys(weights, "1.safetensors")}
+    (folder / "model.safetensors.index.json").write_text(json.dumps(index))
+    with pytest.raises(UserError, match=r"all its weights in model\.safetensors"):
+        open_checkpoint(str(folder))
+
+
+def test_a_margin_for_cropping_is_no_change_of_the_data(make_jobs, folders, environment, tmp_path):
+    for number in range(12):
+        (tmp_path / str(number % 2)).mkdir(exist_ok=True)
+        pixels = torch.full((3, 48, 48), number, dtype=torch.uint8)
+        to_pil_image(pixels).save(tmp_path / str(number % 2) / f"{number}.png")
+    jobs = make_jobs(model=["mlp", str(folders["test_resnet"])], data=str(tmp_path), size=32)
+    records = [Record(job.cell, "ok", environment, digests=digests_of(job)) for job in jobs]
+    assert records[0].digests["data"] != records[1].digests["data"]
+    assert mixed(records) == []

@@ -58,8 +58,9 @@ def mixed(records: Iterable[Record]) -> list[str]:
     found = []
     for record in records:
         cell, data = record.cell, (record.cell.data, record.cell.size, record.cell.attack)
+        pretrained = "weights" in (record.digests or {})  # it says at which size images are kept
         names = {
-            "data": data,
+            "data": (data, pretrained and cell.model),
             "model": (cell.model, data),
             "rule": cell.rule,
             "method": cell.method,

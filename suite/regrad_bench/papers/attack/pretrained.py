@@ -11,7 +11,7 @@ from torch import Tensor, nn
 from regrad_bench.core.hashing import of_file, of_tensor, of_values
 from regrad_bench.core.paths import typed_path
 from regrad_bench.errors import UserError
-from regrad_bench.models.hub import CONFIG, HOW_TO_GET, NEEDS_PACKAGES, PROCESSOR
+from regrad_bench.models.hub import CONFIG, PROCESSOR, loading_explained
 from regrad_bench.papers.attack.preprocessing import Preprocessing, check_on_tensors, probe_image
 
 _CONFIGURATIONS = (CONFIG, PROCESSOR)
@@ -33,7 +33,7 @@ class Pretrained(nn.Module):
 def load_pretrained(source: str, device: str, dtype: str) -> Pretrained:
     """Frozen and in eval mode. Only safetensors weights are read, and no code comes with them."""
     location = str(typed_path(source))
-    try:
+    with loading_explained(source):
         import transformers
 
         transformers.logging.disable_progress_bar()
@@ -44,13 +44,6 @@ def load_pretrained(source: str, device: str, dtype: str) -> Pretrained:
         processor = transformers.AutoImageProcessor.from_pretrained(
             location, trust_remote_code=False
         )
-    except ImportError as error:
-        raise UserError(f"{NEEDS_PACKAGES} {error}") from error
-    except Exception as error:  # the hub, the file system and safetensors each have their own
-        cause = str(error).strip().partition("\n")[0]
-        raise UserError(
-            f"Cannot load the pretrained model {source} ({cause}). {HOW_TO_GET}"
-        ) from error
     if missing := sorted(loading["missing_keys"]):
         raise UserError(f"{source} has no weights for {missing[0]}, which would stay random.")
     network.eval().requires_grad_(False)
