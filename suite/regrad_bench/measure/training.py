@@ -115,7 +115,7 @@ def fit(
         steps=count,
         seconds=seconds,
         paired=tuple(partner.pairs) if partner else (),
-        examples=ExampleScores.of(test.tolist()),
+        examples=ExampleScores.of(test.float().tolist()),  # a perplexity may overflow float32
     )
 
 

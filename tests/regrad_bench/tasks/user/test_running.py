@@ -169,3 +169,25 @@ def test_a_dry_run_and_reuse(project, regrad_command, monkeypatch):
     change_one_value()
     regrad_command(f"{line} --reuse first --out third")
     assert "trained again" in read_records("third")[0].reason
+
+
+def test_a_metric_beyond_float32_is_kept(task_job, environment):
+    body = "def metric(self, model, batch): return batch['y'].double() * 0 + 1e50"
+    job = task_job(body, rule="dense", measure="accuracy")
+    record = run_cell(job, None, Trainings(), environment)
+    assert (record.status, record.reason) == ("ok", "")
+    assert record.accuracy.dense.mean == pytest.approx(1e50)
+
+
+def test_workers_train_a_task_as_one_process_does(project, regrad_command):
+    line = (
+        "bench --task mine.py:Mine --rule topk:k=2 --rule topk:k=4 --method hooks "
+        "--measure accuracy --tune 2 --threads 1 --out"
+    )
+    assert regrad_command(line, "alone").exit_code == 0
+    assert regrad_command(line, "shared", "--workers", 2).exit_code == 0
+    alone, shared = (
+        {str(each.cell.rule): (each.accuracy, each.digests) for each in read_records(run)}
+        for run in ("alone", "shared")
+    )
+    assert len(shared) == 2 and shared == alone
