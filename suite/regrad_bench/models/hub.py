@@ -56,7 +56,10 @@ def checkpoint_files(source: str) -> list[Path]:
 
 
 def read_config(path: Path) -> dict[str, Any]:
-    return dict(json.loads(path.read_bytes()))
+    try:
+        return dict(json.loads(path.read_bytes()))
+    except (ValueError, TypeError) as error:
+        raise ValueError(f"{path.name} holds no JSON object: {error}") from error
 
 
 def files_digest(files: tuple[Path, ...]) -> str:

@@ -122,7 +122,8 @@ def test_a_bad_checkpoint_is_named_before_anything_runs(make_jobs, folders, tmp_
             save_file({k: v for k, v in weights.items() if k != "bn1.weight"}, path)
     else:
         (folder / "config.json").write_text("[")
-    with pytest.raises(UserError, match="pickles" if fault.startswith("pickle") else "mine"):
+    named = r"mine \(config\.json" if fault == "config" else "mine"
+    with pytest.raises(UserError, match="pickles" if fault.startswith("pickle") else named):
         make_jobs(model=str(folder))
 
 
