@@ -105,9 +105,8 @@ def test_clip_zero_gives_autograds_own_gradient_of_a_rounding(fn):
     assert torch.equal(torch.autograd.grad(layer(x).sum(), layer.weight)[0], true)
 
 
-def test_pruning_is_the_same_after_a_shared_dense_training(make_workload, monkeypatch):
+def test_a_seed_repeats_random_pruning(make_workload):
     workload, prune = make_workload(model="small_cnn"), Prune(criterion="random")
-    monkeypatch.setattr(retraining, "_TRAINED", {})
     first, second = (retraining.prune_and_retrain(workload, prune, 0, None) for _ in range(2))
     assert first.trainings == second.trainings
 

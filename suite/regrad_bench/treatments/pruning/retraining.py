@@ -1,6 +1,5 @@
 """Train dense, then prune and retrain round by round, with one optimizer throughout."""
 
-import copy
 from dataclasses import dataclass, field, replace
 
 import torch
@@ -8,13 +7,11 @@ from torch import nn
 
 import regrad
 from regrad_bench.measure.training import evaluate, fit, mean_of
-from regrad_bench.measure.trainings import baseline_of
 from regrad_bench.records import ExampleScores, Training
 from regrad_bench.tasks.classification import ImageWorkload
 from regrad_bench.treatments.pruning.settings import PruneSettings
 
-# What follows the dense training draws the same numbers whether or not that came from the cache,
-# and not those that made the initial weights.
+# What follows the dense training must not draw the numbers that made the initial weights.
 _SEED_OFFSET = 2**31
 
 
@@ -50,32 +47,13 @@ class _Learner:
         self.optimizer.state.clear()
 
 
-# The last baseline's dense trainings by seed. Cells that differ only in how they prune share them.
-_TRAINED: dict[object, dict[int, tuple[_Learner, Training]]] = {}
-
-
-def _trained_dense(
-    workload: ImageWorkload, seed: int, commit: str | None
-) -> tuple[_Learner, Training]:
-    baseline = repr(baseline_of(workload.cell)), workload.data, workload.layout
-    if baseline not in _TRAINED:
-        _TRAINED.clear()
-    by_seed = _TRAINED.setdefault(baseline, {})
-    if seed not in by_seed:
-        model = workload.model(None, seed)
-        learner = _Learner(model, workload.optimizer(model), torch.Generator().manual_seed(seed))
-        by_seed[seed] = (
-            learner,
-            learner.train(workload, workload.cell.recipe.epochs, "dense", commit),
-        )
-    return copy.deepcopy(by_seed[seed])
-
-
 def prune_and_retrain(
     workload: ImageWorkload, prune: PruneSettings, seed: int, commit: str | None
 ) -> History:
     recipe = workload.cell.recipe
-    learner, dense = _trained_dense(workload, seed, commit)
+    model = workload.model(None, seed)
+    learner = _Learner(model, workload.optimizer(model), torch.Generator().manual_seed(seed))
+    dense = learner.train(workload, recipe.epochs, "dense", commit)
     torch.manual_seed(seed + _SEED_OFFSET)
     history = History([dense])
     for number in range(prune.rounds):
