@@ -53,6 +53,12 @@ class Job:
         return self.plugins.get("method", self.cell.method)
 
     @property
+    def times_steps(self) -> bool:
+        """For their own sake, or for a time to accuracy."""
+        has_curve = "accuracy" in self.measures and len(self.cell.recipe.budgets) > 1
+        return "speed" in self.measures or (has_curve and str(self.cell.rule) != "dense")
+
+    @property
     def layout_key(self) -> tuple[object, ...]:
         """Equal for cells that have the same dense step."""
         cell = self.cell

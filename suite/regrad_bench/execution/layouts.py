@@ -26,7 +26,7 @@ class Layouts:
     def __init__(
         self, jobs: Sequence[Job], finished: Iterable[tuple[Job, Record]], given: Layout | None
     ) -> None:
-        self._timed = {job.layout_key for job in jobs if "speed" in job.measures}
+        self._timed = {job.layout_key for job in jobs if job.times_steps}
         self._given = given and Choice(given, timed=False)
         self._chosen: dict[object, Choice] = {}
         for job, record in finished:
@@ -49,7 +49,7 @@ class Layouts:
 
 
 def choose_layout(job: Job, timed: bool, threads: int) -> Choice:
-    """The usual layout; but if speed is to be measured, `contiguous` where it is clearly faster."""
+    """The usual layout; but if steps are to be timed, `contiguous` where it is clearly faster."""
     set_up_torch(threads)
     try:
         with threads_kept():

@@ -12,6 +12,7 @@ from torch import nn
 from torch.optim.optimizer import register_optimizer_step_pre_hook
 
 from regrad_bench.errors import UserError
+from regrad_bench.execution.layouts import Layouts
 from regrad_bench.measure import accuracy, timing
 from regrad_bench.measure.accuracy import epochs_of, measure_accuracy, tuned_curve
 from regrad_bench.measure.paired_steps import moments
@@ -172,3 +173,12 @@ def test_a_curve_takes_no_training_of_a_record_that_kept_no_steps(make_workload,
 def test_a_curve_or_a_search_asks_for_accuracy_unless_the_measures_are_named(make_jobs, flags):
     assert make_jobs(**flags)[0].measures == {"speed", "memory", "accuracy"}
     assert make_jobs(**flags, measure="speed")[0].measures == {"speed"}
+
+
+@pytest.mark.parametrize(
+    ("flags", "timed"),
+    [({"budgets": [0.5]}, True), ({}, False), ({"budgets": [0.5], "rule": "dense"}, False)],
+)
+def test_a_time_to_accuracy_is_against_dense_in_its_faster_layout(make_jobs, flags, timed):
+    jobs = make_jobs(measure="accuracy", **flags)
+    assert Layouts(jobs, [], None).needs_timing(jobs[0]) == timed
