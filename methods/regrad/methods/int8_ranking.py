@@ -15,10 +15,13 @@ from regrad.methods.base import Job
 from regrad.methods.exact import Exact
 from regrad.methods.int8 import Int8Function
 from regrad.methods.int8_cpu import Int8Cpu
+from regrad.methods.int8_cuda import Int8Cuda
 from regrad.rules import Int8
 
 _CPU = Int8Cpu()
-OWN_METHODS.register(Int8)({"function": Int8Function(), "fused_cpu": _CPU, "exact": Exact()})
+OWN_METHODS.register(Int8)(
+    {"function": Int8Function(), "fused_cpu": _CPU, "fused_cuda": Int8Cuda(), "exact": Exact()}
+)
 
 FEWEST_CHANNELS = 32
 # Rounding is a pass over x, dL/dy and W, which the multiply-adds on each value must repay.

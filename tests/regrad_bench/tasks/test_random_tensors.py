@@ -69,7 +69,7 @@ def test_the_grid_has_the_rules_methods_and_launches_of_the_committed_figures(gp
         (model(case), eval(rule, vars(regrad)), method, launch)
         for case, rule, method, _, launch, *_ in rows
     }
-    cells = [job.cell for job in gpu_jobs]
+    cells = [job.cell for job in gpu_jobs if job.cell.rule.name != "int8"]
     planned = {
         (cell.model.removesuffix(":width=8192"), build_rule(cell.rule), cell.method, cell.launch)
         for cell in cells
@@ -79,6 +79,14 @@ def test_the_grid_has_the_rules_methods_and_launches_of_the_committed_figures(gp
     assert {(cell.batch, cell.dtype) for cell in cells} == {(256, "bfloat16"), (1024, "bfloat16")}
     devices = {each["device"] for block in load_blocks("gpu", {}) for each in combinations(block)}
     assert devices == {"cuda"}
+
+
+def test_the_grid_times_int8_on_the_wide_linear_layer(gpu_jobs):
+    cells = [job.cell for job in gpu_jobs if job.cell.rule.name == "int8"]
+    assert {(cell.model, cell.batch, cell.dtype, cell.method) for cell in cells} == {
+        ("linear:width=8192", 8192, "bfloat16", "fused_cuda")
+    }
+    assert len({(build_rule(cell.rule).passes, cell.launch) for cell in cells}) == 4
 
 
 @pytest.mark.parametrize(
