@@ -8,6 +8,12 @@ def base_of(tensor: Tensor) -> Tensor:
     return tensor if tensor._base is None else tensor._base
 
 
+def is_plain(tensor: Tensor) -> bool:
+    """Whether its values lie in its own memory, where its strides say."""
+    wrapper = type(tensor).__torch_dispatch__ is not Tensor.__torch_dispatch__
+    return tensor.layout == torch.strided and not (tensor.is_nested or wrapper)
+
+
 def version_counter(tensor: Tensor) -> Tensor:
     """An alias whose `_version` follows the tensor's. A plain tensor's keeps no memory alive."""
     alias = tensor.detach()

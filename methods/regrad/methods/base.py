@@ -34,6 +34,10 @@ class Job:
         device: The device that it computes on.
         grad_shape: Roughly the shape of dL/dy, or None before the first call.
         around: The layer's other rules, such as a `Mask`.
+        op: The call's linear map, as in `Call`, or None before the first call. A subclass's own
+            `forward` may run another than the layer's settings say.
+        plain_tensors: Whether the call's input and weight are strided tensors that hold their own
+            values, unlike a sparse tensor or a `DTensor`.
 
     Examples:
         >>> class Picky(regrad.CustomMethod):
@@ -55,6 +59,8 @@ class Job:
     device: torch.device
     grad_shape: torch.Size | None
     around: tuple[Rule, ...] = ()
+    op: Op | None = None
+    plain_tensors: bool = True
 
     @property
     def rules(self) -> list[Rule]:

@@ -36,9 +36,10 @@ class Int8Function(Method):
     kernels: Int8Kernels = stock
 
     def refusal(self, job: Job) -> str | None:
-        if getattr(job.layer, "groups", 1) > 1 or getattr(job.layer, "transposed", False):
+        settings = job.op or job.layer
+        if getattr(settings, "groups", 1) > 1 or getattr(settings, "transposed", False):
             return "Int8 has no scales for a grouped or transposed convolution"
-        return None
+        return None if job.plain_tensors else "Int8 rounds only plain strided tensors"
 
     def run(self, call: Call) -> Tensor:
         x, weight, bias = call.input, call.weight, call.bias

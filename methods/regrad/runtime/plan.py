@@ -10,6 +10,7 @@ from torch import Tensor, nn
 
 from regrad.core.layers import label
 from regrad.core.ops import Op
+from regrad.core.tensors import is_plain
 from regrad.errors import Unsupported
 from regrad.methods import METHODS
 from regrad.methods.auto import OWN_METHODS, Choice, choose, owner_among
@@ -71,10 +72,11 @@ class Plan:
         seen: object = type(layer), stock
         if call:
             op, x, weight = call
-            seen = seen, weight.dtype, weight.device, weight.shape, x.shape
+            plain = is_plain(x) and is_plain(weight)
+            seen = seen, op, plain, weight.dtype, weight.device, weight.shape, x.shape
         last = self._choices.get(call is None)
         if last is None or last[0] != seen:
-            operands = (weight, op.rough_output_shape(x, weight)) if call else ()
+            operands = (weight, op.rough_output_shape(x, weight), op, plain) if call else ()
             last = self._choices[call is None] = seen, self._choose(layer, stock, *operands)
         return last[1]
 
@@ -84,12 +86,14 @@ class Plan:
         stock: bool,
         weight: Tensor | None = None,
         shape: torch.Size | None = None,
+        op: Op | None = None,
+        plain: bool = True,
     ) -> Choice:
         if weight is None:
             weight = next(layer.parameters(), torch.empty(0))
         inside = self.gradient_rule, self.weight_rule
         around = tuple(rule for rule in self.rules if not any(rule is each for each in inside))
-        job = Job(layer, stock, *inside, weight.dtype, weight.device, shape, around)
+        job = Job(layer, stock, *inside, weight.dtype, weight.device, shape, around, op, plain)
         return choose(self.name, job, self.method)
 
 

@@ -2,6 +2,7 @@
 
 import copy
 from contextlib import nullcontext
+from functools import partial
 
 import pytest
 import torch
@@ -34,6 +35,11 @@ class TestInt8(RuleContract):
 class OwnForward(nn.Linear):
     def forward(self, x):
         return super().forward(nn.functional.dropout(x).tanh()).relu_()
+
+
+class OwnMap(nn.Conv2d):
+    def forward(self, x):
+        return self.function(x, self.weight, self.bias, padding=1)
 
 
 def gradients(layer, x, grad):
@@ -210,6 +216,40 @@ def test_auto_chooses_by_shape_and_says_why(layer, shape, method, why):
     with regrad.apply(layer, Int8()) as handle:
         layer(torch.zeros(shape))
         assert handle.methods == {"": method} and why in repr(handle)
+
+
+@pytest.mark.parametrize(
+    ("function", "channels"),
+    [(nn.functional.conv_transpose2d, 64), (partial(nn.functional.conv2d, groups=2), 128)],
+    ids=["transposed", "grouped"],
+)
+def test_the_call_decides_and_not_the_layers_settings(function, channels):
+    layer, x = OwnMap(64, 64, 3), torch.randn(4, channels, 16, 16)
+    layer.function, grad = function, torch.randn(4, 64, 16, 16)
+    dense = gradients(layer, x, grad)
+    with regrad.apply(layer, Int8()) as handle:
+        layer.function = nn.functional.conv2d
+        layer(x[:, :64])
+        layer.function = function
+        torch.testing.assert_close(gradients(layer, x, grad), dense, rtol=0, atol=0)
+        assert handle.methods == {"": "exact"} and "grouped or transposed" in repr(handle)
+    for method in IN_8_BITS:
+        handle = regrad.apply(layer, Int8(), method=method)
+        with handle, pytest.raises(regrad.Unsupported, match="grouped or transposed"):
+            layer(x)
+
+
+def test_a_sparse_input_takes_the_stock_layer():
+    layer, x = nn.Linear(512, 512), torch.eye(128, 512)
+    (dense,) = torch.autograd.grad(layer(x).square().sum(), layer.weight)
+    with regrad.apply(layer, Int8("both")) as handle:
+        layer(x)
+        layer(x.to_sparse()).square().sum().backward()
+        assert handle.methods == {"": "exact"}
+    torch.testing.assert_close(layer.weight.grad, dense)
+    handle = regrad.apply(layer, Int8(), method="function")
+    with handle, pytest.raises(regrad.Unsupported, match="plain strided"):
+        layer(x.to_sparse())
 
 
 def test_auto_leaves_bfloat16_to_amx_and_a_slow_build_alone(monkeypatch):

@@ -3,6 +3,8 @@
 import torch
 from torch import Tensor
 
+from regrad.core.tensors import is_plain
+
 _LARGEST_EXAMPLE = 2**31 - 64  # indices are 32-bit, and the last vector may run past the end
 
 
@@ -11,8 +13,7 @@ def check(name: str, tensor: Tensor) -> None:
         raise ValueError(
             f"{name} must be float32 on the CPU, not {tensor.dtype} on {tensor.device}"
         )
-    wrapper = type(tensor).__torch_dispatch__ is not Tensor.__torch_dispatch__
-    if tensor.layout != torch.strided or tensor.is_nested or wrapper:
+    if not is_plain(tensor):
         raise ValueError(f"{name} must be a plain strided tensor")
     if tensor.dim() < 2 or tensor.numel() == 0 or tensor.shape[1:].numel() > _LARGEST_EXAMPLE:
         raise ValueError(

@@ -91,6 +91,8 @@ def _layer(x: torch.Size, weight: torch.Size, op: Op) -> tuple[_CLayer, torch.Si
     """The kernel's view of the op, and the shape of its output. Raises as torch's own op would."""
     windows = []
     if isinstance(op, ConvOp):
+        if op.transposed or op.groups > 1:
+            raise ValueError("the kernel takes no grouped or transposed convolution")
         windows = [*zip(op.stride, op.padding, op.dilation, strict=True)]
     if not len(x) == len(weight) == 2 + len(windows) <= 4 or x[1] != weight[1]:
         raise RuntimeError(f"a weight {tuple(weight)} does not fit the channels of x {tuple(x)}")

@@ -1,5 +1,7 @@
 """The C++ kernel, as this machine builds it, against stock ops in float64."""
 
+from dataclasses import replace
+
 import pytest
 import torch
 
@@ -63,6 +65,12 @@ def test_expanded_tiny_and_huge_operands():
     x, weight, bias, grad = operands((9, 20), (5, 20), LinearOp())
     assert_as_in_float64(LinearOp(), x[:1].expand(9, 20), weight, bias, grad[:, :1].expand(9, 5))
     assert_as_in_float64(LinearOp(), x * 1e30, weight, bias, grad * 1e-32)
+
+
+def test_a_transposed_convolution_is_refused_though_its_shapes_fit():
+    x, weight, bias, _ = operands((2, 4, 3, 3), (4, 4, 3, 3), op := conv(padding=(1, 1)))
+    with pytest.raises(ValueError, match="transposed"):
+        cpu.forward(x, weight, bias, replace(op, transposed=True), None)
 
 
 def test_tensors_that_do_not_fit_are_refused():
