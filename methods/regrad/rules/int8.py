@@ -24,8 +24,8 @@ class Int8(Rule):
 
     Args:
         passes: With "both", a layer in training mode also rounds x and W to nearest for its
-            output, and the gradient passes straight through. In eval mode it acts as with
-            "backward".
+            output, and the gradient passes straight through. In eval mode it is the plain float
+            layer in both passes, so the handle and `verify` show the method `exact`.
 
     Raises:
         ValueError: `passes` is neither "backward" nor "both".

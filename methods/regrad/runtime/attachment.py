@@ -18,7 +18,7 @@ from regrad.runtime.borrowing.borrowed import without_loans
 from regrad.runtime.kind import BlockKind, Group, Request
 from regrad.runtime.lender import Lender
 from regrad.runtime.patch import Patch
-from regrad.runtime.plan import NO_RULES, Rules
+from regrad.runtime.plan import IN_EVAL_MODE, NO_RULES, Rules
 from regrad.runtime.recomputation import Pins, may_be_repeated
 from regrad.runtime.runner import Runner
 from regrad.runtime.tracing import refuse_tracing
@@ -89,6 +89,12 @@ class Attachment:
     @property
     def changes_forward(self) -> bool:
         return bool(self.rules.plan and self.rules.plan.changes_forward)
+
+    @property
+    def choice(self) -> Choice | None:
+        """The latest call's method, unless the layer's present mode needs none."""
+        resting = self.rules.plan and self.rules.plan.rests_on(self._host)
+        return IN_EVAL_MODE if resting else self.runner.choice
 
     def carried(self) -> list["CarriedRule"]:
         return [

@@ -222,7 +222,7 @@ class Handle:
         kind = self._group.kind
         if isinstance(kind, BlockKind):
             return kind.choice(self._group, name)
-        return self._attachments[name].runner.choice
+        return self._attachments[name].choice
 
     def _set_paused(self, paused: bool) -> None:
         self._check_attached()

@@ -20,6 +20,8 @@ from regrad.runtime.kind import BlockKind, Kind, LayerKind, Request
 
 K = TypeVar("K", bound=Kind)
 
+IN_EVAL_MODE = Choice("exact", "in eval mode, passes='both' is the plain float layer")
+
 
 class Plan:
     """Made when a layer's rules change, so that a call has nothing to sort out."""
@@ -35,7 +37,7 @@ class Plan:
         self.weight_rule = next((r for r in self.rules if isinstance(r, WeightRule)), None)
         owner = owner_among(self.rules)
         self.methods = OWN_METHODS.find(owner) or METHODS
-        self.rounds_output = bool(owner and owner.changes_forward)  # in training mode
+        self.rounds_output = bool(owner and owner.changes_forward)
 
         named = sorted({request.method for request in requests} - {"auto"})
         if len(named) > 1:
@@ -64,6 +66,10 @@ class Plan:
         twin = Plan(requests)
         twin._choices = self._choices
         return twin
+
+    def rests_on(self, layer: nn.Module) -> bool:
+        """Whether the layer's present mode makes its linear map the stock one, in both passes."""
+        return self.rounds_output and not layer.training
 
     def choice_for(
         self, layer: nn.Module, stock: bool, call: tuple[Op, Tensor, Tensor] | None = None

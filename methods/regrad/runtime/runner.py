@@ -83,8 +83,7 @@ class Runner:
         _, x, weight, bias, settings = caught
         if plan.weight_rule and plan.weight_rule.changes_forward:
             weight, mask = masked(weight, mask), None
-        rounds_output = plan.rounds_output and layer.training
-        if not (torch.is_grad_enabled() or rounds_output):
+        if plan.rests_on(layer) or not (torch.is_grad_enabled() or plan.rounds_output):
             return caught._replace(weight=weight).run()
 
         # The casts that autocast would make inside the op come first, so methods see one dtype.
@@ -101,7 +100,7 @@ class Runner:
         rule = plan.gradient_rule if stock else None
         by_name = plan.method != "auto"
         call = Call(
-            name, op, batch, weight, bias, rule, mask, self.observer, by_name, rounds_output
+            name, op, batch, weight, bias, rule, mask, self.observer, by_name, plan.rounds_output
         )
         return restore(plan.methods[method].run(call))
 

@@ -59,7 +59,7 @@ def record_calls(attachments: Mapping[str, Attachment]) -> Iterator[dict[str, li
 class _Recorder:
     def __init__(self, attachment: Attachment) -> None:
         self.calls: list[LayerCall] = []
-        self._runner = attachment.runner
+        self._attachment = attachment
         self._open: list[LayerCall] = []
 
     def before(self, layer: nn.Module, args: Any, kwargs: Any) -> None:
@@ -70,8 +70,8 @@ class _Recorder:
         call = self._open.pop()
         if (main := main_output(output)) is None:
             return output
-        assert self._runner.choice
-        call.dtype, call.method = main.dtype, self._runner.choice.method
+        assert self._attachment.choice
+        call.dtype, call.method = main.dtype, self._attachment.choice.method
         if torch.amp.is_autocast_available(device := main.device.type):
             state = torch.get_autocast_dtype(device), torch.is_autocast_enabled(device)
             call.autocast = partial(torch.autocast, device, *state, cache_enabled=False)

@@ -96,6 +96,29 @@ def test_attention_is_rounded_in_training_mode_alone(method):
     with regrad.apply(attention, Int8("both"), method=method):
         assert not torch.allclose(attention(x, x, x)[0], dense, atol=1e-5)
         torch.testing.assert_close(attention.eval()(x, x, x)[0], dense)
+    report = regrad.verify(attention, Int8("both"), (x, x, x), method=method)
+    assert report.ok and [check.method for check in report.layers] == ["exact"] * 2, report
+
+
+@each_method
+@pytest.mark.parametrize("case", ["linear", "conv"])
+def test_in_eval_mode_both_passes_are_the_plain_layers(method, case):
+    layer, x, grad = make_case(case)
+    dense = gradients(layer.eval(), x, grad)
+    with regrad.apply(layer, Int8("both"), method=method) as handle:
+        assert handle.methods == {"": "exact"} and "in eval mode" in repr(handle)
+        for each in layer, copy.deepcopy(layer):
+            torch.testing.assert_close(gradients(each, x, grad), dense, rtol=0, atol=0)
+        layer.train()
+        assert handle.methods == {"": method}
+        assert not torch.equal(gradients(layer, x, grad)[1], dense[1])
+        handle.rule = Int8()
+        assert not torch.equal(gradients(layer.eval(), x, grad)[1], dense[1])
+        assert handle.methods == {"": method}
+    for rules in Int8("both"), [(Int8("both"), ""), (regrad.Transform(lambda g, _: g), "")]:
+        report = regrad.verify(layer, rules, x, method=method)
+        assert report.ok and report.layers[0].method == "exact", report
+        assert report.layers[0].relative_error == 0
 
 
 @each_method

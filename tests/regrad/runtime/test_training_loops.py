@@ -104,7 +104,8 @@ def test_passes_accumulate_and_autograd_grad_leaves_them_alone(rule, method):
 def test_torch_compile_keeps_the_rule(rule, method, compiled_first):
     torch.compiler.reset()
     model, x = network()
-    compiled = torch.compile(model.eval(), backend="eager")
+    model[1].eval()  # the dropout
+    compiled = torch.compile(model, backend="eager")
     dense = gradients(model, x, compiled if compiled_first else model)
     with regrad.apply(model, rule, method=method):
         ruled = gradients(model, x, model)
