@@ -63,7 +63,8 @@ class _InEightBits(torch.autograd.Function):
     ) -> Tensor:
         op, seed = call.op, _forward_seed()
         settings = kernels, seed, is_pointwise(weight.shape, op)
-        saved = _LATEST.find(x, settings) if saves else None
+        user = call.name, weight.storage_offset()  # attention's projections are parts of one weight
+        saved = _LATEST.find(x, settings, user) if saves else None
         rounds = saves and saved is None
         if call.rounds_output:
             with uncached(), without_autocast(x):
@@ -75,7 +76,7 @@ class _InEightBits(torch.autograd.Function):
                 fresh = kernels.round_input(x, weight.shape, op, seed) if rounds else None
             output = op.forward(x, weight, bias)
         if fresh is not None:
-            _LATEST.keep(x, settings, saved := fresh)
+            _LATEST.keep(x, settings, user, saved := fresh)
 
         ctx.set_materialize_grads(False)
         needed = weight if ctx.needs_input_grad[0] else blank(weight, weight.shape)
@@ -115,27 +116,30 @@ NODE_NAME = node_name(_InEightBits)
 class _LatestInput:
     """Layers that share an input, as attention's projections do, share its codes.
 
-    It keeps nothing alive.
+    It keeps nothing alive. A layer that comes again rounds again: that may be a new pass, before
+    which a write through `x.data` or NumPy has left no trace in x's version.
     """
 
     def __init__(self) -> None:
-        self._entry: tuple[object, list[weakref.ref[Tensor]]] = None, []
+        self._entry: tuple[object, set[object], list[weakref.ref[Tensor]]] = None, set(), []
 
-    def keep(self, x: Tensor, settings: object, rounded: Rounded) -> None:
-        self._entry = self._key(x, settings), [weakref.ref(t) for t in (base_of(x), *rounded)]
+    def keep(self, x: Tensor, settings: object, user: object, rounded: Rounded) -> None:
+        references = [weakref.ref(tensor) for tensor in (base_of(x), *rounded)]
+        self._entry = self._key(x, settings), {user}, references
 
-    def find(self, x: Tensor, settings: object) -> Rounded | None:
-        key, references = self._entry
-        if key != self._key(x, settings) or x.is_inference():
+    def find(self, x: Tensor, settings: object, user: object) -> Rounded | None:
+        key, users, references = self._entry
+        if key != self._key(x, settings) or user in users or x.is_inference():
             return None
         base, codes, scales = (reference() for reference in references)
         if base is not base_of(x) or codes is None or scales is None:
             return None
+        users.add(user)
         return Rounded(codes, scales)
 
     @staticmethod
     def _key(x: Tensor, settings: object) -> object:
-        return settings, x.data_ptr(), version(x), x.shape, x.stride(), x.dtype
+        return settings, x.data_ptr(), version(x), x.shape, x.stride(), x.dtype, x.is_neg()
 
 
 _LATEST = _LatestInput()

@@ -148,11 +148,12 @@ def test_launches_with_the_same_seeds_round_anew_during_a_capture(cuda, triton_d
 
 
 def test_a_capture_rounds_x_itself_though_earlier_codes_are_alive(cuda, triton_device, monkeypatch):
-    layer, x = nn.Linear(6, 5, device=triton_device), torch.randn(4, 6, device=triton_device)
-    with regrad.apply(layer, Int8(), method="fused_cuda"):
-        outputs = [layer(x), layer(x)]
+    with triton_device:
+        layers, x = nn.ModuleList(nn.Linear(6, 5) for _ in range(4)), torch.randn(4, 6)
+    with regrad.apply(layers, Int8(), method="fused_cuda"):
+        outputs = [layer(x) for layer in layers[:2]]
         monkeypatch.setattr(cuda.graphs, "is_capturing", lambda _: True)
-        outputs += [layer(x), layer(x)]
+        outputs += [layer(x) for layer in layers[2:]]
     codes = [output.grad_fn.saved_tensors[1].data_ptr() for output in outputs]
     assert codes[0] == codes[1] and len(set(codes)) == 3
 

@@ -152,6 +152,19 @@ def test_layers_share_the_codes_of_one_input_until_it_changes(method, passes):
 
 
 @each_method
+@pytest.mark.parametrize("count", [1, 2])
+def test_a_new_pass_sees_a_write_that_left_the_version_alone(method, count):
+    layers, x = nn.ModuleList(nn.Linear(8, 8) for _ in range(count)), torch.ones(6, 8)
+    with regrad.apply(layers, Int8(), method=method):
+        earlier = [layer(x) for layer in layers]
+        x.data.neg_()
+        sum(layer(x) for layer in layers[::-1]).sum().backward()
+    assert earlier[0].grad_fn.saved_tensors
+    for layer in layers:
+        torch.testing.assert_close(layer.weight.grad, torch.full((8, 8), -6.0), rtol=0.02, atol=0)
+
+
+@each_method
 def test_a_checkpoint_between_layers_that_share_an_input_changes_nothing(method):
     layers, x = nn.ModuleList(nn.Linear(8, 8) for _ in range(2)), torch.randn(6, 8)
 
