@@ -82,7 +82,7 @@ class _InEightBits(torch.autograd.Function):
         needed = weight if ctx.needs_input_grad[0] else blank(weight, weight.shape)
         ctx.save_for_backward(needed, *(saved or ()))
         ctx.layer, ctx.op, ctx.kernels, ctx.record = call.name, op, kernels, None
-        ctx.input_shape, ctx.channels_last = x.shape, _is_channels_last(x)
+        ctx.input_shape, ctx.channels_last = x.shape, [*map(_is_channels_last, (x, weight))]
         if call.observer:
             operands = x.detach().clone(), weight.detach().clone()
             ctx.record = Int8Record(*operands, seed, call.rounds_output)
@@ -104,10 +104,14 @@ class _InEightBits(torch.autograd.Function):
         if ctx.record:
             ctx.record.grad, ctx.record.seeds = grad, seeds
         with without_autocast(grad):  # autograd casts each gradient to its tensor's dtype
-            dx, dw, db = ctx.kernels.backward(
+            *products, db = ctx.kernels.backward(
                 grad, saved, ctx.input_shape, weight, ctx.op, seeds, needs
             )
-        return dx if dx is None else _laid_out(dx, ctx.channels_last), dw, db, None, None, None
+        dx, dw = (
+            each if each is None else _laid_out(each, last)
+            for each, last in zip(products, ctx.channels_last, strict=True)
+        )
+        return dx, dw, db, None, None, None
 
 
 NODE_NAME = node_name(_InEightBits)
@@ -159,7 +163,8 @@ def _is_channels_last(tensor: Tensor) -> bool:
 
 
 def _laid_out(batch: Tensor, channels_last: bool) -> Tensor:
-    """In the layout that the stock op would give."""
-    if not channels_last:
-        return batch.contiguous()
-    return with_usual_strides(batch.movedim(1, -1).contiguous().movedim(-1, 1))
+    """Also in the strides of dimensions of size 1, by which the next op picks its own layout."""
+    if channels_last:
+        return with_usual_strides(batch.movedim(1, -1).contiguous().movedim(-1, 1))
+    batch = batch.contiguous()
+    return batch.view(-1).view(batch.shape) if 1 in batch.shape else batch

@@ -88,6 +88,19 @@ def test_only_both_passes_in_training_mode_change_the_output(method, layout):
 
 
 @each_method
+@pytest.mark.parametrize("layout", [torch.contiguous_format, torch.channels_last], ids=str)
+@pytest.mark.parametrize("sizes", [(4, 5, 3), (4, 5, 1), (4, 1, 3), (4, 5, 6)], ids=str)
+def test_results_have_the_stock_layers_strides(method, layout, sizes):
+    layer = nn.Conv2d(*sizes).to(memory_format=layout)
+    x = torch.randn(2, 4, 6, 6).to(memory_format=layout)
+    grad = torch.ones_like(dense := layer(x))
+    with regrad.apply(layer, Int8("both"), method=method):
+        found = layer(x), *gradients(layer, x, grad)
+    wanted = dense, x, layer.weight, layer.bias
+    assert [each.stride() for each in found] == [each.stride() for each in wanted]
+
+
+@each_method
 def test_attention_is_rounded_in_training_mode_alone(method):
     attention, x = nn.MultiheadAttention(32, 2), torch.randn(5, 3, 32)
     dense = attention(x, x, x)[0]
