@@ -14,6 +14,7 @@ from regrad._torch.dispatch import is_vectorized, uncached
 from regrad.core.ops import Needs, without_autocast
 from regrad.core.tensors import base_of, version, with_usual_strides
 from regrad.errors import Unsupported
+from regrad.kernels.cuda import is_capturing
 from regrad.kernels.int8 import BackwardSeeds, Int8Kernels, Rounded, is_pointwise, stock
 from regrad.methods.base import Call, Job, Method, blank
 
@@ -47,6 +48,8 @@ class Int8Function(Method):
         if not (x.numel() and weight.numel()) or x.dtype != weight.dtype:
             return call.op.forward(x, weight, bias)
         saves = torch.is_grad_enabled() and weight.requires_grad
+        if saves:
+            _refuse_capture(call.name, self.kernels, x)
         return _InEightBits.apply(x, weight, bias, call, self.kernels, saves)
 
 
@@ -98,6 +101,7 @@ class _InEightBits(torch.autograd.Function):
                 f"layer {ctx.layer!r}: Int8 rounds one gradient at a time and has no second "
                 "derivative, so it takes neither batched gradients nor create_graph=True"
             )
+        _refuse_capture(ctx.layer, ctx.kernels, grad)
         weight, *parts = ctx.saved_tensors
         saved, needs = Rounded(*parts) if parts else None, Needs(*ctx.needs_input_grad[:3])
         seeds = BackwardSeeds(*torch.randint(2**31, (2,), device="cpu").tolist())
@@ -147,6 +151,15 @@ class _LatestInput:
 
 
 _LATEST = _LatestInput()
+
+
+def _refuse_capture(layer: str, kernels: Int8Kernels, tensor: Tensor) -> None:
+    """Call before rounding at random. A graph would keep the seed, which is a Python number."""
+    if kernels is stock and is_capturing(tensor.device):
+        raise Unsupported(
+            f"layer {layer!r}: under method='function', each replay of a CUDA graph would repeat "
+            "one rounding, and so bias the gradient. Use method='fused_cuda', or capture no graph"
+        )
 
 
 def _forward_seed() -> int:

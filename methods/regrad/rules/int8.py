@@ -30,7 +30,8 @@ class Int8(Rule):
     Raises:
         ValueError: `passes` is neither "backward" nor "both".
         Unsupported: The layer also has a `TopK`, `Sample` or `PrunedWeights`. In the backward
-            pass, `create_graph=True` or batched gradients.
+            pass, `create_graph=True` or batched gradients. A CUDA graph captures it under
+            `method="function"`.
 
     Examples:
         >>> layer, x = nn.Linear(64, 64), torch.randn(256, 64)

@@ -327,6 +327,18 @@ def test_refusals():
             torch.autograd.functional.jacobian(layer, torch.randn(4), vectorize=True)
 
 
+def test_stock_ops_refuse_to_round_at_random_in_a_cuda_graph(monkeypatch):
+    layer, x = nn.Linear(4, 4), torch.randn(3, 4)
+    with regrad.apply(layer, Int8("both"), method="function"):
+        output = layer(x)
+        monkeypatch.setattr("regrad.methods.int8.is_capturing", lambda _: True)
+        for captured in partial(layer, x), output.sum().backward:
+            with pytest.raises(regrad.Unsupported, match="repeat one rounding"):
+                captured()
+        with torch.no_grad():  # it rounds to nearest
+            assert torch.equal(layer(x), output)
+
+
 def _wrong_products(monkeypatch):
     right = stock.backward
     monkeypatch.setattr(stock, "backward", lambda grad, *rest: right(grad * 1.001, *rest))

@@ -30,6 +30,10 @@ def refusal(device: torch.device, dtype: torch.dtype) -> str | None:
     return _missing_build_tool()
 
 
+def is_capturing(device: torch.device) -> bool:
+    return device.type == "cuda" and torch.cuda.is_current_stream_capturing()
+
+
 @cache
 def _missing_build_tool() -> str | None:
     """Triton builds a Python extension before its first launch, and looks for the tools so."""

@@ -8,6 +8,7 @@ import torch
 from torch import Tensor
 
 from regrad.errors import Unsupported
+from regrad.kernels.cuda import is_capturing
 
 # A zero for eager launches, so that a warm-up compiles the kernels that are captured, and a count.
 _COUNTS: dict[torch.device, tuple[Tensor, Tensor]] = {}
@@ -24,7 +25,3 @@ def replay_count(device: torch.device) -> Tensor:
             _COUNTS[device] = zero, zero.clone()
     zero, count = _COUNTS[device]
     return count.add_(1) if capturing else zero
-
-
-def is_capturing(device: torch.device) -> bool:
-    return device.type == "cuda" and torch.cuda.is_current_stream_capturing()
