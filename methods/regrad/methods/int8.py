@@ -3,6 +3,7 @@
 import ctypes
 import weakref
 import zlib
+from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -11,7 +12,7 @@ from torch import Tensor
 
 from regrad._torch.autograd import node_name
 from regrad._torch.dispatch import is_vectorized, uncached
-from regrad.core.ops import Needs, without_autocast
+from regrad.core.ops import Needs, Op, without_autocast
 from regrad.core.tensors import base_of, version, with_usual_strides
 from regrad.errors import Unsupported
 from regrad.kernels.cuda import is_capturing
@@ -21,14 +22,16 @@ from regrad.methods.base import Call, Job, Method, blank
 
 @dataclass
 class Int8Record:
-    """What the observer gets of each linear map. The backward pass fills in the last two."""
+    """What the observer gets of each linear map. The backward pass fills in the last three."""
 
     input: Tensor
     weight: Tensor
     seed: int
     rounds_output: bool
+    op: Op
     grad: Tensor | None = None
     seeds: BackwardSeeds | None = None
+    products: Sequence[Tensor | None] = ()  # dL/dx and dL/dW, as the kernels gave them
 
 
 class Int8Function(Method):
@@ -88,7 +91,7 @@ class _InEightBits(torch.autograd.Function):
         ctx.input_shape, ctx.channels_last = x.shape, [*map(_is_channels_last, (x, weight))]
         if call.observer:
             operands = x.detach().clone(), weight.detach().clone()
-            ctx.record = Int8Record(*operands, seed, call.rounds_output)
+            ctx.record = Int8Record(*operands, seed, call.rounds_output, op)
             call.observer(ctx.record)
         return output.detach()  # autograd forbids in-place ops on a view that a Function made
 
@@ -105,12 +108,12 @@ class _InEightBits(torch.autograd.Function):
         weight, *parts = ctx.saved_tensors
         saved, needs = Rounded(*parts) if parts else None, Needs(*ctx.needs_input_grad[:3])
         seeds = BackwardSeeds(*torch.randint(2**31, (2,), device="cpu").tolist())
-        if ctx.record:
-            ctx.record.grad, ctx.record.seeds = grad, seeds
         with without_autocast(grad):  # autograd casts each gradient to its tensor's dtype
             *products, db = ctx.kernels.backward(
                 grad, saved, ctx.input_shape, weight, ctx.op, seeds, needs
             )
+        if record := ctx.record:
+            record.grad, record.seeds, record.products = grad, seeds, products
         dx, dw = (
             each if each is None else _laid_out(each, last)
             for each, last in zip(products, ctx.channels_last, strict=True)

@@ -3,6 +3,7 @@
 import math
 from collections.abc import Iterator
 from functools import partial
+from itertools import chain
 from random import Random
 from typing import NamedTuple
 
@@ -13,8 +14,8 @@ from regrad.core.containers import tensors_in
 from regrad.core.copies import call_on_copies, independent_copy, same_randomness
 from regrad.core.layers import is_stock
 from regrad.core.linear_map import Caught, intercept, stock_call
-from regrad.core.ops import Op, as_op
-from regrad.kernels.int8 import FLOOR, TOP, Rounded
+from regrad.core.ops import Needs, Op, as_op, without_autocast
+from regrad.kernels.int8 import FLOOR, TOP, Rounded, stock
 from regrad.kernels.int8.stock import Scaling, Scalings
 from regrad.methods.int8 import Int8Record
 from regrad.rules import Int8
@@ -86,7 +87,8 @@ def check_int8(handle: Handle, layer: nn.Module, call: LayerCall) -> Verdict:
     verdict = compare(layer, call, found, reference)
     if verdict.problem:
         return verdict
-    return verdict._replace(problem=next(filter(None, map(_rounding_problem, operands)), ""))
+    problems = chain(map(_rounding_problem, operands), map(_bfloat16_problem, records))
+    return verdict._replace(problem=next(filter(None, problems), ""))
 
 
 class _Products:
@@ -139,6 +141,26 @@ class _Products:
         self.operands.append(operand := _Operand(name, scaling, tensor, seed))
         values = operand.values_and_steps()[0]
         return values.to(tensor) if self._of is Operands.STOCK else self._of(values)
+
+
+def _bfloat16_problem(record: Int8Record) -> str:
+    """bfloat16's usual limit is wider than 8-bit rounding, so it would pass any codes at all."""
+    if record.grad is None or record.seeds is None or record.grad.dtype != torch.bfloat16:
+        return ""
+    x, weight, grad = map(widened, (record.input, record.weight, record.grad))
+    needs = Needs(*(product is not None for product in record.products))
+    saved = stock.round_input(x, weight.shape, record.op, record.seed) if needs.weight else None
+    with without_autocast(grad):
+        dx, dw, _ = stock.backward(grad, saved, x.shape, weight, record.op, record.seeds, needs)
+    for name, found, true, other in zip(
+        ("dL/dx", "dL/dW"), record.products, (dx, dw), (weight, x), strict=True
+    ):
+        if found is not None and true is not None:
+            # One rounding to bfloat16, of a float32 sum whose terms may cancel.
+            allowed = 2**-8 * true.norm() + 1e-6 * grad.norm() * other.norm()
+            if not (widened(found) - true).norm() <= allowed:
+                return f"{name} is off by more than bfloat16's rounding of the product"
+    return ""
 
 
 def _rounding_problem(operand: _Operand) -> str:

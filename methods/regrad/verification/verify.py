@@ -74,6 +74,7 @@ def verify(
           twice as far off. `LayerCheck.torch_error` then has torch's error.
         - A random rule is also drawn 32 times on each layer. It fails if entries are kept more or
           less often than their probabilities say, by 7 standard errors.
+        - In bfloat16, `Int8`'s dL/dx and dL/dW may be off by only one rounding to that dtype.
         - A layer whose weight was used without the rule fails. Of a module with several outputs,
           the first is followed.
         - Each rule of a list is checked on the tensors that it meets among the others. Rules that

@@ -362,3 +362,22 @@ def test_verify_finds_a_planted_fault(monkeypatch, plant, problem):
     plant(monkeypatch)
     report = regrad.verify(nn.Linear(32, 32), Int8(), torch.randn(64, 32), method="function")
     assert problem in report.reason
+
+
+@pytest.mark.parametrize("fault", [None, "rounds to nearest", "scales by 1.01"])
+@pytest.mark.parametrize("autocast", [False, True])
+def test_verify_finds_a_faulty_kernel_in_bfloat16(monkeypatch, fault, autocast):
+    right = cpu.backward
+
+    def backward(grad, saved, shape, weight, op, seeds, needs):
+        if fault == "rounds to nearest":
+            seeds = seeds._replace(grad=-1)
+        dx, dw, db = right(grad, saved, shape, weight, op, seeds, needs)
+        return dx, dw * 1.01 if fault == "scales by 1.01" else dw, db
+
+    monkeypatch.setattr(cpu, "backward", backward)
+    dtype = torch.float32 if autocast else torch.bfloat16
+    layer, x = nn.Conv1d(32, 32, 3, dtype=dtype), torch.randn(16, 32, 6, dtype=dtype)
+    with torch.autocast("cpu", enabled=autocast):
+        report = regrad.verify(layer, Int8(), x, method="fused_cpu")
+    assert "bfloat16's rounding" in report.reason if fault else report.ok, report
