@@ -1,20 +1,24 @@
-"""Time Int8 beside dense autograd in channels-last, in turns: `python int8_speed.py --help`.
+"""Time Int8 in turns with dense autograd: `python int8_speed.py --help`.
 
 The limits in `methods/int8_ranking.py` come from its layers.
 """
 
 import copy
-import statistics
 import time
 from functools import partial
 
 import click
 import torch
 import torchvision
+from tabulate import tabulate
 from torch import nn
 
 import regrad
 from regrad.kernels.int8 import cpu
+from regrad_bench.execution.environment import describe_environment
+from regrad_bench.measure.timing import median_with_interval
+
+WARM_UP = 1
 
 
 def cifar_resnet18():
@@ -28,7 +32,9 @@ class Dinov2Small(nn.Module):
         from transformers import Dinov2Config, Dinov2Model
 
         super().__init__()
-        self.body = Dinov2Model(Dinov2Config(hidden_size=384, num_attention_heads=6, image_size=70))
+        self.body = Dinov2Model(
+            Dinov2Config(hidden_size=384, num_attention_heads=6, image_size=518)
+        )
 
     def forward(self, x):
         return self.body(x).pooler_output
@@ -77,7 +83,7 @@ def step(model, x, grad, optimizer, clock):
 
 @click.command()
 @click.argument("names", nargs=-1, required=True)
-@click.option("--rounds", default=7)
+@click.option("--rounds", default=9)
 @click.option("--threads", default=1)
 @click.option("--cpu-time", is_flag=True, help="For one thread on a busy machine.")
 def main(names, rounds, threads, cpu_time):
@@ -87,27 +93,47 @@ def main(names, rounds, threads, cpu_time):
     """
     torch.set_num_threads(threads)
     clock = time.process_time if cpu_time else time.perf_counter
-    print(f"{cpu.isa()}, {threads} thread(s); medians of {rounds} rounds")
-    print(f"{'':24}{'dense, ms':>18}{'Int8()':>18}{'Int8(both)':>18}")
-    print(f"{'':24}{'  forward backward'}{' backward     step'}{'  forward     step'}")
-    for name in names:
-        dense, shape, method = case(name)
-        dense, x = dense.to(memory_format=torch.channels_last), torch.randn(shape)
-        x = x.movedim(1, -1).contiguous().movedim(-1, 1).requires_grad_(name not in MODELS)
-        with torch.no_grad():
-            grad = torch.randn_like(dense(x))
-        steps = []
-        for rule in None, regrad.Int8(), regrad.Int8("both"):
-            model = copy.deepcopy(dense)
-            if rule:
-                regrad.apply(model, rule, method=method)
-            optimizer = torch.optim.SGD(model.parameters(), 1e-7, 0.9) if name in MODELS else None
-            steps.append(partial(step, model, x, grad, optimizer, clock))
-        times = torch.tensor([[each() for each in steps] for _ in range(rounds + 1)])[1:]
-        figures = [f"{1e3 * statistics.median(times[:, 0, i].tolist()):9.1f}" for i in (0, 1)]
-        ratios = (times[:, :1] / times).quantile(0.5, dim=0)
-        figures += [f"{ratios[at]:8.2f}×" for at in ((1, 1), (1, 2), (2, 0), (2, 2))]
-        print(f"{name:24}{''.join(figures)}", flush=True)
+    machine = describe_environment("", threads)
+    print(f"{machine.cpu}, {cpu.isa()}, {threads} thread(s), torch {torch.__version__}")
+    print(f"Commit {machine.commit}{', changed' if machine.dirty else ''}")
+    print(f"Medians of {rounds} rounds, with 95% intervals. Int8 runs in channels_last.")
+    headers = "", "dense's faster layout", "its step, ms", "backward", "step", "step, both passes"
+    print(tabulate([row(name, rounds, clock) for name in names], headers))
+
+
+def row(name, rounds, clock):
+    dense, shape, method = case(name)
+    x = torch.randn(shape)
+    with torch.no_grad():
+        grad = torch.randn_like(dense(x))
+
+    def timed_step(layout, rule=None):
+        model = copy.deepcopy(dense).to(memory_format=layout)
+        if rule:
+            regrad.apply(model, rule, method=method)
+        own, own_grad = (t.clone(memory_format=layout) if t.ndim == 4 else t for t in (x, grad))
+        optimizer = torch.optim.SGD(model.parameters(), 0, 0.9) if name in MODELS else None
+        own = own.detach().requires_grad_(name not in MODELS)
+        return partial(step, model, own, own_grad, optimizer, clock)
+
+    layouts = torch.channels_last, torch.contiguous_format
+    steps = [timed_step(layout) for layout in layouts]
+    steps += [timed_step(layouts[0], regrad.Int8(passes)) for passes in ("backward", "both")]
+    times = torch.empty(WARM_UP + rounds, len(steps), 3)
+    for number, each in enumerate(times):
+        for at in range(len(steps))[:: -1 if number % 2 else 1]:  # so that drift cancels
+            each[at] = torch.tensor(steps[at]())
+    times = times[WARM_UP:]
+    seconds, faster = times[:, :2, 2].quantile(0.5, dim=0).min(0)
+    ratios = times[:, faster, None] / times
+    speedups = (median_with_interval(ratios[:, *at].tolist()) for at in ((2, 1), (2, 2), (3, 2)))
+    layout = str(layouts[faster]).removeprefix("torch.")
+    return (
+        name,
+        layout,
+        round(1e3 * seconds.item()),
+        *("{:.2f}× ({:.2f}–{:.2f})".format(*s) for s in speedups),
+    )
 
 
 if __name__ == "__main__":
