@@ -38,7 +38,7 @@ def settled(
     if block.budgets != Block.budgets or block.tune:  # they mean nothing without it
         fill({"measure": (*choice["measure"], "accuracy")})
     fill(_checked_defaults(kind, choice, tried))
-    fill(kind.rates(choice, tried))
+    fill(kind.schedule(choice, tried))
     return kind, choice
 
 

@@ -34,6 +34,11 @@ class DataSource:
     origin: Origin | None = None  # where its files tell when it changes, so that it can be cached
     check: Callable[[], object] = lambda: None  # names the faults that show without loading it
 
+    def training_images(self) -> int:
+        """Before any are held out. A folder's are not decoded."""
+        train = self.read(self.native_size)["train"]
+        return train.count if isinstance(train, Stream) else len(train.labels)
+
     def load(self, size: int) -> Data:
         if size < 1:
             raise UserError(f"The image size must be at least 1 px, not {size}.")

@@ -1,5 +1,6 @@
 """Image classification from a pretrained model."""
 
+import math
 import os
 from collections.abc import Mapping
 from dataclasses import dataclass, field, replace
@@ -9,7 +10,8 @@ import torch
 from torch import Tensor, nn
 
 from regrad_bench.core.paths import typed_path
-from regrad_bench.data import Split
+from regrad_bench.data import Split, resolve_data
+from regrad_bench.data.sources import data_plugin
 from regrad_bench.errors import UserError
 from regrad_bench.models import model_names, model_plugin
 from regrad_bench.models.hub import files_digest
@@ -19,7 +21,8 @@ from regrad_bench.records import Cell, Digests
 from regrad_bench.tasks.classification import Classification, ImageWorkload, planned_data
 from regrad_bench.tasks.spec import Tried
 
-BATCH = 16  # so that a few hundred photos give enough steps
+BATCH = 16
+FEWEST_STEPS = 120  # in a few dozen, a new head is still far from fitted
 # AdamW's. Batch norm makes a network bear rates that would wreck a transformer.
 RATE_WITH_BATCH_NORM, RATE_WITHOUT, HEAD_RATE = 5e-4, 1e-5, 5e-3
 
@@ -52,11 +55,13 @@ class FineTuning(Classification):
         return {"optimizer": "adamw", "batch": BATCH, "size": checkpoint.own_size}
 
     @classmethod
-    def rates(cls, choice: Mapping[str, Any], tried: Tried) -> dict[str, float]:
+    def schedule(cls, choice: Mapping[str, Any], tried: Tried) -> dict[str, float]:
         _, has_batch_norm = tried(model_plugin, _opened, choice["model"])
         lr = RATE_WITH_BATCH_NORM if has_batch_norm else RATE_WITHOUT
         scale = 10 if choice["optimizer"] == "sgd" else 1
-        return {"lr": scale * lr, "head_lr": HEAD_RATE}
+        images = tried(data_plugin, _training_images, planned_data(choice, tried)[0])
+        epochs = math.ceil(FEWEST_STEPS * choice["batch"] / max(images, choice["batch"]))
+        return {"lr": scale * lr, "head_lr": HEAD_RATE, "epochs": max(choice["epochs"], epochs)}
 
     @classmethod
     def plan(cls, choice: Mapping[str, Any], tried: Tried) -> tuple[Self, dict[str, Any]]:
@@ -85,6 +90,10 @@ class FineTuning(Classification):
     @property
     def is_built_in(self) -> bool:
         return False
+
+
+def _training_images(source: str) -> int:
+    return resolve_data(source).training_images()
 
 
 def _opened(source: str) -> tuple[Checkpoint, bool]:

@@ -38,8 +38,8 @@ class TaskSpec(ABC):
         return {}
 
     @classmethod
-    def rates(cls, choice: Mapping[str, Any], tried: Tried) -> dict[str, float]:
-        """Likewise, once the optimizer is settled."""
+    def schedule(cls, choice: Mapping[str, Any], tried: Tried) -> dict[str, float]:
+        """Likewise for the rates and epochs, once the optimizer and the batch are settled."""
         return {"lr": ADAMW_RATE} if choice["optimizer"] == "adamw" else {}
 
     @classmethod

@@ -9,9 +9,11 @@ import torch
 from safetensors.torch import load_file, save_file
 from torchvision.transforms.v2.functional import to_pil_image
 
+from regrad_bench.config.grid import load_blocks
 from regrad_bench.errors import UserError
 from regrad_bench.execution.identity.changes import mixed
 from regrad_bench.execution.identity.digests import digests_of
+from regrad_bench.execution.planning import plan_jobs
 from regrad_bench.models.pretrained import open_checkpoint
 from regrad_bench.records import Record, read_records
 
@@ -85,12 +87,20 @@ def test_the_usual_recipe_suits_the_checkpoint(make_jobs, folders):
     assert make_jobs(model=str(folders["vit"]), lr=0.05, size=16)[0].cell.recipe.lr == 0.05
 
 
+@pytest.mark.parametrize(("batch", "epochs"), [(16, 12), (2, 3)])
+def test_a_small_set_gets_more_epochs(folders, stripes, batch, epochs):
+    flags = {"model": str(folders["test_resnet"]), "data": str(stripes), "batch": batch}
+    assert plan_jobs(load_blocks(None, flags))[0].cell.recipe.epochs == epochs
+
+
 def test_a_run_learns_names_no_folder_and_notices_new_weights(
     regrad_command, folders, stripes, tmp_path, monkeypatch
 ):
     monkeypatch.setattr("regrad_bench.report.write_report", lambda _: None)
     folder, out = shutil.copytree(folders["test_resnet"], tmp_path / "mine"), tmp_path / "run"
-    line = "bench --measure accuracy --method hooks --rule topk:keep=0.5 --seeds 1 --model"
+    line = (
+        "bench --measure accuracy --method hooks --seeds 1 --epochs 3 --model"
+    )
     assert regrad_command(line, folder, "--data", stripes, "--out", out).exit_code == 0
     curve = read_records(out)[0].accuracy.dense.trainings[0].curve
     assert curve[-1].train_loss < 0.9 * curve[0].train_loss
