@@ -98,9 +98,7 @@ def test_a_run_learns_names_no_folder_and_notices_new_weights(
 ):
     monkeypatch.setattr("regrad_bench.report.write_report", lambda _: None)
     folder, out = shutil.copytree(folders["test_resnet"], tmp_path / "mine"), tmp_path / "run"
-    line = (
-        "bench --measure accuracy --method hooks --seeds 1 --epochs 3 --model"
-    )
+    line = "bench --measure accuracy --method hooks --seeds 1 --epochs 3 --model"
     assert regrad_command(line, folder, "--data", stripes, "--out", out).exit_code == 0
     curve = read_records(out)[0].accuracy.dense.trainings[0].curve
     assert curve[-1].train_loss < 0.9 * curve[0].train_loss
