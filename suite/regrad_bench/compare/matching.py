@@ -19,10 +19,12 @@ def match_cells(
 
 
 def cell_key(record: Record) -> Hashable:
-    """The cell without its seeds. Settings count by value, so 1 is 1.0, and not by order."""
+    """The cell without its seeds and trials. Settings count by value (1 is 1.0), not by order."""
     cell = record.cell
     recipe = replace(cell.recipe, seeds=())
-    rest = replace(cell, rule=RuleSpec("", {}), recipe=recipe, method=cell.shown_method)
+    rest = replace(
+        cell, rule=RuleSpec("", {}), recipe=recipe, method=cell.shown_method, trials=None
+    )
     parts = tuple((part.name, frozenset(part.settings.items())) for part in cell.rule.summands)
     return repr(rest), parts
 

@@ -11,12 +11,13 @@ import click
 import msgspec
 
 from regrad_bench.config import choices
-from regrad_bench.records import MEASURES, Launch
+from regrad_bench.records import MEASURES, MIN_TRIALS, Launch
 
 if TYPE_CHECKING:
     from regrad_bench.tasks.spec import TaskSpec
 
 Count = Annotated[int, msgspec.Meta(gt=0)]
+Trials = Annotated[int, msgspec.Meta(ge=MIN_TRIALS)]
 Rate = Annotated[float, msgspec.Meta(gt=0, le=1e30)]  # the upper bound shuts out inf
 Decay = Annotated[float, msgspec.Meta(ge=0, le=1e30)]
 COUNT, RATE = click.IntRange(min=1), click.FloatRange(min=0, min_open=True)
@@ -125,6 +126,13 @@ class Block:
         commas=True,
         whole=True,
         choices=MEASURES,
+    )
+    trials: tuple[Trials | None, ...] = setting(
+        None,
+        metavar="N",
+        help=f"Time in exactly N trials.  [default: {MIN_TRIALS}, and more while timing is noisy]",
+        type=click.IntRange(min=MIN_TRIALS),
+        most=1_000,
     )
     epochs: tuple[Count, ...] = setting(
         3, metavar="N", help="Epochs of training, for accuracy.", type=COUNT, most=100_000

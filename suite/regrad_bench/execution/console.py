@@ -85,6 +85,7 @@ def _plan_row(job: Job, state: str) -> dict[str, object]:
             for key in ("per_class", "validation_per_class", "test_per_class")
         },
         "launch": cell.launch,
+        "trials": cell.trials,
         "measure": ",".join(sorted(job.measures)) or "check only",
         **job.task.shown(cell),
     }

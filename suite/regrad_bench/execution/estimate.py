@@ -12,9 +12,10 @@ from regrad_bench.execution.job import Job
 from regrad_bench.measure import speed
 from regrad_bench.measure.accuracy import epochs_of
 from regrad_bench.measure.trainings import baseline_of
+from regrad_bench.records import MIN_TRIALS
 
 _SAMPLE_SECONDS = 0.2
-_TIMED_STEPS = 2 * speed.MIN_TRIALS * (speed.MIN_PAIRS + 1)  # with one to warm up
+_TRIAL_STEPS = 2 * (speed.MIN_PAIRS + 1)  # with one to warm up
 _CHECK_STEPS = 20  # the check replays each layer in float64
 
 
@@ -37,8 +38,13 @@ def estimate_seconds(jobs: Sequence[Job], finished: Sequence[Job] = ()) -> float
         # Beside a training, the check is nothing.
         total += seconds * (steps * rounds or _CHECK_STEPS)
         if "speed" in job.measures:
-            total += job.demands.timings * max(speed.MOST_SECONDS, seconds * _TIMED_STEPS)
+            total += job.demands.timings * _timing_seconds(seconds, cell.trials)
     return total
+
+
+def _timing_seconds(step: float, trials: int | None) -> float:
+    trial = max(speed.TRIAL_SECONDS, step * _TRIAL_STEPS)
+    return trials * trial if trials else max(speed.MOST_SECONDS, MIN_TRIALS * trial)
 
 
 def _own_epochs(job: Job) -> float:

@@ -16,10 +16,9 @@ from torch import nn
 from regrad_bench.core.progress import note_progress
 from regrad_bench.measure.cuda_graphs import as_graphs
 from regrad_bench.measure.timing import WARM_UP_STEPS, Stopwatch, median_with_interval, time_pairs
-from regrad_bench.records import Speed, Speedup, StepTimes
+from regrad_bench.records import MIN_TRIALS, Speed, Speedup, StepTimes
 from regrad_bench.tasks.workload import Attach, Workload
 
-MIN_TRIALS = 6  # the fewest that give a 95% interval
 MIN_PAIRS = 2  # of a trial; quick steps get more, until `TRIAL_SECONDS` are spent
 TRIAL_SECONDS = 0.4
 MOST_SECONDS = 20.0  # after which a noisy cell gets no further trial
@@ -34,28 +33,39 @@ def measure_speed(workload: Workload, attach: Attach) -> Speed:
     def precise(step: Speedup) -> bool:
         return step.high < WIDEST * step.low
 
-    return compare_steps(
-        lambda: (timed_step(workload), timed_step(workload, attach)), precise, MOST_SECONDS
-    )
+    def build() -> tuple[TimedStep, TimedStep]:
+        return timed_step(workload), timed_step(workload, attach)
+
+    return compare_steps(build, precise, MOST_SECONDS, workload.cell.trials)
 
 
 def compare_steps(
     build: Callable[[], tuple[TimedStep, TimedStep]],
     enough: Callable[[Speedup], bool],
     seconds: float,
+    count: int | None = None,
 ) -> Speed:
-    """The second step's speed against the first's, once it is known well `enough` or time is up."""
+    """The second step's speed against the first's, once it is known well `enough` or time is up.
+
+    A `count` fixes the number of trials instead. Below `MIN_TRIALS`, the intervals are NaN.
+    """
     trials: list[Trial] = []
     start = perf_counter()
+
+    def finished() -> bool:
+        if count:
+            return len(trials) == count
+        return len(trials) >= MIN_TRIALS and (
+            enough(summarise(trials).step) or perf_counter() - start >= seconds
+        )
+
     gc.collect()  # or earlier models would be frozen too
     gc.freeze()  # or each collection would take a quarter of a second, going through torch
     try:
-        while len(trials) < MIN_TRIALS or not (
-            enough(summarise(trials).step) or perf_counter() - start >= seconds
-        ):
+        while not finished():
             warm_up = 1 if trials else WARM_UP_STEPS
             trials.append(time_pairs(*build(), MIN_PAIRS, TRIAL_SECONDS, warm_up))
-            note_progress(f"timing: trial {len(trials)} of at least {MIN_TRIALS}")
+            note_progress(f"timing: trial {len(trials)} of {count or f'at least {MIN_TRIALS}'}")
             gc.collect()  # a model with a rule is in a cycle, and two may not fit in memory
     finally:
         gc.unfreeze()

@@ -78,13 +78,14 @@ class Trainings:
 
 def baseline_of(cell: Cell) -> Cell:
     """The same cell with stock autograd."""
-    return replace(cell, rule=DENSE, layers=(), method="auto")
+    return replace(cell, rule=DENSE, layers=(), method="auto", trials=None)
 
 
 def settings_of(cell: Cell) -> str:
     """Equal for cells that train alike in any one `Variant`."""
     cell = baseline_of(cell) if cell.rule == DENSE else cell
-    return repr(replace(cell, recipe=replace(cell.recipe, seeds=(), budgets=(), tune=())))
+    recipe = replace(cell.recipe, seeds=(), budgets=(), tune=())
+    return repr(replace(cell, recipe=recipe, trials=None))
 
 
 def dense_part(digests: Digests) -> Digests:

@@ -13,6 +13,7 @@ from regrad_bench.errors import UserError
 FORMAT_VERSION = 1
 NO_METHOD = "stock autograd"
 MAX_TEST_SIZE = 50_000_000
+MIN_TRIALS = 6  # the fewest that give a 95% interval
 MEASURES = ("speed", "memory", "accuracy", "transfer")  # each is a field of `Record`
 
 Status = Literal["ok", "wrong", "unsupported", "error"]
@@ -97,6 +98,7 @@ class Cell:
     per_class: int | None = None
     validation_per_class: int | None = None
     test_per_class: int | None = None
+    trials: int | None = None  # of the timing. None: as many as a narrow interval takes
 
     @property
     def shown_method(self) -> str:

@@ -40,6 +40,7 @@ def settings(
         "autocast": "under autocast" if cell.autocast else "",
         "compile": "compiled" if cell.compile else "",
         "launch": "in CUDA graphs" if cell.launch == "graph" else "",
+        "trials": f"timed in {counted(cell.trials, 'trial')}" if cell.trials else "",
         "epochs": counted(recipe.epochs, "epoch"),
         "lr": f"lr {recipe.lr:g}",
         "head_lr": "" if recipe.head_lr is None else f"head lr {recipe.head_lr:g}",

@@ -33,6 +33,11 @@ def record(make_record):
     return timed(make_record(), 1.5)
 
 
+def test_a_cell_is_the_same_however_many_trials_timed_it(record):
+    fixed = timed(replace(record, cell=replace(record.cell, trials=6)), 3)
+    assert found(record, fixed) == [("unclear", "step speed-up")]
+
+
 @pytest.mark.parametrize("speedup", [0.5, 1.5 / 1.1, 1.49, 1.5 * 1.1])
 def test_single_runs_give_no_verdict_on_speed(record, speedup):
     assert found(record, timed(record, speedup, width=0)) == [("unclear", "step speed-up")]

@@ -1,4 +1,5 @@
 import gc
+import math
 import weakref
 from itertools import chain, cycle, repeat
 from unittest.mock import Mock
@@ -54,13 +55,13 @@ def test_quick_steps_get_more_pairs(clock, seconds, pairs):
 def measure(clock, monkeypatch):
     """Steps of a quarter of a second, where each build's rule gets the times of `backward()`."""
 
-    def measure(backward):
+    def measure(backward, trials=None):
         def timed_step(_, attach=None):
             times = cycle(backward() if attach else [1])
             return lambda: clock.spend(0.25) or StepTimes(0, next(times), 0)
 
         monkeypatch.setattr(speed, "timed_step", timed_step)
-        return speed.measure_speed(None, attach=Mock())
+        return speed.measure_speed(Mock(cell=Mock(trials=trials)), attach=Mock())
 
     return measure
 
@@ -75,6 +76,15 @@ def test_what_differs_between_builds_is_in_the_interval_and_gets_more_of_them(me
     result = measure(lambda: [next(offsets)])
     assert result.step == Speedup(1, 0.8, 1.25)
     assert result.builds == 13  # 2 s for the first and 1.5 s for each other, until 20 s
+
+
+@pytest.mark.parametrize("trials", [1, 3, 6, 20])
+@pytest.mark.parametrize("offsets", [[1], [0.8, 1, 1.25]], ids=["quiet", "noisy"])
+def test_a_cell_with_trials_gets_exactly_those(measure, offsets, trials):
+    offsets = cycle(offsets)
+    result = measure(lambda: [next(offsets)], trials)
+    assert result.builds == trials
+    assert math.isnan(result.step.low) == (trials < 6)
 
 
 def test_builds_stop_once_the_interval_leaves_out_an_odd_one(measure):
