@@ -1,8 +1,8 @@
-"""Make a gradient that a user's rule returns autograd's own.
+"""Make a gradient that a user's code returns autograd's own.
 
 Autograd keeps it until it has summed all parts, and may make it a `.grad` that is added to in
-place. So one that lies in the rule's state, such as a momentum buffer, must be copied. Put
-`new_alias` in its place, so that your own reference is gone, and then call `copy_if_shared`.
+place. So one that lies in a rule's state or a method's workspace must be copied. Put `new_alias`
+in its place, so that your own reference is gone, and then call `copy_if_shared`.
 """
 
 from typing import TypeGuard, TypeVar

@@ -5,6 +5,7 @@ from abc import abstractmethod
 from torch import Tensor
 
 from regrad.core.ops import Gradients, Needs
+from regrad.core.ownership import copy_if_shared, new_alias
 from regrad.methods.base import OWN_CODE, Call, Job, refuse_second_order
 from regrad.methods.own_backward import OwnBackward
 
@@ -43,7 +44,8 @@ class CustomMethod(OwnBackward):
 
         Returns:
             The gradients. Each may be None unless `needs` asks for it. A missing or misshapen
-            one, or a tensor changed in place, makes the backward pass raise.
+            one, or a tensor changed in place, makes the backward pass raise. One that lies in
+            memory which the method keeps, such as a workspace, is copied.
         """
 
     def why_not(self, job: Job) -> str | None:
@@ -55,7 +57,12 @@ class CustomMethod(OwnBackward):
         return super().why_not(job)
 
     def backward(self, call: Call, grad: Tensor, needs: Needs) -> Gradients:
-        """Call `gradients`, and raise for the mistakes that autograd would let through."""
+        """Call `gradients`, and copy what a later call could overwrite."""
+        aliases = [*map(new_alias, self._checked_gradients(call, grad, needs))]
+        return Gradients(*map(copy_if_shared, aliases))
+
+    def _checked_gradients(self, call: Call, grad: Tensor, needs: Needs) -> Gradients:
+        """Raise for the mistakes that autograd would let through."""
         name = type(self).__name__
         refuse_second_order(call.name, name)
         # Others read these too, as a skip connection does dL/dy, and so does the reference.

@@ -94,3 +94,23 @@ def test_a_name_lasts_for_its_block_and_is_never_a_built_in_one(monkeypatch):
             regrad.register_method(name, Plain())
     with pytest.raises(TypeError, match="an instance"):
         regrad.register_method("class", Plain)
+
+
+@pytest.mark.parametrize("reuses", [True, False])
+def test_a_gradient_is_copied_only_out_of_a_workspace(reuses, monkeypatch):
+    workspace, addresses = torch.empty(4, 4), []
+
+    def gradients(self, call, grad, needs):
+        dw = torch.mm(grad.T, call.input, out=workspace if reuses else None)
+        addresses.append(dw.data_ptr())
+        return regrad.Gradients(grad @ call.weight, dw, grad.sum(0))
+
+    def weight_grad(output):
+        return torch.autograd.grad(output.square().sum(), layer.weight)[0]
+
+    monkeypatch.setattr(Plain, "gradients", gradients)
+    layer, x = nn.Linear(4, 4), torch.randn(3, 4)
+    wanted = weight_grad(layer(layer(x)))
+    with regrad.apply(layer, TopK(keep=1), method="mine"):
+        torch.testing.assert_close(weight_grad(layer(layer(x))), wanted)
+        assert (weight_grad(layer(x)).data_ptr() != addresses[-1]) == reuses
