@@ -55,7 +55,8 @@ class override:
               that retains its gradient, it gets zeros.
             - `fn(grad, *inputs)` returns a gradient or None for each input, as a tuple if there
               are several. Each has its input's shape, dtype and device, or the result's where the
-              op broadcast or cast that input. Anything else is an error that names the op.
+              op broadcast or cast that input. Anything else is an error that names the op, and so
+              is a change to its arguments in place.
 
     Raises:
         TypeError: `gradients` is not a dict, or a key is not a torch op.

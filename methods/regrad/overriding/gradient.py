@@ -2,6 +2,7 @@
 
 import inspect
 from collections.abc import Callable
+from contextlib import nullcontext
 from dataclasses import dataclass
 from typing import Any, Literal, TypeAlias
 
@@ -11,7 +12,8 @@ from torch import Tensor
 from regrad._torch.dispatch import without_dispatch_modes
 from regrad._torch.pytree import tree_leaves, tree_map_only
 from regrad.core.ops import autocast_dtype
-from regrad.core.tensors import base_of, expands
+from regrad.core.ownership import copy_if_shared, new_alias
+from regrad.core.tensors import base_of, expands, version
 from regrad.errors import Unsupported
 from regrad.overriding.spellings import TorchOp, inputs_of, works_in_place
 
@@ -112,27 +114,37 @@ class _Overridden(torch.autograd.Function):
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor | None) -> tuple[Tensor | None, ...]:
-        needs = ctx.needs_input_grad[1:]
         if grad is None or not callable(ctx.gradient):
             # Autograd sums over broadcast dimensions and casts.
-            return None, *(grad if needed else None for needed in needs)
+            return None, *(grad if needed else None for needed in ctx.needs_input_grad[1:])
         saved = zip(ctx.saved_tensors, ctx.numbers, strict=True)
         inputs = [number if x is None else x for x, number in saved]
-        if ctx.autocast:
-            with torch.autocast(*ctx.autocast):
-                returned = ctx.gradient(grad, *inputs)
-        else:
-            returned = ctx.gradient(grad, *inputs)
-        found = returned if isinstance(returned, tuple | list) else (returned,)
-        if len(found) != len(inputs):
-            raise ValueError(
-                f"override of {ctx.op_name}: the function returned {len(found)} value(s); expected "
-                f"{len(inputs)}, a gradient or None for each input"
-            )
-        for index, (given, x) in enumerate(zip(found, inputs, strict=True)):
-            if needs[index] and given is not None:
-                _check_returned(f"override of {ctx.op_name}, input {index}", given, x, grad)
-        return None, *(g if needed else None for g, needed in zip(found, needs, strict=True))
+        found = _checked_gradients(ctx, grad, inputs)
+        found = [g if g is grad else new_alias(g) for g in found]
+        return None, *(g if g is grad else copy_if_shared(g) for g in found)
+
+
+def _checked_gradients(ctx: Any, grad: Tensor, inputs: list[Any]) -> list[Tensor | None]:
+    """Call the user's function, and raise for the mistakes that autograd would let through."""
+    where, needs = f"override of {ctx.op_name}", ctx.needs_input_grad[1:]
+    versions = [(x, version(x)) for x in (grad, *inputs) if isinstance(x, Tensor)]
+    with torch.autocast(*ctx.autocast) if ctx.autocast else nullcontext():
+        returned = ctx.gradient(grad, *inputs)
+    if any(version(x) != before for x, before in versions):
+        raise ValueError(
+            f"{where}: the function changed the gradient or an input in place, and other ops may "
+            "share that tensor. Work on a clone"
+        )
+    found = returned if isinstance(returned, tuple | list) else (returned,)
+    if len(found) != len(inputs):
+        raise ValueError(
+            f"{where}: the function returned {len(found)} value(s); expected {len(inputs)}, a "
+            "gradient or None for each input"
+        )
+    for index, (given, x) in enumerate(zip(found, inputs, strict=True)):
+        if needs[index] and given is not None:
+            _check_returned(f"{where}, input {index}", given, x, grad)
+    return [g if needed else None for g, needed in zip(found, needs, strict=True)]
 
 
 def _check_returned(where: str, given: object, x: Tensor, grad: Tensor) -> None:

@@ -118,6 +118,8 @@ def test_autograds_own_checks_stay():
         (lambda grad, x: grad.to("meta"), "device meta; expected cpu"),
         (lambda grad, x: 1.0, "a float; expected a tensor"),
         (lambda grad, x: (grad, grad), r"2 value\(s\); expected 1"),
+        (lambda grad, x: grad.mul_(2), "changed the gradient or an input in place"),
+        (lambda grad, x: grad * x.clamp_(0, 1), "changed the gradient or an input in place"),
         (lambda grad: grad, "must take the gradient and this call's 1 input"),
     ],
 )
@@ -126,4 +128,11 @@ def test_a_wrong_gradient_names_the_op_and_what_was_expected(gradient, message):
         pytest.raises((TypeError, ValueError), match=f"override of round.*{message}"),
         regrad.override({torch.round: gradient}),
     ):
-        torch.ones(3, requires_grad=True).round().sum().backward()
+        torch.ones(3, requires_grad=True).round().backward(torch.ones(3))
+
+
+def test_a_function_may_return_a_buffer_that_it_fills_again():
+    x, buffer = torch.ones(3, requires_grad=True), torch.empty(3)
+    with regrad.override({torch.round: lambda grad, x: buffer.copy_(grad)}):
+        (2 * x.round() + 5 * x.round()).sum().backward()
+    assert x.grad.tolist() == [7, 7, 7]
