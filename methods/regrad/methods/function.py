@@ -110,9 +110,11 @@ def _on_channels(call: Call, grad: Tensor, kept: Tensor, needs: Needs) -> Gradie
 
 
 def _take_channels(batch: Tensor, channels: Tensor) -> Tensor:
-    if batch.stride(1) == 1:  # stay in channels-last order, which index_select would leave
-        return batch.movedim(1, -1)[..., channels].movedim(-1, 1)
-    return batch.index_select(1, channels)
+    if batch.stride(1) != 1:
+        return batch.index_select(1, channels)
+    # Stay in channels-last order. There, `gather` is several times as fast as indexing.
+    last = batch.movedim(1, -1)
+    return last.gather(-1, channels.expand(*last.shape[:-1], -1)).movedim(-1, 1)
 
 
 def _swap_channels(weight: Tensor, groups: int) -> Tensor:
