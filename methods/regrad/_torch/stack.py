@@ -20,8 +20,11 @@ class PassToken:
 
 
 def outermost_module_call() -> PassToken | None:
-    calls = [frame for frame in _callers() if frame.f_code is _MODULE_CALL]
-    return _token_of(calls[-1]) if calls else None
+    """`model.forward(x)` counts as one too."""
+    frames = [f for f in _callers() if f.f_code is _MODULE_CALL or f.f_code.co_name == "forward"]
+    calls = (f for f in reversed(frames) if isinstance(f.f_locals.get("self"), nn.Module))
+    outermost = next(calls, None)
+    return outermost and _token_of(outermost)
 
 
 def read_as_attribute(getter: str) -> bool:

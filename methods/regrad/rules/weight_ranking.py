@@ -32,7 +32,8 @@ class GlobalRanking:
     """Ranks all the layers' weights together, again whenever they have changed.
 
     A call compares its own layer's weight. The others' are looked at once in a call of the model,
-    which keeps a pass linear in the layers.
+    which keeps a pass linear in the layers. Under any other method than `forward`, that is once for
+    each module that it calls, since such a method may step an optimizer in between.
     """
 
     def __init__(self, layers: Mapping[str, nn.Module], ratio: float) -> None:

@@ -9,6 +9,7 @@ from torch.nn.utils import prune
 
 import regrad
 from regrad import PrunedWeights
+from regrad.rules.weight_ranking import GlobalRanking
 
 
 def two_layers():
@@ -155,6 +156,18 @@ def test_a_pass_reads_each_layers_weight_a_few_times(shared, monkeypatch):
         return equal.call_count + walk.call_count
 
     assert 0 < reads(40) < 5 * reads(10)
+
+
+@pytest.mark.parametrize("entry", ["__call__", "forward"])
+def test_a_pass_looks_at_all_versions_once(entry, monkeypatch):
+    model = nn.Sequential(*(nn.Linear(2, 2) for _ in range(20)))
+    looks = Mock(wraps=GlobalRanking._current_versions)
+    monkeypatch.setattr(GlobalRanking, "_current_versions", lambda self: looks(self))
+    with regrad.apply(model, PrunedWeights(0.5)):
+        model(torch.ones(2))
+        looks.reset_mock()
+        getattr(model, entry)(torch.ones(2))
+    assert looks.call_count == 1
 
 
 def test_a_model_that_was_built_in_inference_mode():
