@@ -94,7 +94,8 @@ def _stream(images: Path, labels: Path) -> Stream:
     shape = (1, *pixels)
     both = zip(_chunks(images, "images", shape), _chunks(labels, "labels", shape), strict=True)
     chunks = (Examples(planes[:, None], numbers) for planes, numbers in both)
-    return Stream(str(labels), count, shape, chunks)
+    numbers = (int(number) for chunk in _chunks(labels, "labels", shape) for number in chunk)
+    return Stream(str(labels), count, shape, chunks, numbers)
 
 
 def _shape(path: Path, kind: str) -> tuple[int, ...]:

@@ -7,6 +7,7 @@ import statistics
 from collections.abc import Iterator
 from concurrent.futures import ThreadPoolExecutor
 from functools import cache, partial
+from operator import itemgetter
 from pathlib import Path
 
 import numpy as np
@@ -56,7 +57,13 @@ def image_folder_source(folder: Path, label: str) -> DataSource | None:
         side = min(size, survey.side)
         shape = survey.channels, side, side
         return {
-            split: Stream(label, len(listing), shape, _chunks(listing, shape, survey))
+            split: Stream(
+                label,
+                len(listing),
+                shape,
+                _chunks(listing, shape, survey),
+                map(itemgetter(1), listing),
+            )
             for split, listing in listings.items()
         }
 

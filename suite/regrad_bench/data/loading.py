@@ -2,6 +2,7 @@
 
 import math
 import os
+from collections import Counter
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from typing import BinaryIO
@@ -38,6 +39,10 @@ class DataSource:
         """Before any are held out. A folder's are not decoded."""
         train = self.read(self.native_size)["train"]
         return train.count if isinstance(train, Stream) else len(train.labels)
+
+    def class_sizes(self) -> list[int]:
+        """The `training_images` of each class."""
+        return list(Counter(self.read(self.native_size)["train"].labels).values())
 
     def load(self, size: int) -> Data:
         if size < 1:

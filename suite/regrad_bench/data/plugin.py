@@ -105,7 +105,9 @@ def _read(parts: dict[str, _Part], label: str, size: int) -> dict[str, Stream]:
     side = min(size, survey.side)
     shape = survey.channels, side, side
     return {
-        split: Stream(part.name, part.count, shape, _chunks(part, shape, survey.window))
+        split: Stream(
+            part.name, part.count, shape, _chunks(part, shape, survey.window), _labels(part)
+        )
         for split, part in parts.items()
     }
 
@@ -131,6 +133,15 @@ def _chunks(part: _Part, shape: tuple[int, ...], window: Window) -> Iterator[Exa
                     images.append(central_square(image, shape[-1], shape[0], window))
                     labels.append(label)
         yield Examples(np.stack(images), np.array(labels))
+
+
+def _labels(part: _Part) -> Iterator[int]:
+    labels = []
+    with seeded(0):
+        for index in range(part.count):
+            with part.item(index) as (_, label):
+                labels.append(label)
+    yield from labels
 
 
 @contextmanager

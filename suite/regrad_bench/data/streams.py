@@ -16,13 +16,14 @@ class Stream:
     count: int
     shape: tuple[int, ...]  # of one image, CHW
     chunks: Iterable[Examples]  # read once
+    labels: Iterable[int] = ()  # likewise, for whoever needs no pixels
 
 
 def stream_of(name: str, examples: Examples) -> Stream:
     images, labels = examples
     count, shape = len(images), images.shape[1:]
     chunks = (Examples(images[part], labels[part]) for part in chunk_slices(count, shape))
-    return Stream(name, count, shape, chunks)
+    return Stream(name, count, shape, chunks, map(int, labels))
 
 
 def chunk_slices(count: int, shape: tuple[int, ...]) -> Iterator[slice]:

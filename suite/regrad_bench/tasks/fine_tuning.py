@@ -59,7 +59,11 @@ class FineTuning(Classification):
         _, has_batch_norm = tried(model_plugin, _opened, choice["model"])
         lr = RATE_WITH_BATCH_NORM if has_batch_norm else RATE_WITHOUT
         scale = 10 if choice["optimizer"] == "sgd" else 1
-        images = tried(data_plugin, _training_images, planned_data(choice, tried)[0])
+        source = planned_data(choice, tried)[0]
+        if most := choice["per_class"]:
+            images = sum(min(size, most) for size in tried(data_plugin, _class_sizes, source))
+        else:
+            images = tried(data_plugin, _training_images, source)
         epochs = math.ceil(FEWEST_STEPS * choice["batch"] / max(images, choice["batch"]))
         return {"lr": scale * lr, "head_lr": HEAD_RATE, "epochs": max(choice["epochs"], epochs)}
 
@@ -94,6 +98,10 @@ class FineTuning(Classification):
 
 def _training_images(source: str) -> int:
     return resolve_data(source).training_images()
+
+
+def _class_sizes(source: str) -> list[int]:
+    return resolve_data(source).class_sizes()
 
 
 def _opened(source: str) -> tuple[Checkpoint, bool]:

@@ -7,6 +7,7 @@ import pytest
 import torch
 import torchvision
 from filelock import FileLock, Timeout
+from PIL import Image
 
 from regrad_bench.data import DEFAULT_DATA, resolve_data
 from regrad_bench.errors import UserError
@@ -87,3 +88,14 @@ def test_a_wrong_name_or_path_gets_a_way_forward(tmp_path, monkeypatch, typed, m
         (tmp_path / name).touch()
     with pytest.raises(UserError, match=message):
         resolve_data(typed)
+
+
+def test_folders_and_code_tell_the_sizes_of_their_classes(tmp_path):
+    for name in "a/1", "a/2", "a/3", "b/1":
+        (path := tmp_path / "set" / f"{name}.png").parent.mkdir(parents=True, exist_ok=True)
+        Image.new("L", (4, 4)).save(path)
+    (code := tmp_path / "mine.py").write_text(
+        "import torch\ndef items(): return [(torch.zeros(4, 4), n) for n in (0, 0, 0, 1)]"
+    )
+    for source in tmp_path / "set", f"{code}:items":
+        assert sorted(resolve_data(source).class_sizes()) == [1, 3]

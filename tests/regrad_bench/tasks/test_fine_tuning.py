@@ -87,9 +87,12 @@ def test_the_usual_recipe_suits_the_checkpoint(make_jobs, folders):
     assert make_jobs(model=str(folders["vit"]), lr=0.05, size=16)[0].cell.recipe.lr == 0.05
 
 
-@pytest.mark.parametrize(("batch", "epochs"), [(16, 12), (2, 3)])
-def test_a_small_set_gets_more_epochs(folders, stripes, batch, epochs):
-    flags = {"model": str(folders["test_resnet"]), "data": str(stripes), "batch": batch}
+@pytest.mark.parametrize(
+    ("given", "epochs"),
+    [({"batch": 16}, 12), ({"batch": 2}, 3), ({"per_class": 8}, 60), ({"per_class": 999}, 12)],
+)
+def test_a_small_set_gets_more_epochs(folders, stripes, given, epochs):
+    flags = {"model": str(folders["test_resnet"]), "data": str(stripes), **given}
     assert plan_jobs(load_blocks(None, flags))[0].cell.recipe.epochs == epochs
 
 
