@@ -15,8 +15,8 @@ from tempfile import TemporaryDirectory
 from time import perf_counter
 
 import click
-import torch
 from click.testing import CliRunner
+from machine import print_machine
 from torch import nn
 from torch.optim.optimizer import register_optimizer_step_post_hook
 
@@ -128,8 +128,7 @@ def tells_apart(title: str, clean: list[Path], slow: list[Path]) -> bool:
 @click.option("--repeats", default=20, type=click.IntRange(1), help="Of dense against dense.")
 @click.option("--runs", default=15, type=click.IntRange(2 * REPEATS), help="Slowed, and not.")
 def calibrate(model: str, batch: int, repeats: int, runs: int) -> None:
-    machine = describe_environment("calibration", None)
-    print(f"{machine.cpu}, {machine.threads} threads, torch {torch.__version__}")
+    print_machine()
     print(f"{model} at batch {batch}")
     covers = dense_against_dense(workloads(model, batch)[0], repeats)
     with TemporaryDirectory() as root:

@@ -3,6 +3,7 @@
 from statistics import median
 
 import click
+from machine import print_machine
 from pretrained_steps import WORKLOADS, cosine_and_norm_ratio, gradients, load
 
 import regrad
@@ -24,6 +25,7 @@ def main(data, cases, widths, batch):
     A few large tensors can decide the whole cosine, so the median tensor's is given too.
     """
     rules, missed = [regrad.CompressSaved(bits=bits) for bits in widths], 0
+    print_machine()
     print(f"{'model':24}batch  bits  cosine  median tensor  norm ÷ dense")
     for case in cases:
         name, _, attention = case.partition(":")

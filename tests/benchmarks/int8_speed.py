@@ -10,12 +10,12 @@ from functools import partial
 import click
 import torch
 import torchvision
+from machine import print_machine
 from tabulate import tabulate
 from torch import nn
 
 import regrad
 from regrad.kernels.int8 import cpu
-from regrad_bench.execution.environment import describe_environment
 from regrad_bench.measure.memory import footprint
 from regrad_bench.measure.timing import median_with_interval
 from regrad_bench.tasks.workload import Batch
@@ -127,9 +127,7 @@ def main(names, rounds, threads, autocast, cpu_time):
     """
     torch.set_num_threads(threads)
     clock = time.process_time if cpu_time else time.perf_counter
-    machine = describe_environment("", threads)
-    print(f"{machine.cpu}, {cpu.isa()}, {threads} thread(s), torch {torch.__version__}")
-    print(f"Commit {machine.commit}{', changed' if machine.dirty else ''}")
+    print_machine(cpu.isa())
     print(f"Dense and Int8 {'under bfloat16 autocast' if autocast else 'in float32'}.")
     print(f"Medians of {rounds} rounds, with 95% intervals. Int8 runs in channels_last.")
     print("A peak is the most that the two passes allocate.")

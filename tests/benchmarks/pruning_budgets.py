@@ -16,6 +16,7 @@ from time import perf_counter
 
 import timm
 import torch
+from machine import print_machine
 from tabulate import tabulate
 from torch.nn.attention import SDPBackend, sdpa_kernel
 from torch.utils.flop_counter import FlopCounterMode
@@ -98,6 +99,7 @@ def main():
     parser.add_argument("--threads", type=int, default=1)
     options = parser.parse_args()
     torch.set_num_threads(options.threads)
+    print_machine()
     torch.manual_seed(0)
     kinds = {"flops": (by_flops, BY_FLOPS, 3), "speedup": (by_time, BY_TIME, 10)}
     measure, names, limit = kinds[options.budget]

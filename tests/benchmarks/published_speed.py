@@ -8,12 +8,12 @@ from typing import NamedTuple
 import click
 import torch
 from int8_speed import BACKWARD, FEWEST_ROUNDS, MODELS, STEP, WARM_UP, Trial
+from machine import print_machine
 from tabulate import tabulate
 from torch.utils.flop_counter import FlopCounterMode
 
 import regrad
 from regrad.published import LBPWHT, WTACRS, DropBP, GradientFilter, MeProp, SignSymmetry, SsProp
-from regrad_bench.execution.environment import describe_environment
 from regrad_bench.measure.memory import warm_footprint
 from regrad_bench.measure.timing import median_with_interval
 from regrad_bench.treatments.baselines.freezing import freeze_parameters
@@ -68,9 +68,7 @@ def main(names, rounds, threads, cpu_time):
     torch.set_num_threads(threads := 1 if cpu_time else threads)
     torch.manual_seed(0)
     clock = time.process_time if cpu_time else time.perf_counter
-    machine = describe_environment("", threads)
-    print(f"{machine.cpu}, {threads} thread(s), torch {torch.__version__}")
-    print(f"Commit {machine.commit}{', changed' if machine.dirty else ''}")
+    print_machine()
     print(f"Against dense. Medians of {rounds} rounds of {clock.__name__}, with 95% intervals.")
     headers = "", "method", "layers", "fewer FLOPs", "backward", "step", "dense, ms", "peak, MiB"
     print(tabulate([x for name in names or SETTINGS for x in rows(name, rounds, clock)], headers))
