@@ -68,7 +68,7 @@ def own_hooks(
         del vars(marked)["_user_hooks"]  # the graph holds `marked`
 
 
-def hooks_round() -> bool:
+def hooks_quantize() -> bool:
     """Whether the hooks in force are our own, and store activations in 8 bits or fewer."""
     hooks = outer_hooks()
     return bool(hooks) and getattr(hooks[0], "rounds", None) is True

@@ -45,7 +45,7 @@ def read_as_attribute(getter: str) -> bool:
     return False
 
 
-def anothers_pass(layer: nn.Module, holds_tensor: Callable[[object], bool]) -> PassToken | None:
+def pass_outside(layer: nn.Module, holds_tensor: Callable[[object], bool]) -> PassToken | None:
     """The forward pass that the running code is in, unless it is inside a call of `layer`.
 
     A module's method that is given a tensor counts as a pass too, as `training_step` must.

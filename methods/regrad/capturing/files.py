@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 from regrad.capturing.call_record import CallRecord, Calls, GradientsByName
-from regrad.core.atomic_write import draft_of
+from regrad.core.atomic_write import atomic_write
 
 FORMAT = "regrad.capture"
 VERSION = 1
@@ -47,7 +47,7 @@ def save(calls: Calls, params: dict[str, Tensor], path: str | PathLike[str]) -> 
         for name, records in calls.items()
     }
     index = json.dumps({"layers": layers, "params": store("params", params)})
-    with draft_of(path) as draft:
+    with atomic_write(path) as draft:
         draft.touch()
         usual_mode = draft.stat().st_mode  # safetensors would let only the owner read it
         try:

@@ -8,7 +8,7 @@ from tempfile import TemporaryDirectory
 
 
 @contextmanager
-def draft_of(path: str | PathLike[str]) -> Iterator[Path]:
+def atomic_write(path: str | PathLike[str]) -> Iterator[Path]:
     """Where to write. The draft replaces `path` if the block ends without an error."""
     path = Path(path).resolve()
     if not path.parent.is_dir():

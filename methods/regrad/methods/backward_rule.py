@@ -34,7 +34,7 @@ _MISSING = {
 
 
 @dataclass(slots=True)
-class RuledCall:
+class BackwardRuleCall:
     """All that the two passes of one call share, but for its tensors."""
 
     rule: BackwardRule
@@ -139,7 +139,7 @@ class RuledCall:
 class _FromSaved(torch.autograd.Function):
     @staticmethod
     def forward(
-        ctx: Any, x: Tensor, weight: Tensor, bias: Tensor | None, call: RuledCall, saved: Any
+        ctx: Any, x: Tensor, weight: Tensor, bias: Tensor | None, call: BackwardRuleCall, saved: Any
     ) -> Tensor:
         tensors, ctx.build = saved
         ctx.call, ctx.in_graph = call, all(each is x or each is None for each in tensors)

@@ -10,7 +10,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from regrad._torch.autograd import hooks_round, node_name
+from regrad._torch.autograd import hooks_quantize, node_name
 from regrad._torch.dispatch import is_vectorized, uncached
 from regrad.core.ops import Needs, Op, without_autocast
 from regrad.core.tensors import base_of, is_plain, version, with_usual_strides
@@ -75,7 +75,7 @@ class _InEightBits(torch.autograd.Function):
         settings = kernels, seed, is_pointwise(weight.shape, op)
         user = call.name, uncast.storage_offset()  # attention's projections are parts of one weight
         # CompressSaved's copy of x is no larger, and may serve other ops too.
-        ctx.saves_input = saves and hooks_round()
+        ctx.saves_input = saves and hooks_quantize()
         saves = saves and not ctx.saves_input
         saved = _LATEST.find(x, settings, user) if saves else None
         rounds = saves and saved is None

@@ -27,7 +27,7 @@ OWN_METHODS.register(Int8)(
 FEWEST_CHANNELS = 32
 
 
-class _Least(NamedTuple):
+class _Minimums(NamedTuple):
     """What a call needs to gain from 8 bits."""
 
     # Rounding is a pass over x, dL/dy and W, which the multiply-adds on each value must repay.
@@ -37,10 +37,10 @@ class _Least(NamedTuple):
     examples: int  # under a filter, the kernel takes four at a time
 
 
-_LEAST = _Least(40, 32, 2**25, 3)
-_LEAST_WITH_VNNI = _LEAST._replace(products_per_value=24)
+_MINIMUMS = _Minimums(40, 32, 2**25, 3)
+_MINIMUMS_WITH_VNNI = _MINIMUMS._replace(products_per_value=24)
 # A CPU's own bfloat16 products run at twice float32's rate, and so at half of 8 bits'.
-_LEAST_AGAINST_BFLOAT16 = _Least(64, 128, 2**26, 4)
+_MINIMUMS_AGAINST_BFLOAT16 = _Minimums(64, 128, 2**26, 4)
 
 
 @RANKINGS.register(Int8)
@@ -53,12 +53,12 @@ def _by_speed(rule: Int8, job: Job) -> list[Choice]:
 
 
 def _why_slower_on_the_cpu(job: Job) -> str | None:
-    least, gain = _LEAST_WITH_VNNI if has_avx512_vnni() else _LEAST, "to gain from 8 bits"
+    least, gain = _MINIMUMS_WITH_VNNI if has_avx512_vnni() else _MINIMUMS, "to gain from 8 bits"
     if job.dtype == torch.bfloat16:
         if has_amx():
             return "this CPU multiplies bfloat16 with AMX, which the kernel does not use"
         if has_avx512_bfloat16():
-            least, gain = _LEAST_AGAINST_BFLOAT16, "for 8 bits to beat this CPU's bfloat16"
+            least, gain = _MINIMUMS_AGAINST_BFLOAT16, "for 8 bits to beat this CPU's bfloat16"
     inputs, outputs = input_width(job.layer), output_width(job.layer)
     taps = math.prod(getattr(job.layer, "kernel_size", ()))
     products = taps * inputs * outputs

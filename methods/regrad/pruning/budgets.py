@@ -24,7 +24,7 @@ _Rung = tuple[Ladder, int]
 
 
 @dataclass
-class Misfit(Exception):
+class UnmeasurableCut(Exception):
     """A cut could not be measured. The proof may know which group is to blame."""
 
     counts: Counts
@@ -100,7 +100,7 @@ class CostBudget:
         try:
             return self.meter.flops_left(cuts) if self.flops else self.meter.time_left(cuts)
         except Exception as error:  # the model's own code, which may raise anything
-            raise Misfit(counts, error) from error
+            raise UnmeasurableCut(counts, error) from error
 
     def _out_of_reach(self, cost: float) -> str:
         if self.flops:

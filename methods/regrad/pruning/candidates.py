@@ -7,7 +7,7 @@ from torch import Tensor
 
 from regrad.core.layers import label
 from regrad.errors import Unsupported
-from regrad.pruning.budgets import CostBudget, Misfit
+from regrad.pruning.budgets import CostBudget, UnmeasurableCut
 from regrad.pruning.channels import is_attention
 from regrad.pruning.choice import Counts, lowest, named
 from regrad.pruning.criteria import Criterion, score
@@ -70,16 +70,16 @@ class Candidates:
                     group.obstacle = _NO_CHOICE
                 self._check(self._groups)
                 continue
-            misfit = None
+            unmeasurable = None
             try:
                 counts = choose(free)
-            except Misfit as error:
-                counts, misfit = error.counts, error
+            except UnmeasurableCut as error:
+                counts, unmeasurable = error.counts, error
             parts = [ladder.removal(count) for ladder, count in counts.items() if count]
             removal: Removal = {}
             if not (faults := _faults(parts, removal, proof)):
-                if misfit:
-                    raise misfit.cause
+                if unmeasurable:
+                    raise unmeasurable.cause
                 return removal
             for part, fault in faults:
                 for group in part:

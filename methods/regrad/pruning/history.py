@@ -30,7 +30,7 @@ def remember(model: nn.Module, past: History) -> None:
     rounds = [{name: cut.as_data() for name, cut in cuts.items()} for cuts in past.rounds]
     vars(model)[_HISTORY] = json.dumps({"shapes": past.shapes, "rounds": rounds}), shapes
     for part in _parts(model):
-        remember(part.module, part.share_of(past))
+        remember(part.module, part.from_parent(past))
 
 
 def history(model: nn.Module) -> History:
@@ -45,10 +45,10 @@ def history(model: nn.Module) -> History:
     if left_as.keys() == now.keys():
         since, explained = [], dict(left_as)
         for part in _parts(model):
-            was, its = part.share_of(past), history(part.module)
+            was, its = part.from_parent(past), history(part.module)
             if its.shapes == was.shapes and its.rounds[: len(was.rounds)] == was.rounds:
                 its = History(its.shapes, its.rounds[len(was.rounds) :])
-            elif its.shapes != part.share_of(History(left_as, ())).shapes:
+            elif its.shapes != part.from_parent(History(left_as, ())).shapes:
                 continue
             if any(its.rounds):
                 since.append(part.in_parent(its).rounds)
@@ -77,7 +77,7 @@ class _Part(NamedTuple):
     layers: dict[str, str]
     parameters: dict[str, str]
 
-    def share_of(self, past: History) -> History:
+    def from_parent(self, past: History) -> History:
         shapes = {own: past.shapes[name] for own, name in self.parameters.items()}
         rounds = (
             {own: cuts[name] for own, name in self.layers.items() if name in cuts}

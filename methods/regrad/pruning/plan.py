@@ -10,7 +10,7 @@ from typing import Any
 from torch import nn
 from torch.optim import Optimizer
 
-from regrad.core.atomic_write import draft_of
+from regrad.core.atomic_write import atomic_write
 from regrad.core.layers import label
 from regrad.core.table import table
 from regrad.errors import near
@@ -110,7 +110,7 @@ class PruningPlan:
         Args:
             path: The file. An existing one is replaced whole, or not at all.
         """
-        with draft_of(path) as draft:
+        with atomic_write(path) as draft:
             draft.write_text(_encode(self) + "\n", encoding="utf-8")
 
     def __repr__(self) -> str:

@@ -1,5 +1,4 @@
-"""Before anything changes: does the cut model compute what the whole one does with those channels
-silenced?
+"""Does the cut model compute what the whole one does with those channels silenced?
 
 Both run on stand-ins in which every layer hands on noise in place of its output. Each layer's
 wiring is so tested on its own: no zero weight, dead unit or blank example can hide a wrong
@@ -73,13 +72,13 @@ class Proof:
         return None
 
     def _compare(self, inputs: Inputs, training: bool, cuts: Mapping[str, Cut]) -> None:
-        script = _Script(cuts)
+        recording = _Recording(cuts)
         whole, smaller = (stand_in(self._base, same_weights=True) for _ in range(2))
         _silence_tensors(whole, cuts)
-        _hook(whole, script.silence, script.invent)
+        _hook(whole, recording.silence, recording.hand_on_noise)
         wanted = run(whole, inputs, training, OverKeptChannels())
         resize(smaller, [cuts])
-        _hook(smaller, script.check_input, script.replay)
+        _hook(smaller, recording.check_input, recording.replay)
         found = run(smaller, inputs, training, SecondKey())
         if len(found) != len(wanted) or not all(map(_close, found, wanted)):
             raise _Mismatch("the model's output would change")
@@ -140,38 +139,38 @@ def _hook(twin: nn.Module, before: Any, after: Any) -> None:
             layer.register_forward_hook(partial(on_output, name))
 
 
-class _Script:
+class _Recording:
     """What each layer of the whole model read, computed and handed on, in the kept channels."""
 
     def __init__(self, cuts: Mapping[str, Cut]) -> None:
         self._cuts = cuts
-        self._lines: dict[str, deque[Tensor]] = defaultdict(deque)
+        self._tensors: dict[str, deque[Tensor]] = defaultdict(deque)
         self._calls = 0
 
     def silence(self, name: str, layer: nn.Module, x: Tensor) -> Tensor:
         cut, dim = self._cuts.get(name, UNCUT), channel_dim(layer)
         removed = cut.removed_inputs if mixes_channels(layer) else cut.removed_outputs
-        self._lines[name].append(_kept(x, dim, removed))
+        self._tensors[name].append(_kept(x, dim, removed))
         return _filled(x, dim, removed, 0)
 
-    def invent(self, name: str, layer: nn.Module, output: Tensor) -> Tensor:
+    def hand_on_noise(self, name: str, layer: nn.Module, output: Tensor) -> Tensor:
         self._calls += 1
         generator = torch.Generator(output.device).manual_seed(self._calls)
         noise = torch.empty_like(output)
         noise.copy_(torch.randn(noise.shape, generator=generator, device=noise.device))
         dim, removed = channel_dim(layer), self._cuts.get(name, UNCUT).removed_outputs
-        self._lines[name] += [_kept(output, dim, removed), _kept(noise, dim, removed)]
+        self._tensors[name] += [_kept(output, dim, removed), _kept(noise, dim, removed)]
         return noise.copy_(_filled(noise, dim, removed, torch.nan))
 
     def check_input(self, name: str, layer: nn.Module, x: Tensor) -> Tensor:
-        if not self._lines[name] or not _close(x, self._lines[name].popleft()):
+        if not self._tensors[name] or not _close(x, self._tensors[name].popleft()):
             raise _Mismatch(f"layer {label(name)!r} would get another input")
         return x
 
     def replay(self, name: str, layer: nn.Module, output: Tensor) -> Tensor:
-        if not _close(output, self._lines[name].popleft()):
+        if not _close(output, self._tensors[name].popleft()):
             raise _Mismatch(f"layer {label(name)!r} would compute another output")
-        return torch.empty_like(output).copy_(self._lines[name].popleft())
+        return torch.empty_like(output).copy_(self._tensors[name].popleft())
 
 
 def _close(found: Tensor, wanted: Tensor) -> bool:

@@ -53,7 +53,7 @@ class Attachment:
     def of(layer: nn.Module) -> "Attachment":
         """The layer's attachment, or a new one that changes nothing until it gets a request."""
         patch = Patch.find(host_of(layer)[0])
-        found = patch and patch.guests.get(_key(layer))
+        found = patch and patch.attachments.get(_key(layer))
         return found if isinstance(found, Attachment) else Attachment(layer)
 
     def check(self, owner: object, request: Request) -> Choice | None:
@@ -95,8 +95,8 @@ class Attachment:
     @property
     def choice(self) -> Choice | None:
         """The latest call's method, unless the layer's present mode needs none."""
-        resting = self.rules.plan and self.rules.plan.rests_on(self._host)
-        return IN_EVAL_MODE if resting else self.runner.choice
+        is_off = self.rules.plan and self.rules.plan.is_off_in_eval(self._host)
+        return IN_EVAL_MODE if is_off else self.runner.choice
 
     def carried(self) -> list["CarriedRule"]:
         return [
@@ -192,7 +192,7 @@ class Attachment:
         patch, rules = Patch.of(self._host), self.rules
         needed = bool(self.requests or self._waiting or self._pins)
         if needed:
-            patch.guests[self._key] = self
+            patch.attachments[self._key] = self
         self.lender.watch(bool(rules.plan or self._pins))
         if not self._key:  # a projection is never called
             if needed:
@@ -202,7 +202,7 @@ class Attachment:
             if not needed:
                 self._wrapper.uninstall()
         if not needed:
-            patch.guests.pop(self._key, None)
+            patch.attachments.pop(self._key, None)
             patch.leave_if_empty()
 
 

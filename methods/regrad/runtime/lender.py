@@ -9,7 +9,7 @@ from torch.nn.modules.linear import NonDynamicallyQuantizableLinear
 from torch.nn.utils import parametrize
 
 from regrad._torch.compiler import at_trace_time
-from regrad._torch.stack import anothers_pass
+from regrad._torch.stack import pass_outside
 from regrad.core.attention import InProjection
 from regrad.core.containers import tensors_by_path
 from regrad.core.layers import host_of, label, own_parameter
@@ -163,7 +163,7 @@ class Lender:
         attachment = self._attachment
         if not attachment.may_act():
             return parameter
-        if (token := anothers_pass(attachment.layer, _holds_tensor)) is None:
+        if (token := pass_outside(attachment.layer, _holds_tensor)) is None:
             return parameter
         refuse_tracing(self.name)
         return lend(self, name, parameter, token)

@@ -19,7 +19,7 @@ class Carried(Protocol):
     def put_on(self, module: nn.Module) -> None: ...
 
 
-class Guest(Protocol):
+class AttachedRules(Protocol):
     """The rules of one layer whose parameters the module holds."""
 
     def carried(self) -> Sequence[Carried]: ...
@@ -36,7 +36,7 @@ class Patch:
 
     def __init__(self, module: nn.Module) -> None:
         self.module = module
-        self.guests: dict[str, Guest] = {}
+        self.attachments: dict[str, AttachedRules] = {}
         self._attributes: dict[str, tuple[object, object]] = {}  # ours, and what it hides
         self._users: Counter[str] = Counter()
         self._hooks: list[int] = []
@@ -90,7 +90,10 @@ class Patch:
         return remove
 
     def leave_if_empty(self) -> None:
-        if not (self.guests or self._attributes or self._hooks) and Patch.find(self.module) is self:
+        if (
+            not (self.attachments or self._attributes or self._hooks)
+            and Patch.find(self.module) is self
+        ):
             for name in self._overrides:
                 vars(self.module).pop(name, None)
 
@@ -119,7 +122,7 @@ class Patch:
         return twin
 
     def _carried(self) -> list[Carried]:
-        return [each for guest in self.guests.values() for each in guest.carried()]
+        return [each for attachment in self.attachments.values() for each in attachment.carried()]
 
     def _reduce(self, protocol: int, memo: Container[object] = ()) -> Any:
         reduced: Any = self._unpatched(memo).__reduce_ex__(max(protocol, 2))
@@ -141,8 +144,8 @@ class Patch:
 
     def _replicate(self) -> nn.Module:
         replica = self._unpatched()._replicate_for_data_parallel()
-        for guest in self.guests.values():
-            guest.replicate(replica)
+        for attachment in self.attachments.values():
+            attachment.replicate(replica)
         return replica
 
 

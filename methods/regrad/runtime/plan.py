@@ -67,7 +67,7 @@ class Plan:
         twin._choices = self._choices
         return twin
 
-    def rests_on(self, layer: nn.Module) -> bool:
+    def is_off_in_eval(self, layer: nn.Module) -> bool:
         """Whether the layer's present mode makes its linear map the stock one, in both passes."""
         return self.rounds_output and not layer.training
 

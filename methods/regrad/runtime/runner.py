@@ -85,7 +85,7 @@ class Runner:
         _, x, weight, bias, settings = caught
         if plan.weight_rule and plan.weight_rule.changes_forward:
             weight, mask = masked(weight, mask), None
-        if plan.rests_on(layer) or not (torch.is_grad_enabled() or plan.rounds_output):
+        if plan.is_off_in_eval(layer) or not (torch.is_grad_enabled() or plan.rounds_output):
             return caught._replace(weight=weight).run()
 
         uncast = weight

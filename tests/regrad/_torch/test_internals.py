@@ -227,9 +227,9 @@ def test_the_stack_shows_the_pass_and_forgets_it_at_its_end():
             self.step(x)
 
         def step(self, x):
-            found = stack.outermost_module_call(), stack.anothers_pass(self[0], any_tensor)
+            found = stack.outermost_module_call(), stack.pass_outside(self[0], any_tensor)
             seen.append([token and weakref.ref(token) for token in found])
-            assert stack.anothers_pass(self, any_tensor) is None or found[0] is None
+            assert stack.pass_outside(self, any_tensor) is None or found[0] is None
 
     def any_tensor(arguments):
         return any(map(torch.is_tensor, arguments))

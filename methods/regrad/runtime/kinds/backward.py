@@ -17,13 +17,13 @@ from regrad.core.linear_map import Caught
 from regrad.core.loss_scale import watch_scalers
 from regrad.core.ops import Needs, as_op, autocast_dtype, cast_operand
 from regrad.core.randomness import RandomState, drawing_aside
-from regrad.methods.backward_rule import RuledCall
+from regrad.methods.backward_rule import BackwardRuleCall
 from regrad.methods.lean_padding import lean_pad
 from regrad.rules import BackwardRule
 from regrad.rules.base import check_linear
 from regrad.runtime.invocation import StockInvocation
 from regrad.runtime.kind import KINDS, Group, LayerKind, Request, RuleCall, with_projections
-from regrad.runtime.kinds.call_counter import CallCounter, Round
+from regrad.runtime.kinds.call_counter import CallCounter, PendingCalls
 from regrad.runtime.kinds.skip import SKIPPED
 from regrad.runtime.recomputation import Pins, may_be_repeated
 
@@ -60,7 +60,7 @@ KINDS.register(BackwardRule)(OwningBackward())
 class _FirstPass(NamedTuple):
     """Of a call that checkpointing may repeat."""
 
-    place: tuple[Round, int | None]
+    place: tuple[PendingCalls, int | None]
     before_save: RandomState
     after_save: RandomState
 
@@ -85,11 +85,19 @@ class _Calls:
         name = request.name
         op, batch, restore = as_op(label(name), settings, x, weight)
         first = self._pins.recall(None) if repeats else None
-        place = first.place if first else self._counter.count() if any(needs) else (Round(), None)
-        waiting, index = place
+        place = (
+            first.place
+            if first
+            else self._counter.count()
+            if any(needs)
+            else (PendingCalls(), None)
+        )
+        pending, index = place
         shapes = given or x.shape, batch.shape
         rule = request.rule.snapshot(name)
-        call = RuledCall(rule, name, module, op, needs, *shapes, index, bool(dtype), waiting.end)
+        call = BackwardRuleCall(
+            rule, name, module, op, needs, *shapes, index, bool(dtype), pending.end
+        )
 
         before = RandomState.now(x.device) if repeats else None
         aside = request.state is not None

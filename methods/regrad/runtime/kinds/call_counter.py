@@ -9,7 +9,7 @@ from regrad.runtime.kinds.seen_parameters import ParameterKeeper
 
 
 @dataclass
-class Round:
+class PendingCalls:
     """The calls of a layer that wait for a backward pass. It dies with their graphs."""
 
     calls: int = 0
@@ -21,14 +21,14 @@ class Round:
 
 class CallCounter:
     def __init__(self) -> None:
-        self._current: Callable[[], Round | None] = lambda: None
+        self._current: Callable[[], PendingCalls | None] = lambda: None
         self.parameters = ParameterKeeper()
 
-    def count(self) -> tuple[Round, int | None]:
+    def count(self) -> tuple[PendingCalls, int | None]:
         if in_backward():  # checkpointing is repeating an earlier call
-            return Round(), None
+            return PendingCalls(), None
         current = self._current()
         if current is None or current.over:
-            self._current = weakref.ref(current := Round())
+            self._current = weakref.ref(current := PendingCalls())
         current.calls += 1
         return current, current.calls - 1

@@ -60,7 +60,7 @@ class EditedCall:
     def __init__(self, edits: Edits, call: Invocation, counter: CallCounter, plain: bool) -> None:
         self._edits, self._plain = edits, plain  # plain: the dL/dx that arrives is the stock one
         self._stock_layer = call.layer if isinstance(call, StockInvocation) else None
-        self._round, self._index = counter.count()
+        self._pending, self._index = counter.count()
         self._keeper = counter.parameters
         self._parameters: dict[str, SeenParameter] = {}
         if readers := [rule for _, rule in edits if rule.reads_context]:
@@ -91,7 +91,7 @@ class EditedCall:
     def change(
         self, on: str, edges: Sequence[GradientEdge], grad: Tensor, x: Tensor | None
     ) -> Tensor:
-        self._round.end()
+        self._pending.end()
         now = self._pass
         if now is None or on == "grad_output":
             now = self._pass = _Arrived(self.hooks)
