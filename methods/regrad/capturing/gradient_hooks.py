@@ -11,16 +11,14 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch.autograd.graph import get_gradient_edge
 from torch.utils.hooks import RemovableHandle
 
 from regrad._torch.autograd import next_node_number
 from regrad._torch.pytree import tree_map_only
 from regrad.core.containers import tensors_by_path
-from regrad.core.tensors import base_of, version_counter
+from regrad.core.tensors import TensorEdge, base_of, edge_of, version_counter
 
 Sink = Callable[[str, Tensor], None]
-Edge = tuple[Any, int]
 
 
 @dataclass(frozen=True)
@@ -50,8 +48,8 @@ class _Input:
 
     def __init__(self, path: str, tensor: Tensor) -> None:
         self.path, self.tensor, self.version = path, tensor, tensor._version
-        self.edge = _edge(tensor)
-        self.base_edge = _edge(tensor._base) if _is_writable_view(tensor) else None
+        self.edge = edge_of(tensor)
+        self.base_edge = edge_of(base_of(tensor)) if _is_writable_view(tensor) else None
 
 
 class GradientHooks:
@@ -114,7 +112,7 @@ class GradientHooks:
         yield base.register_hook(at_base)
 
     def _on_inputs(self, nodes: list[Any], record: Sink) -> Iterator[RemovableHandle]:
-        readers: dict[Edge, list[Callable[[Tensor], None]]] = {}
+        readers: dict[TensorEdge, list[Callable[[Tensor], None]]] = {}
         for x in self._inputs:
             reader = partial(_record_as, record, x.path, x.tensor.dtype, x.tensor.device)
             readers.setdefault(x.edge, []).append(partial(reader, None))
@@ -160,7 +158,7 @@ def _record_as(
     record(path, window.read(grad) if window else grad)
 
 
-def _behind_cached_cast(edge: Edge) -> Edge:
+def _behind_cached_cast(edge: TensorEdge) -> TensorEdge:
     """Autocast casts a leaf once for all its users, so that node belongs to no one call."""
     node = edge[0]
     if type(node).__name__ == "ToCopyBackward0":
@@ -168,11 +166,6 @@ def _behind_cached_cast(edge: Edge) -> Edge:
         if hasattr(source[0], "variable") and source[0].variable.dtype == torch.float32:
             return source
     return edge
-
-
-def _edge(tensor: Any) -> Edge:
-    edge = get_gradient_edge(tensor)
-    return edge.node, edge.output_nr
 
 
 def _is_writable_view(tensor: Tensor) -> bool:

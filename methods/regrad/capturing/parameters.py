@@ -2,7 +2,6 @@
 
 from collections.abc import Iterator
 
-import torch
 from torch import Tensor, nn
 from torch.utils.hooks import RemovableHandle
 
@@ -10,6 +9,7 @@ from regrad._torch.autograd import after_backward, backward_pass_id
 from regrad._torch.compiler import never_compiled
 from regrad.capturing.assigning import Snapshot
 from regrad.capturing.records import Capture
+from regrad.core.sharding import in_process_group
 from regrad.errors import Unsupported
 
 
@@ -66,7 +66,7 @@ class ParameterGradients:
 
     def _cleared(self, parameter: Tensor, name: str) -> bool:
         """Whether `zero_grad` has wiped what was captured. An average may be zero on its own."""
-        if torch.distributed.is_available() and torch.distributed.is_initialized():
+        if in_process_group():
             return False
         assert parameter.grad is not None
         return name in self._capture._snapshots and not parameter.grad.any()

@@ -1,9 +1,8 @@
 """`capture`: module hooks that give each call a record, and fill it in backward."""
 
-import inspect
 import threading
 from collections import defaultdict, deque
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager
 from functools import partial
 from typing import Any, NamedTuple
@@ -22,7 +21,7 @@ from regrad.capturing.gradient_hooks import GradientHooks
 from regrad.capturing.parameters import ParameterGradients
 from regrad.capturing.records import Capture
 from regrad.core.containers import tensors_by_path
-from regrad.core.layers import Layers, label, select_modules
+from regrad.core.layers import Layers, argument_names, label, select_modules
 from regrad.errors import Unsupported
 from regrad.runtime.kinds.edited_call import LOOKING_AHEAD
 
@@ -108,7 +107,7 @@ class _CaptureRecorder:
         enter = self._on_model.enter_context
         enter(_EAGER)
         for name, layer in self._layers.items():
-            before = _Hook(partial(self._before, name, _argument_names(layer)))
+            before = _Hook(partial(self._before, name, argument_names(layer)))
             after = _Hook(partial(self._after, name))
             enter(layer.register_forward_pre_hook(before, with_kwargs=True))
             enter(layer.register_forward_hook(after, prepend=True))
@@ -136,7 +135,7 @@ class _CaptureRecorder:
             finalize(callback, self._unwatch)  # a pass that fails drops its callbacks
             after_backward(callback)
 
-    def _before(self, name: str, names: list[str], _: nn.Module, args: Any, kwargs: Any) -> Any:
+    def _before(self, name: str, names: Sequence[str], _: nn.Module, args: Any, kwargs: Any) -> Any:
         if in_functorch_transform():
             raise Unsupported(f"layer {label(name)!r}: capture does not work under torch.func")
         tracked, inputs = torch.is_grad_enabled(), _inputs(names, args, kwargs)
@@ -220,15 +219,10 @@ class _OpenCall(NamedTuple):
     hooks: GradientHooks
 
 
-def _inputs(names: list[str], args: Any, kwargs: dict[str, Any]) -> dict[str, Tensor]:
+def _inputs(names: Sequence[str], args: Any, kwargs: dict[str, Any]) -> dict[str, Tensor]:
     given = {names[i] if i < len(names) else f"args.{i}": arg for i, arg in enumerate(args)}
     given |= {key: kwargs[key] for key in names if key in kwargs} | kwargs
     return {path: x for key, arg in given.items() for path, x in tensors_by_path(arg, key)}
-
-
-def _argument_names(layer: nn.Module) -> list[str]:
-    parameters = list(inspect.signature(type(layer).forward).parameters.values())[1:]
-    return [p.name for p in parameters if p.kind in (p.POSITIONAL_ONLY, p.POSITIONAL_OR_KEYWORD)]
 
 
 class _Hook:

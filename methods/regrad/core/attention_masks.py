@@ -1,7 +1,5 @@
 """Which of a module's floating-point inputs are masks, and no activations."""
 
-import inspect
-from functools import lru_cache
 from typing import Any
 
 import torch
@@ -9,6 +7,7 @@ from torch import Tensor, nn
 
 from regrad._torch.dispatch import uncached
 from regrad.core.containers import tensors_in
+from regrad.core.layers import argument_names
 
 _BIASES = ("attn_bias", "attention_bias")
 
@@ -19,11 +18,10 @@ def masks_among(layer: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any])
     The first tensor is what the module works on, whatever its name.
     """
     tensors = tensors_in((args, kwargs))
-    others = [tensor for tensor in tensors[1:] if tensor.is_floating_point()]
     if len(tensors) < 2:
         return set()
-    forward = inspect.getattr_static(type(layer), "forward")
-    named = [*zip(_positional_names(forward), args, strict=False), *kwargs.items()]
+    others = [tensor for tensor in tensors[1:] if tensor.is_floating_point()]
+    named = [*zip(argument_names(layer), args, strict=False), *kwargs.items()]
     by_name = tensors_in([value for name, value in named if _names_a_mask(name)])
     found = set(map(id, by_name)) - set(map(id, tensors_in(args)[:1]))
     return found | {id(tensor) for tensor in others if id(tensor) not in found and _blocks(tensor)}
@@ -31,14 +29,6 @@ def masks_among(layer: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any])
 
 def _names_a_mask(name: str) -> bool:
     return name.endswith(("mask", "masks")) or name in _BIASES
-
-
-@lru_cache
-def _positional_names(forward: Any) -> list[str]:
-    if not inspect.isfunction(forward):  # a ScriptModule's
-        return []
-    parameters = list(inspect.signature(forward).parameters.values())[1:]
-    return [each.name for each in parameters if each.kind <= each.POSITIONAL_OR_KEYWORD]
 
 
 def _blocks(tensor: Tensor) -> bool:

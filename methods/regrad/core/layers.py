@@ -1,8 +1,9 @@
 """Which modules of a model a rule goes on, and how rules see them."""
 
+import inspect
 from collections.abc import Callable, Sequence
 from fnmatch import fnmatchcase
-from functools import cache
+from functools import cache, lru_cache
 from typing import Any, TypeAlias
 
 from torch import Tensor, nn
@@ -186,6 +187,19 @@ def host_of(layer: nn.Module) -> tuple[nn.Module, dict[str, str]]:
     if isinstance(layer, InProjection):
         return layer.attention, layer.attributes
     return layer, {"weight": "weight", "bias": "bias"}
+
+
+def argument_names(layer: nn.Module) -> tuple[str, ...]:
+    """Of the arguments that its class's `forward` takes by position."""
+    return _positional_names(inspect.getattr_static(type(layer), "forward"))
+
+
+@lru_cache
+def _positional_names(forward: Any) -> tuple[str, ...]:
+    if not inspect.isfunction(forward):  # a ScriptModule's
+        return ()
+    parameters = list(inspect.signature(forward).parameters.values())[1:]
+    return tuple(each.name for each in parameters if each.kind <= each.POSITIONAL_OR_KEYWORD)
 
 
 def child_name(parent: str, key: str) -> str:

@@ -1,9 +1,13 @@
-"""Parameters that FSDP2 or tensor parallelism has split among ranks."""
+"""Process groups, and parameters that FSDP2 or tensor parallelism has split among their ranks."""
 
 import sys
 from typing import Any
 
-from torch import Tensor
+from torch import Tensor, distributed
+
+
+def in_process_group() -> bool:
+    return distributed.is_available() and distributed.is_initialized()
 
 
 def is_sharded(tensor: object) -> bool:

@@ -1,11 +1,22 @@
 """Facts about a tensor that torch has no call for."""
 
+from typing import Any
+
 import torch
 from torch import Tensor
+from torch.autograd.graph import get_gradient_edge
+
+TensorEdge = tuple[Any, int]  # a tensor in autograd's graph: its node, and which of its outputs
 
 
 def base_of(tensor: Tensor) -> Tensor:
     return tensor if tensor._base is None else tensor._base
+
+
+def edge_of(tensor: Tensor) -> TensorEdge:
+    """In the form that `node.next_functions` has."""
+    edge = get_gradient_edge(tensor)
+    return edge.node, edge.output_nr
 
 
 def is_plain(tensor: Tensor) -> bool:

@@ -11,7 +11,8 @@ import torch
 from torch import Tensor
 from torch.autograd.graph import GradientEdge
 
-from regrad.pruning.flow import Flow, OpInput, TensorEdge, varying
+from regrad.core.tensors import TensorEdge
+from regrad.pruning.flow import Flow, OpInput, varying
 
 
 def origins(flow: Flow, operand: OpInput, channels: Tensor) -> Iterator[tuple[Tensor, Tensor]]:

@@ -9,12 +9,10 @@ from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
-from torch.autograd.graph import get_gradient_edge
 
 from regrad._torch.autograd import output_shapes
+from regrad.core.tensors import TensorEdge
 from regrad.pruning.channels import Side
-
-TensorEdge = tuple[Any, int]  # a tensor in autograd's graph: its node, and which of its outputs
 
 
 class Site(NamedTuple):
@@ -69,11 +67,6 @@ class Flow:
             return operand
         self.ties.append((site_of(operand), dim))
         return operand._replace(labels=operand.labels.narrow(dim, 0, 1))
-
-
-def edge_of(tensor: Tensor) -> TensorEdge:
-    edge = get_gradient_edge(tensor)
-    return edge.node, edge.output_nr
 
 
 def site_of(operand: OpInput) -> Site:

@@ -6,10 +6,11 @@ import torch
 from torch import Tensor, nn
 
 from regrad.core.layers import is_linear_layer
+from regrad.core.tensors import edge_of
 from regrad.pruning.bare_tensors import along_one_dim, leaves_behind, origins
 from regrad.pruning.channels import Side, groups, is_attention, mixes_channels, width
 from regrad.pruning.dependency_groups import Balance, DependencyGroup, Member, Slot, SlotMember
-from regrad.pruning.flow import Site, compact, edge_of
+from regrad.pruning.flow import Site, compact
 from regrad.pruning.ops import follow
 from regrad.pruning.size_attributes import SizeUse
 from regrad.pruning.stand_in import Inputs

@@ -16,6 +16,7 @@ from torch.utils.hooks import RemovableHandle, unserializable_hook
 
 from regrad._torch.autograd import next_node_number
 from regrad._torch.checkpointing import repeating
+from regrad.core.sharding import in_process_group
 from regrad.errors import Unsupported
 
 HOOK_TABLES = ("_backward_hooks", "_post_accumulate_grad_hooks")
@@ -42,7 +43,7 @@ def refuse_wrapper(model: nn.Module) -> None:
 
 def refuse_own_draws() -> None:
     """Ranks that drew different filters would go on with different optimizer state."""
-    if _distributed():
+    if in_process_group():
         raise Unsupported(
             "in a process group, each rank would draw its own random filters. Give a "
             "criterion function that draws from a generator with the same seed on every rank"
@@ -50,7 +51,7 @@ def refuse_own_draws() -> None:
 
 
 def refuse_own_timings() -> None:
-    if _distributed():
+    if in_process_group():
         raise Unsupported(
             "in a process group, each rank would time its way to other widths. Give flops= instead"
         )
@@ -69,7 +70,7 @@ def retire(replacements: Iterable[Replacement]) -> None:
         _replaced.add(id(old))
         finalize(old, _forget, id(old))
         _check_optimizers()
-        if _distributed() and not _wrapper_checks:
+        if in_process_group() and not _wrapper_checks:
             _wrapper_checks.append(register_module_forward_pre_hook(_stop_wrapper))
 
 
@@ -106,7 +107,7 @@ def _hand_on(new: Tensor, shrink: Callable[[Tensor], Tensor], old: Tensor) -> No
     grad, old.grad = old.grad, None
     if grad is None or not new.requires_grad:
         return
-    if _distributed() or grad.requires_grad:
+    if in_process_group() or grad.requires_grad:
         raise Unsupported(
             "filters were removed between this backward pass and its forward pass, which a process "
             "group and create_graph=True do not allow. Prune after backward()"
@@ -132,7 +133,3 @@ def _stop_optimizer(optimizer: Optimizer, *_: object) -> None:
 
 def _any_replaced(parameters: Iterable[Tensor]) -> bool:
     return not _replaced.isdisjoint(map(id, parameters))
-
-
-def _distributed() -> bool:
-    return torch.distributed.is_available() and torch.distributed.is_initialized()

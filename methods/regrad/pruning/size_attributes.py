@@ -6,9 +6,9 @@ from typing import Any, NamedTuple
 from torch import Tensor, nn
 
 from regrad._torch.pytree import tree_leaves
+from regrad.core.tensors import TensorEdge, edge_of
 from regrad.pruning.channels import as_sizes
 from regrad.pruning.dependency_groups import Slot
-from regrad.pruning.flow import TensorEdge, edge_of
 
 
 class _Size(int):

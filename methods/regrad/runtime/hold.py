@@ -14,7 +14,7 @@ from torch.optim import Optimizer
 
 from regrad._torch.optimizer_steps import StepObserver, check_optimizer, parameters_of, watch
 from regrad.core.layers import label, own_parameter
-from regrad.core.sharding import is_sharded, local_shard, local_shard_like
+from regrad.core.sharding import in_process_group, is_sharded, local_shard, local_shard_like
 from regrad.core.tensors import expands
 from regrad.errors import Unsupported
 from regrad.rules.base import Rule
@@ -194,8 +194,7 @@ def _broadcast(one: Tensor, other: Tensor) -> bool:
 
 
 def _refuse_ranks_that_differ(rule: Mask) -> None:
-    several = distributed.is_available() and distributed.is_initialized()
-    if several and distributed.get_world_size() > 1 and not rule.is_fixed:
+    if in_process_group() and distributed.get_world_size() > 1 and not rule.is_fixed:
         raise Unsupported(
             "hold cannot follow a mask function in distributed training: the ranks may get "
             "different masks, and their weights would drift apart. Give the mask as a tensor"

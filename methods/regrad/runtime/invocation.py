@@ -159,9 +159,8 @@ class Invocation:
                 f"layer {label(self.name)!r} has no {name} until its own forward loads it, as "
                 "under offloading. Apply the rule before the model is offloaded"
             )
-        return (
-            plain(tensor) if isinstance(tensor, Borrowed) else tensor
-        )  # from parametrize.cached()
+        # parametrize.cached() may hold one that a parent has borrowed.
+        return plain(tensor) if isinstance(tensor, Borrowed) else tensor
 
     def _changed(self, given: Any) -> bool:
         """Whether this is one of the caller's tensors, and has been written to."""

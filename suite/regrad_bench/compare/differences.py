@@ -32,9 +32,7 @@ def differences(a: Record, b: Record, tolerance: float) -> Iterator[Difference]:
         yield Difference(Change(Verdict.NEW, b, measure, "", "measured"))
 
     cell = _CellPair(a, b, tolerance)
-    if _metric_name(a) != _metric_name(
-        b
-    ):  # a user's task has changed it; its scores do not compare
+    if _metric_name(a) != _metric_name(b):  # a user's task changed it, so scores do not compare
         a, b = replace(a, accuracy=None), replace(b, accuracy=None)
     if a.accuracy and b.accuracy and b.cell.rule.name != "dense":
         yield cell.accuracy(a.accuracy.dense, b.accuracy.dense, "dense ")

@@ -5,7 +5,6 @@ from collections.abc import Callable
 from dataclasses import dataclass
 
 from regrad._torch.autograd import in_backward
-from regrad.runtime.kinds.seen_parameters import ParameterKeeper
 
 
 @dataclass
@@ -22,7 +21,6 @@ class PendingCalls:
 class CallCounter:
     def __init__(self) -> None:
         self._current: Callable[[], PendingCalls | None] = lambda: None
-        self.parameters = ParameterKeeper()
 
     def count(self) -> tuple[PendingCalls, int | None]:
         if in_backward():  # checkpointing is repeating an earlier call

@@ -17,8 +17,7 @@ from regrad.methods.gradient_hooks import hook_in_place
 from regrad.rules.base import EditRule
 from regrad.runtime.invocation import Invocation, StockInvocation
 from regrad.runtime.kind import KINDS, LayerKind, Request, RuleCall
-from regrad.runtime.kinds.call_counter import CallCounter
-from regrad.runtime.kinds.edited_call import EditedCall, Edits
+from regrad.runtime.kinds.edited_call import EarlierCalls, EditedCall, Edits
 
 
 class Editing(LayerKind):
@@ -38,20 +37,22 @@ class Editing(LayerKind):
         edits = [(request.name, request.rule.snapshot(request.name)) for request in requests]
         if not call.stock and any(r.on == "grad_output" or r.reads_context for _, r in edits):
             call.invocation.copy_if_in_place(new_values=False)
-        counter = call.memory.get(self) or call.memory.setdefault(self, CallCounter())
-        return _run_edited(edits, call, inner, counter)
+        earlier = call.memory.get(self) or call.memory.setdefault(self, EarlierCalls())
+        return _run_edited(edits, call, inner, earlier)
 
 
 KINDS.register(EditRule)(Editing())
 
 
-def _run_edited(edits: Edits, ruled: RuleCall, run: Callable[[], Any], counter: CallCounter) -> Any:
+def _run_edited(
+    edits: Edits, ruled: RuleCall, run: Callable[[], Any], earlier: EarlierCalls
+) -> Any:
     """`run()` between hooks."""
     call, method, stock_backward = ruled.invocation, ruled.method, ruled.stock_backward
     targets = {rule.on for _, rule in edits}
     needs_ctx = {rule.on for _, rule in edits if rule.reads_context}
     stock = isinstance(call, StockInvocation)
-    state = EditedCall(edits, call, counter, stock_backward and "grad_output" not in targets)
+    state = EditedCall(edits, call, earlier, stock_backward and "grad_output" not in targets)
 
     if "grad_input" in targets:
         call.refuse_hidden()

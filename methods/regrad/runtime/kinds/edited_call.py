@@ -24,7 +24,7 @@ from regrad.methods.base import blank
 from regrad.rules.base import EditRule, check_like
 from regrad.runtime.invocation import Invocation, StockInvocation
 from regrad.runtime.kinds.call_counter import CallCounter
-from regrad.runtime.kinds.seen_parameters import SeenParameter
+from regrad.runtime.kinds.seen_parameters import ParameterKeeper, SeenParameter
 
 Edits = Sequence[tuple[str, EditRule]]  # each with the name that its handle knows the layer by
 
@@ -45,6 +45,13 @@ _MISSING = {
 }
 
 
+class EarlierCalls:
+    """What an edited layer keeps from one call to the next."""
+
+    def __init__(self) -> None:
+        self.counter, self.parameters = CallCounter(), ParameterKeeper()
+
+
 @dataclass
 class _Arrived:
     """What one backward pass has brought to a call so far."""
@@ -57,11 +64,11 @@ class _Arrived:
 class EditedCall:
     """Shared by the hooks of one call. It holds nothing that leads back to the graph."""
 
-    def __init__(self, edits: Edits, call: Invocation, counter: CallCounter, plain: bool) -> None:
+    def __init__(self, edits: Edits, call: Invocation, earlier: EarlierCalls, plain: bool) -> None:
         self._edits, self._plain = edits, plain  # plain: the dL/dx that arrives is the stock one
         self._stock_layer = call.layer if isinstance(call, StockInvocation) else None
-        self._pending, self._index = counter.count()
-        self._keeper = counter.parameters
+        self._pending, self._index = earlier.counter.count()
+        self._keeper = earlier.parameters
         self._parameters: dict[str, SeenParameter] = {}
         if readers := [rule for _, rule in edits if rule.reads_context]:
             self._keeper.follow(readers)
