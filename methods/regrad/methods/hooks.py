@@ -2,7 +2,7 @@
 
 from torch import Tensor, nn
 
-from regrad.core.layers import as_batch
+from regrad.core.layers import as_batch, label
 from regrad.core.ops import Needs, sum_by_channel
 from regrad.core.tensors import alias
 from regrad.errors import Unsupported
@@ -84,7 +84,9 @@ def hook_output(
     """Apply the rule to the gradient of any module's output, which may be its changed input."""
     if not isinstance(output, Tensor) or output.dim() == 0:
         returned = "a scalar" if isinstance(output, Tensor) else f"a {type(output).__name__}"
-        raise Unsupported(f"layer {name!r} returns {returned}; a rule on dL/dy needs one batch")
+        raise Unsupported(
+            f"layer {label(name)!r} returns {returned}; a rule on dL/dy needs one batch"
+        )
     if not output.requires_grad or not output.numel():
         return output
 

@@ -10,6 +10,7 @@ from torch import Tensor, nn
 from torch.nn.parameter import is_lazy
 
 from regrad._torch.dispatch import uncached
+from regrad.core.layers import label
 from regrad.rules.base import WeightRule, check_choice, check_fraction, check_mask_names
 from regrad.rules.weight_ranking import GlobalRanking, current_weight, refuse_sharded, smallest
 
@@ -112,7 +113,7 @@ class PrunedWeights(WeightRule):
         mask = self._given(name)
         if mask is not None and mask.shape != weight.shape:
             raise ValueError(
-                f"layer {name!r}: the mask has shape {tuple(mask.shape)} and the weight "
+                f"layer {label(name)!r}: the mask has shape {tuple(mask.shape)} and the weight "
                 f"{tuple(weight.shape)}. Give a mask of the weight's shape, or a dict by layer name"
             )
         return mask
