@@ -191,7 +191,7 @@ def host_of(layer: nn.Module) -> tuple[nn.Module, dict[str, str]]:
 
 def argument_names(layer: nn.Module) -> tuple[str, ...]:
     """Of the arguments that its class's `forward` takes by position."""
-    return _positional_names(inspect.getattr_static(type(layer), "forward"))
+    return _positional_names(getattr(type(layer), "forward", None))
 
 
 @lru_cache

@@ -90,10 +90,8 @@ class Patch:
         return remove
 
     def leave_if_empty(self) -> None:
-        if (
-            not (self.attachments or self._attributes or self._hooks)
-            and Patch.find(self.module) is self
-        ):
+        in_use = self.attachments or self._attributes or self._hooks
+        if not in_use and Patch.find(self.module) is self:
             for name in self._overrides:
                 vars(self.module).pop(name, None)
 

@@ -7,7 +7,6 @@ import statistics
 from collections.abc import Iterator
 from concurrent.futures import ThreadPoolExecutor
 from functools import cache, partial
-from operator import itemgetter
 from pathlib import Path
 
 import numpy as np
@@ -56,16 +55,12 @@ def image_folder_source(folder: Path, label: str) -> DataSource | None:
         survey = scan()
         side = min(size, survey.side)
         shape = survey.channels, side, side
-        return {
-            split: Stream(
-                label,
-                len(listing),
-                shape,
-                _chunks(listing, shape, survey),
-                map(itemgetter(1), listing),
-            )
-            for split, listing in listings.items()
-        }
+
+        def stream(listing: Listing) -> Stream:
+            labels = (number for _, number in listing)
+            return Stream(label, len(listing), shape, _chunks(listing, shape, survey), labels)
+
+        return {split: stream(listing) for split, listing in listings.items()}
 
     try:
         sides = [_side(path) for path, _ in listings["train"][:SIZE_SAMPLE]]

@@ -85,13 +85,10 @@ class _Calls:
         name = request.name
         op, batch, restore = as_op(label(name), settings, x, weight)
         first = self._pins.recall(None) if repeats else None
-        place = (
-            first.place
-            if first
-            else self._counter.count()
-            if any(needs)
-            else (PendingCalls(), None)
-        )
+        if first:
+            place = first.place
+        else:
+            place = self._counter.count() if any(needs) else (PendingCalls(), None)
         pending, index = place
         shapes = given or x.shape, batch.shape
         rule = request.rule.snapshot(name)

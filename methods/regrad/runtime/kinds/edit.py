@@ -44,23 +44,21 @@ class Editing(LayerKind):
 KINDS.register(EditRule)(Editing())
 
 
-def _run_edited(
-    edits: Edits, ruled: RuleCall, run: Callable[[], Any], earlier: EarlierCalls
-) -> Any:
+def _run_edited(edits: Edits, call: RuleCall, run: Callable[[], Any], earlier: EarlierCalls) -> Any:
     """`run()` between hooks."""
-    call, method, stock_backward = ruled.invocation, ruled.method, ruled.stock_backward
+    invocation, method, stock_backward = call.invocation, call.method, call.stock_backward
     targets = {rule.on for _, rule in edits}
     needs_ctx = {rule.on for _, rule in edits if rule.reads_context}
-    stock = isinstance(call, StockInvocation)
-    state = EditedCall(edits, call, earlier, stock_backward and "grad_output" not in targets)
+    stock = isinstance(invocation, StockInvocation)
+    state = EditedCall(edits, invocation, earlier, stock_backward and "grad_output" not in targets)
 
     if "grad_input" in targets:
-        call.refuse_hidden()
-    inputs = call.inputs()
-    x = _the_one(call, "grad_input" in targets, "takes", inputs)
+        invocation.refuse_hidden()
+    inputs = invocation.inputs()
+    x = _the_one(invocation, "grad_input" in targets, "takes", inputs)
     x = inputs[0] if x is None and inputs else x
     if needs_ctx:
-        state.describe(ruled.module, call, x)
+        state.describe(call.module, invocation, x)
     kept = x.detach() if needs_ctx and x is not None and not x.is_inference() else None
     if kept is not None:
         state.input_changed = _watch_for_changes(kept)
@@ -69,28 +67,29 @@ def _run_edited(
         if not tensor.requires_grad:
             return tensor
         state.hooks += 1
-        how = hook_in_place if on == "grad_output" and call.wrote(tensor) else method.hook_gradient
+        in_place = on == "grad_output" and invocation.wrote(tensor)
+        how = hook_in_place if in_place else method.hook_gradient
         return how(tensor, partial(state.change, on, edges), kept if on in needs_ctx else None)
 
     # Autograd runs the newest node first, so dL/dx is known by the time that dL/dW is edited.
     for on, name in ("weight_grad", "weight"), ("bias_grad", "bias"):
         if on in targets:
-            call.replace_parameter(name, partial(hook, on))
+            invocation.replace_parameter(name, partial(hook, on))
     edges = []
     watch_input = needs_ctx - {"grad_output"} if stock else needs_ctx
     if x is not None and x.requires_grad and ("grad_input" in targets or watch_input):
-        x = call.replace_input(x, partial(hook, "grad_input"))
+        x = invocation.replace_input(x, partial(hook, "grad_input"))
         edges = [get_gradient_edge(x)] if stock_backward and not stock else []
 
     output = run()
     if "grad_output" in targets:
-        call.refuse_hidden(output)
-    y = _the_one(call, "grad_output" in targets, "returns", tensors_in(output))
+        invocation.refuse_hidden(output)
+    y = _the_one(invocation, "grad_output" in targets, "returns", tensors_in(output))
     if y is None or not (needs_ctx or "grad_output" in targets):
         return output
     # Only this last hook holds the edges. One further up the graph would close a cycle.
     hooked = hook("grad_output", y, edges and [get_gradient_edge(y), *edges])
-    return output if hooked is y else swapped(output, y, call.safe_in_place(hooked))
+    return output if hooked is y else swapped(output, y, invocation.safe_in_place(hooked))
 
 
 def _watch_for_changes(tensor: Tensor) -> Callable[[], bool]:
@@ -99,12 +98,14 @@ def _watch_for_changes(tensor: Tensor) -> Callable[[], bool]:
     return lambda: counter._version != before
 
 
-def _the_one(call: Invocation, required: bool, verb: str, tensors: list[Tensor]) -> Tensor | None:
+def _the_one(
+    invocation: Invocation, required: bool, verb: str, tensors: list[Tensor]
+) -> Tensor | None:
     """The one tensor that needs a gradient, if there is exactly one."""
     found = [tensor for tensor in tensors if tensor.requires_grad]
     if required and (len(found) > 1 or not tensors):
         raise Unsupported(
-            f"layer {label(call.name)!r} {verb} {len(found)} tensors that need a gradient, and "
-            "the rule changes the gradient of one. Choose a layer inside it"
+            f"layer {label(invocation.name)!r} {verb} {len(found)} tensors that need a gradient, "
+            "and the rule changes the gradient of one. Choose a layer inside it"
         )
     return found[0] if len(found) == 1 else None
