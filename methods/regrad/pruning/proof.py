@@ -72,13 +72,13 @@ class Proof:
         return None
 
     def _compare(self, inputs: Inputs, training: bool, cuts: Mapping[str, Cut]) -> None:
-        recording = _Recording(cuts)
+        log = _LayerLog(cuts)
         whole, smaller = (stand_in(self._base, same_weights=True) for _ in range(2))
         _silence_tensors(whole, cuts)
-        _hook(whole, recording.silence, recording.hand_on_noise)
+        _hook(whole, log.silence, log.hand_on_noise)
         wanted = run(whole, inputs, training, OverKeptChannels())
         resize(smaller, [cuts])
-        _hook(smaller, recording.check_input, recording.replay)
+        _hook(smaller, log.check_input, log.replay)
         found = run(smaller, inputs, training, SecondKey())
         if len(found) != len(wanted) or not all(map(_close, found, wanted)):
             raise _Mismatch("the model's output would change")
@@ -139,7 +139,7 @@ def _hook(twin: nn.Module, before: Any, after: Any) -> None:
             layer.register_forward_hook(partial(on_output, name))
 
 
-class _Recording:
+class _LayerLog:
     """What each layer of the whole model read, computed and handed on, in the kept channels."""
 
     def __init__(self, cuts: Mapping[str, Cut]) -> None:
