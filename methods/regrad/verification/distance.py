@@ -1,5 +1,6 @@
 """How far a layer's weight gradient is from the dense one. A measurement, not a gate."""
 
+import math
 from collections.abc import Iterable
 from typing import NamedTuple
 
@@ -43,10 +44,14 @@ def whole_cosine(ours: Step, dense: Step) -> float | None:
     ]
     if not pairs:
         return None
-    found, true = (
-        torch.cat([g.flatten().cpu() for g in side]) for side in zip(*pairs, strict=True)
-    )
-    return distance(found, true, None).cosine
+    sums = torch.zeros(3, dtype=torch.float64)
+    for pair in pairs:  # one at a time, since two whole models in float64 are slow to allocate
+        found, true = (widened(grad.flatten()) for grad in pair)
+        sums += torch.stack([found @ true, found @ found, true @ true]).cpu()
+    product, our_square, true_square = sums.tolist()
+    if not (true_square and sums.isfinite().all()):
+        return None
+    return product / math.sqrt(our_square) / math.sqrt(true_square) if our_square else 0.0
 
 
 def weight_gradient(layer: nn.Module) -> Tensor | None:
@@ -61,12 +66,12 @@ def distance(ours: Tensor | None, dense: Tensor | None, alternating: Tensor | No
     if ours is None or dense is None or ours.shape != dense.shape:
         return Distance()
     ours, dense = widened(ours), widened(dense)
-    if not (dense.any() and ours.isfinite().all() and dense.isfinite().all()):
+    our_size, size, error = (float(each.norm()) for each in (ours, dense, ours - dense))
+    if not (size and math.isfinite(error)):
         return Distance()
-    error = float((ours - dense).norm())
     return Distance(
-        cosine=float(ours @ dense / (ours.norm() * dense.norm())) if ours.any() else 0.0,
-        relative_error=error / float(dense.norm()),
+        cosine=float(ours @ dense / (our_size * size)) if our_size else 0.0,
+        relative_error=error / size,
         added_variance=error**2,
         batch_variance=None if alternating is None else float(widened(alternating).norm()) ** 2,
     )

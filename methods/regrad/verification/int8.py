@@ -1,11 +1,12 @@
 """The check of `Int8`: its codes are near and unbiased, and its products are float64's on them."""
 
 import math
-from collections.abc import Iterator
-from functools import partial
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass, replace
+from functools import cached_property, partial
 from itertools import chain
 from random import Random
-from typing import NamedTuple
+from typing import Any
 
 import torch
 from torch import Tensor, nn
@@ -40,21 +41,27 @@ _SLACK = 1 + 2**-13  # for float32's rounding, on the way to a code
 _ARGUMENTS = "the input of map {}", "the weight of map {}", "dL/dy of map {}"
 
 
-class _Operand(NamedTuple):
+@dataclass(frozen=True)
+class _Operand:
     name: str
     scaling: Scaling
     tensor: Tensor
     seed: int | None
 
-    def values_and_steps(self) -> tuple[Tensor, Tensor]:
-        """What the codes stand for, and the distance between two codes, in float64."""
-        codes, scales = self.scaling.quantize(self.tensor, self.seed)
-        codes, scales = widened(codes), widened(scales)
-        values, steps = (
-            self.scaling.dequantize(Rounded(each, scales), self.tensor.shape, torch.float64)
-            for each in (codes, torch.ones_like(codes))
-        )
-        return values, steps
+    @cached_property
+    def rounded(self) -> Rounded:
+        return Rounded(*map(widened, self.scaling.quantize(self.tensor, self.seed)))
+
+    @cached_property
+    def values(self) -> Tensor:
+        """What the codes stand for, in float64."""
+        return self.scaling.dequantize(self.rounded, self.tensor.shape, torch.float64)
+
+    @property
+    def steps(self) -> Tensor:
+        """The distance between two codes, at each entry."""
+        ones = self.rounded._replace(codes=torch.ones_like(self.rounded.codes))
+        return self.scaling.dequantize(ones, self.tensor.shape, torch.float64)
 
 
 @checks_each_call(Int8)
@@ -126,21 +133,48 @@ class _Products:
             return output
         for_input = self._rounded("W", table.weight_for_input, record.weight, record.seeds.weight)
         for_weight = self._rounded("x", table.input_for_weight, record.input, record.seed)
-        # Each term is zero, and carries one gradient.
-        for term, scaling in (
-            (op.forward(x, for_input, None), table.grad_for_input),
-            (op.forward(for_weight, weight, None), table.grad_for_weight),
-        ):
-            if term.requires_grad:
-                grad = self._rounded("dL/dy", scaling, record.grad, record.seeds.grad)
-                term.register_hook(lambda _, grad=grad: grad)
-                output = output + (term - term.detach())
-        return output
+        grads = [
+            self._rounded("dL/dy", scaling, record.grad, record.seeds.grad)
+            if tensor.requires_grad
+            else None
+            for tensor, scaling in ((x, table.grad_for_input), (weight, table.grad_for_weight))
+        ]
+        gradients = partial(_gradients, op, for_weight, for_input, grads)
+        return _WithGradients.apply(output, x, weight, gradients)
 
     def _rounded(self, name: str, scaling: Scaling, tensor: Tensor, seed: int | None) -> Tensor:
         self.operands.append(operand := _Operand(name, scaling, tensor, seed))
-        values = operand.values_and_steps()[0]
-        return values.to(tensor) if self._of is Operands.STOCK else self._of(values)
+        if self._of is Operands.STOCK:
+            return operand.values.to(tensor)
+        return operand.values.abs() if self._of is Operands.MAGNITUDES else operand.values
+
+
+def _gradients(
+    op: Op, x: Tensor, weight: Tensor, grads: list[Tensor | None]
+) -> list[Tensor | None]:
+    """Dense autograd's dL/dx and dL/dW, each from a dL/dy of its own."""
+    leaves = x.detach().requires_grad_(), weight.detach().requires_grad_()
+    with torch.enable_grad():
+        output = op.forward(*leaves, None)
+    return [
+        None if grad is None else torch.autograd.grad(output, leaf, grad, retain_graph=True)[0]
+        for leaf, grad in zip(leaves, grads, strict=True)
+    ]
+
+
+class _WithGradients(torch.autograd.Function):
+    """An output whose two operands get the given gradients, whatever dL/dy comes."""
+
+    @staticmethod
+    def forward(
+        ctx: Any, output: Tensor, x: Tensor, weight: Tensor, gradients: Callable[[], object]
+    ) -> Tensor:
+        ctx.gradients = gradients
+        return output
+
+    @staticmethod
+    def backward(ctx: Any, _: Tensor) -> tuple[Tensor | None, ...]:
+        return None, *ctx.gradients(), None
 
 
 def _bfloat16_problem(record: Int8Record) -> str:
@@ -164,12 +198,13 @@ def _bfloat16_problem(record: Int8Record) -> str:
 
 
 def _rounding_problem(operand: _Operand) -> str:
-    (values, steps), exact = operand.values_and_steps(), widened(operand.tensor)
-    longest = max(2 * float(exact.abs().max()), FLOOR) / TOP  # a pair's sum may set the scale
-    if not (steps <= _SLACK * longest).all():
+    steps, peak = operand.steps, float(operand.tensor.abs().max())
+    longest = max(2 * peak, FLOOR) / TOP  # a pair's sum may set the scale
+    if not steps.max() <= _SLACK * longest:
         return f"the steps of {operand.name} are too long"
     allowed, words = (0.5, "half a step") if operand.seed is None else (1, "a step")
-    if not ((values - exact).abs() <= _SLACK * allowed * steps).all():
+    errors = (operand.values - widened(operand.tensor)).abs_()
+    if not (errors <= steps.mul_(_SLACK * allowed)).all():
         return f"{operand.name} was rounded by more than {words}"
     if operand.seed is not None and (score := _bias_score(operand)) > bias.LIMIT:
         return f"the rounding of {operand.name} is biased, by {score:.0f} standard errors"
@@ -182,11 +217,11 @@ def _bias_score(operand: _Operand) -> float:
     if sample.dim() > 2:
         sample = sample.flatten(2)[..., : -(-_BIAS_TEST_ENTRIES // sample.shape[:2].numel())]
     exact, seeds = widened(sample), Random(0)
+    steps, signs = replace(operand, tensor=sample).steps, exact.sign()
     rows, before = [], torch.zeros_like(exact)
     for _ in range(bias.DRAWS):
-        drawn = operand._replace(tensor=sample, seed=seeds.getrandbits(31))
-        values, steps = drawn.values_and_steps()
-        errors = (values - exact) / steps
-        rows.append([float((errors * by).sum()) for by in (1, exact.sign(), before)])
+        drawn = replace(operand, tensor=sample, seed=seeds.getrandbits(31))
+        errors = (drawn.values - exact) / steps
+        rows.append([float(each.sum()) for each in (errors, errors * signs, errors * before)])
         before = errors
     return bias.standard_errors(rows)

@@ -90,16 +90,17 @@ def replay_under(
     before = {handle: attachment.requests[handle] for handle in requests}
     activate(requests, call, layer)
     attachment.runner.observer = observer
-    inputs = detached(call.inputs)
-    wanted = wanted_tensors(layer, inputs)
-    output = main_output(call_on_copies(layer, inputs))
-    assert output is not None
-    with nullcontext() if draw is None else drawing_aside(output.device, draw):
-        found = results_of(output, wanted, call.grad)
-    attachment.runner.observer = None
-    for handle, request in before.items():
-        attachment.set(handle, request)
-    return found
+    try:
+        inputs = detached(call.inputs)
+        wanted = wanted_tensors(layer, inputs)
+        output = main_output(call_on_copies(layer, inputs))
+        assert output is not None
+        with nullcontext() if draw is None else drawing_aside(output.device, draw):
+            return results_of(output, wanted, call.grad)
+    finally:
+        attachment.runner.observer = None
+        for handle, request in before.items():
+            attachment.set(handle, request)
 
 
 def compare(

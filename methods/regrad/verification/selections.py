@@ -2,13 +2,14 @@
 
 import math
 from collections.abc import Sequence
+from contextlib import suppress
 from dataclasses import replace
-from typing import NamedTuple
 
 from torch import Tensor, nn
 
 from regrad.core.copies import independent_copy, same_randomness
 from regrad.core.layers import as_batch, is_stock
+from regrad.methods.base import Observer
 from regrad.rules.base import GradientRule, Selection, WeightRule
 from regrad.runtime.attachment import Attachment
 from regrad.runtime.handle import Handle
@@ -22,10 +23,8 @@ from regrad.verification.replay import Results, Verdict, compare, need_input_gra
 _BIAS_TEST_ENTRIES = 2**17  # of dL/dy; each draw of the test runs the layer on this many
 
 
-class _Outcome(NamedTuple):
-    results: Results
-    selections: list[Selection]
-    weight_mask: Tensor | None
+class _Selected(BaseException):
+    """Ends a backward pass whose products nobody will read. It is no error, so none may wrap it."""
 
 
 @checks_each_call(GradientRule, WeightRule)
@@ -42,8 +41,9 @@ def check_selections(handles: Sequence[Handle], layer: nn.Module, call: LayerCal
     if weight_rule:
         need_input_gradients(call)
     before = independent_copy(layer)
+    selections: list[Selection] = []
     with same_randomness():
-        found, selections, weight_mask = _run_method(handles, layer, call)
+        found, weight_mask = _run_method(handles, layer, call, selections.append)
 
     selection = None
     if isinstance(rule, GradientRule) and grad.numel():
@@ -76,15 +76,27 @@ def _bias_score(
     if probabilities is None:
         return 0.0
     with same_randomness():
-        return bias.bias_score(
-            batch, probabilities, lambda: _run_method(handles, layer, call).selections[0]
-        )
+        return bias.bias_score(batch, probabilities, lambda: _first_selection(handles, layer, call))
 
 
-def _run_method(handles: Sequence[Handle], layer: nn.Module, call: LayerCall) -> _Outcome:
+def _first_selection(handles: Sequence[Handle], layer: nn.Module, call: LayerCall) -> Selection:
+    selections = []
+
+    def stop(selection: Selection) -> None:
+        selections.append(selection)
+        raise _Selected
+
+    with suppress(_Selected):
+        _run_method(handles, layer, call, stop)
+    return selections[0]
+
+
+def _run_method(
+    handles: Sequence[Handle], layer: nn.Module, call: LayerCall, observer: Observer
+) -> tuple[Results, Tensor | None]:
+    """The results, and the mask that the weight got."""
     requests = {handle: Attachment.of(layer).requests[handle] for handle in handles}
     draw = next((request.state for request in requests.values() if request.state), None)
-    selections: list[Selection] = []
     mask = None
 
     def watched(weight: Tensor) -> Tensor | None:
@@ -95,5 +107,5 @@ def _run_method(handles: Sequence[Handle], layer: nn.Module, call: LayerCall) ->
         return mask
 
     requests = {key: replace(x, state=x.state and watched) for key, x in requests.items()}
-    results = replay_under(requests, layer, call, selections.append)
-    return _Outcome(results, selections, mask)
+    results = replay_under(requests, layer, call, observer)
+    return results, mask

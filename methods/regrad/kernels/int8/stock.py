@@ -61,8 +61,9 @@ class Scaling:
         return tensor.movedim(1, -1).reshape(*examples_and_pixels(tensor.shape, self.pointwise), -1)
 
     def _spread(self, by_run: Tensor, like: Tensor) -> Tensor:
-        places = torch.arange(like.shape[self.along], device=like.device)
-        return by_run.index_select(self.along, places // self.run)
+        length = like.shape[self.along]
+        spread = by_run.repeat_interleave(min(self.run, length), self.along)
+        return spread.narrow(self.along, 0, length)
 
 
 class Scalings:
