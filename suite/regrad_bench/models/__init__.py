@@ -9,6 +9,7 @@ from torch import nn
 
 from regrad_bench.errors import UserError
 from regrad_bench.models.custom import SHAPE, build_custom_model, shape_parameters
+from regrad_bench.models.last_build import built_once
 from regrad_bench.models.small import lenet, mlp, small_cnn
 from regrad_bench.models.zoo import build_zoo_model, vgg11_bn_half, zoo_names
 from regrad_bench.plugins.arguments import parse_settings, settings_for
@@ -73,7 +74,11 @@ def build_model(name: str, *, num_classes: int, channels: int, size: int) -> nn.
     if is_plugin_model(name):
         builder = find_plugin("model", name, ())
         return build_custom_model(f"Model {name!r}", builder, settings, **shape)
-    shape |= settings
+    return built_once(_build_own, name, **shape, **settings)
+
+
+def _build_own(name: str, *, channels: int, size: int, **others: Any) -> nn.Module:
+    shape = {"channels": channels, "size": size, **others}
     try:
         model = BUILDERS[name](**shape) if name in BUILDERS else build_zoo_model(name, **shape)
         # In eval mode this trial changes neither running statistics nor the random state.
