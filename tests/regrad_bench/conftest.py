@@ -71,6 +71,7 @@ def few_pairs(monkeypatch):
 def in_process(monkeypatch, few_pairs):
     """Cells run in the test's own process, where its patches reach them."""
     monkeypatch.setattr(worker.Worker, "call", lambda _, function, *args: function(*args))
+    monkeypatch.setattr(worker.Worker, "start", lambda *_: None)
 
 
 @pytest.fixture

@@ -84,15 +84,20 @@ def signal_group(group: int, number: int) -> None:
         os.killpg(group, number)
 
 
-def serve(pipe: Connection) -> None:
+def serve(pipe: Connection, module: str | None) -> None:
+    """`module` is imported before the first call comes."""
     global _caller
     _caller = pipe
     _follow_caller(partial(os._exit, 1))
+    if module:
+        _leave_cuda_alone()
+        with suppress(Exception):  # the caller meets the same fault, and reports it
+            importlib.import_module(module)
     with suppress(EOFError, ConnectionError):  # the caller is gone
         while True:
             surroundings, call, pickled_preload = pipe.recv()
             surroundings.enter()
-            os.environ["PYTORCH_NVML_BASED_CUDA_CHECK"] = "1"  # or asking for CUDA would start it
+            _leave_cuda_alone()
             function, args = pickle.loads(call)
             preload = pickle.loads(pickled_preload)
             pipe.send(Heartbeat())
@@ -103,6 +108,10 @@ def serve(pipe: Connection) -> None:
                     thread.submit(preload)
             surroundings.enter()
             pipe.send(_run_forked(partial(function, *args), pipe))
+
+
+def _leave_cuda_alone() -> None:
+    os.environ["PYTORCH_NVML_BASED_CUDA_CHECK"] = "1"  # or asking for CUDA would start it
 
 
 def _follow_caller(end: Callable[[], object]) -> None:

@@ -4,15 +4,17 @@ from collections.abc import Iterable, Sequence
 from dataclasses import replace
 from typing import NamedTuple
 
+from regrad_bench.core.progress import note_progress
 from regrad_bench.execution.job import Job
 from regrad_bench.execution.torch_state import set_up_torch
 from regrad_bench.measure import speed
 from regrad_bench.plugins.loading import threads_kept
-from regrad_bench.records import Layout, Record, Speedup
+from regrad_bench.records import MIN_TRIALS, Layout, Record
 from regrad_bench.tasks.workload import Workload
 
 CLEAR_LEAD = 1.02  # what `contiguous` must gain, at the low end of the interval, to be taken
 MOST_SECONDS = 6.0  # after which a near tie is left at that
+MISSES = 2  # trials without that lead: it would take twelve for the interval to leave both out
 
 
 class Choice(NamedTuple):
@@ -63,10 +65,14 @@ def choose_layout(job: Job, timed: bool, threads: int) -> Choice:
 
 
 def _clearly_faster(plain: Workload, usual: Workload) -> bool:
-    def decided(lead: Speedup) -> bool:
-        return not lead.low <= CLEAR_LEAD <= lead.high
+    def decided(trials: Sequence[speed.Trial], seconds: float) -> bool:
+        note_progress(f"choosing the layout: trial {len(trials)}")
+        if sum(speed.summarise([each]).step.median <= CLEAR_LEAD for each in trials) >= MISSES:
+            return True
+        lead = speed.summarise(trials).step
+        return len(trials) >= MIN_TRIALS and (lead.low > CLEAR_LEAD or seconds >= MOST_SECONDS)
 
     def build() -> tuple[speed.TimedStep, speed.TimedStep]:
         return speed.timed_step(usual), speed.timed_step(plain)
 
-    return speed.compare_steps(build, decided, MOST_SECONDS).step.low > CLEAR_LEAD
+    return speed.compare_steps(build, decided).step.low > CLEAR_LEAD

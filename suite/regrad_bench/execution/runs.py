@@ -18,6 +18,7 @@ from regrad_bench.execution.estimate import estimate_seconds
 from regrad_bench.execution.identity.changes import Present, listed, mixed
 from regrad_bench.execution.identity.reuse import reusable
 from regrad_bench.execution.job import Job
+from regrad_bench.execution.kernels import build_kernels
 from regrad_bench.execution.resuming import (
     SET_ASIDE,
     Progress,
@@ -127,6 +128,8 @@ class Run:
 
     def finish(self, progress: Progress) -> list[Record]:
         """Run what is left, and give every record. The folder must be `held`."""
+        if not self.options.slurm:
+            build_kernels(progress.left)
         environment = describe_environment(shareable_command(self.command), self.threads)
         _tell(progress.notes)
         if progress.left:

@@ -43,6 +43,10 @@ class Worker:
         self._server: tuple[BaseProcess, Connection] | None = None
         self._group: int | None = None  # of the call under way, with the processes that it starts
 
+    def start(self, module: str) -> None:
+        """Let the server import this while the caller does something else."""
+        self._server = self._server or _spawn(module)
+
     def call(self, function: Callable[..., T], *args: Any) -> T:
         return self.call_pickled(pickle.dumps((function, args)))
 
@@ -104,10 +108,10 @@ def ctrl_c_ignored() -> Iterator[None]:
         signal.signal(signal.SIGINT, handler)
 
 
-def _spawn() -> tuple[BaseProcess, Connection]:
+def _spawn(module: str | None = None) -> tuple[BaseProcess, Connection]:
     context = multiprocessing.get_context("spawn")  # this process may have used OpenMP or CUDA
     ours, theirs = context.Pipe()
-    process = context.Process(target=serve, args=(theirs,), daemon=True)
+    process = context.Process(target=serve, args=(theirs, module), daemon=True)
     with ctrl_c_ignored():
         process.start()
     theirs.close()

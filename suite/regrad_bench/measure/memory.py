@@ -10,6 +10,7 @@ import torch
 from torch import nn
 from torch.autograd.profiler import profile, record_function
 
+from regrad_bench.measure.garbage import quick_collections
 from regrad_bench.records import Footprint, Memory
 from regrad_bench.tasks.workload import Attach, Batch, Workload
 
@@ -20,8 +21,9 @@ UNEVEN_STEPS = 12  # that are measured if the first two differ
 
 def measure_memory(workload: Workload, attach: Attach) -> Memory:
     batch = workload.first_batch()
-    dense = footprint(workload.model(), batch)
-    return Memory(dense, highest_footprint(workload.model(attach), batch))
+    with quick_collections():
+        dense = footprint(workload.model(), batch)
+        return Memory(dense, highest_footprint(workload.model(attach), batch))
 
 
 def highest_footprint(model: nn.Module, batch: Batch) -> Footprint:

@@ -15,6 +15,7 @@ from torch import nn
 
 from regrad_bench.core.progress import note_progress
 from regrad_bench.measure.cuda_graphs import as_graphs
+from regrad_bench.measure.garbage import quick_collections
 from regrad_bench.measure.timing import WARM_UP_STEPS, Stopwatch, median_with_interval, time_pairs
 from regrad_bench.records import MIN_TRIALS, Speed, Speedup, StepTimes
 from regrad_bench.tasks.workload import Attach, Workload
@@ -30,45 +31,32 @@ Trial = Sequence[tuple[StepTimes, StepTimes]]
 
 
 def measure_speed(workload: Workload, attach: Attach) -> Speed:
-    def precise(step: Speedup) -> bool:
-        return step.high < WIDEST * step.low
+    """A cell may fix the number of trials. Below `MIN_TRIALS`, the intervals are NaN."""
+    count = workload.cell.trials
 
-    def build() -> tuple[TimedStep, TimedStep]:
-        return timed_step(workload), timed_step(workload, attach)
+    def finished(trials: Sequence[Trial], seconds: float) -> bool:
+        note_progress(f"timing: trial {len(trials)} of {count or f'at least {MIN_TRIALS}'}")
+        if count:
+            return len(trials) == count
+        step = summarise(trials).step
+        precise = step.high < WIDEST * step.low
+        return len(trials) >= MIN_TRIALS and (precise or seconds >= MOST_SECONDS)
 
-    return compare_steps(build, precise, MOST_SECONDS, workload.cell.trials)
+    return compare_steps(lambda: (timed_step(workload), timed_step(workload, attach)), finished)
 
 
 def compare_steps(
     build: Callable[[], tuple[TimedStep, TimedStep]],
-    enough: Callable[[Speedup], bool],
-    seconds: float,
-    count: int | None = None,
+    finished: Callable[[Sequence[Trial], float], bool],
 ) -> Speed:
-    """The second step's speed against the first's, once it is known well `enough` or time is up.
-
-    A `count` fixes the number of trials instead. Below `MIN_TRIALS`, the intervals are NaN.
-    """
+    """The second step's speed against the first's. `finished` gets the trials and their seconds."""
     trials: list[Trial] = []
     start = perf_counter()
-
-    def finished() -> bool:
-        if count:
-            return len(trials) == count
-        return len(trials) >= MIN_TRIALS and (
-            enough(summarise(trials).step) or perf_counter() - start >= seconds
-        )
-
-    gc.collect()  # or earlier models would be frozen too
-    gc.freeze()  # or each collection would take a quarter of a second, going through torch
-    try:
-        while not finished():
+    with quick_collections():
+        while not (trials and finished(trials, perf_counter() - start)):
             warm_up = 1 if trials else WARM_UP_STEPS
             trials.append(time_pairs(*build(), MIN_PAIRS, TRIAL_SECONDS, warm_up))
-            note_progress(f"timing: trial {len(trials)} of {count or f'at least {MIN_TRIALS}'}")
             gc.collect()  # a model with a rule is in a cycle, and two may not fit in memory
-    finally:
-        gc.unfreeze()
     return summarise(trials)
 
 

@@ -31,6 +31,7 @@ def count_calls(_module, _inputs):
 
 
 worker.Worker.call = lambda _, function, *args: function(*args)
+worker.Worker.start = lambda *_: None
 report.write_report = lambda _: None
 torch.nn.modules.module.register_module_forward_pre_hook(count_calls)
 calls, fatal_call = 0, None

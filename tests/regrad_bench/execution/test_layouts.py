@@ -42,6 +42,12 @@ def test_only_a_clear_lead_changes_the_layout(choose, monkeypatch, channels_last
     assert choose(nn.Sequential(nn.Conv2d(1, 4, 3), nn.Flatten()), timed=True) == expected
 
 
+def test_two_trials_without_a_lead_end_the_timing(choose, monkeypatch):
+    monkeypatch.setattr(speed, "timed_step", build := Mock(return_value=lambda: StepTimes(0, 1, 0)))
+    assert choose(nn.Sequential(nn.Conv2d(1, 4, 3), nn.Flatten()), timed=True) == "channels_last"
+    assert build.call_count == 2 * 2
+
+
 def test_no_clock_is_read_unless_speed_is_measured_and_there_is_a_choice(
     choose, make_jobs, monkeypatch
 ):
