@@ -14,8 +14,8 @@ IN_PLACE := $(CHECKOUT) timeout 480 $(PYTHON)
 help: ## List these targets
 	@awk -F ':.*## ' '/^[a-z-]+:.*## / {printf "%-12s%s\n", $$1, $$2}' $(MAKEFILE_LIST)
 
-bench: $(READY) ## Check, time and plot the quick grid, into results/latest/
-	$(BIN)/regrad bench quick $(ARGS)
+bench: $(READY) ## A tour: check, time, train and plot a few cells, into results/latest/
+	$(BIN)/regrad bench tour $(ARGS)
 
 bench-full: $(READY) ## The headline grid: ResNet-18 at batch 64, with accuracy
 	$(BIN)/regrad bench full $(ARGS)

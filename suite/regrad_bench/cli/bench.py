@@ -21,7 +21,7 @@ from regrad_bench.core.privacy import folder_name
 from regrad_bench.errors import MissingPackage
 from regrad_bench.papers.attack.settings import AttackBlock
 from regrad_bench.records import Record, read_records
-from regrad_bench.report.rule_labels import read_labels, with_labels, write_labels
+from regrad_bench.report.rule_labels import labelled, read_labels, with_labels, write_labels
 
 if TYPE_CHECKING:
     from regrad_bench.execution.runs import Run
@@ -78,7 +78,7 @@ def _run_parameters(command: Any) -> Any:
 def bench(**parameters: Any) -> None:
     """Check, measure and report a grid of cells.
 
-    GRID is `quick`, `full`, `gpu` or a TOML file, and a flag replaces that setting throughout it.
+    GRID is `tour`, `quick`, `full`, `gpu` or a TOML file, and a flag replaces that setting in it.
     With no GRID, the flags make the grid if they name a model; otherwise it is `quick`. With no
     --out, the run goes to a new folder under results/latest/. With --out, the same command
     resumes.
@@ -113,6 +113,11 @@ def _run(
     flags = {key: _value(key, value) for key, value in given.items()}
     blocks = load_blocks(grid, flags, AttackBlock)
     reused = [record for earlier in reuse for record in read_records(earlier)]
+
+    from regrad_bench.execution.isolation import worker
+
+    if not (options.dry_run or options.fans_out):
+        worker.start("regrad_bench.execution.calls")  # it imports torch while this process does
 
     from regrad_bench.execution.planning import plan_jobs
     from regrad_bench.execution.resuming import new_folder
@@ -172,5 +177,9 @@ def _saved(
         except MissingPackage as error:
             click.echo(str(error), err=True)
             return records
+
+    from regrad_bench.report.closing_table import closing_table  # its packages are there
+
+    click.echo(f"\n{closing_table(labelled(records, read_labels(folder)))}\n")
     click.echo(f"Report: {click.format_filename(folder / 'report.html')}")
     return records

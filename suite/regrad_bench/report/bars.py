@@ -27,8 +27,8 @@ def speedup_by_method(records: Sequence[Record]) -> Figure | None:
     rows = _Rows(records, "speed")
     if not rows.records:
         return None
-    note = "Longer is faster. Medians with 95% intervals, selection included. Dashed: dense = 1."
-    figure, columns = rows.figure("Speed-up by method and model", note, columns=2)
+    note = "Longer is faster. Medians with 95% intervals. Dashed: ordinary (dense) autograd."
+    figure, columns = rows.figure("Speed-up over dense autograd", note, columns=2)
     speeds = [record.speed for record in rows.records if record.speed]
     parts = {"backward pass": [s.backward for s in speeds], "whole step": [s.step for s in speeds]}
     for axes, (name, speedups) in zip(columns, parts.items(), strict=True):
@@ -132,6 +132,8 @@ class _Rows:
             height = columns * (0.5 + (self.y[-1] + 1) * (0.05 + 0.115 * lines)) + 0.3 * (
                 columns == 1
             )
+        if len(set(self.colours)) > 1:
+            note += " Each method has its colour."
         figure = style.new_figure(
             title, note + self._cut_note, self.records, height, without=RECIPE
         )

@@ -44,7 +44,7 @@ def settings(
         "epochs": counted(recipe.epochs, "epoch"),
         "lr": f"lr {recipe.lr:g}",
         "head_lr": "" if recipe.head_lr is None else f"head lr {recipe.head_lr:g}",
-        "seeds": f"seeds {' '.join(map(str, recipe.seeds))}",
+        "seeds": f"seed{'s' * (len(recipe.seeds) > 1)} {' '.join(map(str, recipe.seeds))}",
         "optimizer": "" if recipe.optimizer == "sgd" else recipe.optimizer,
         "weight_decay": "" if recipe.weight_decay is None else f"decay {recipe.weight_decay:g}",
         "budgets": f"budgets {_numbers(recipe.budgets)}" if recipe.budgets[1:] else "",

@@ -23,6 +23,7 @@ from regrad_bench.report.metric import ShownMetric
 from regrad_bench.report.panels import (
     IN_LEGEND,
     comparable,
+    has_several_seeds,
     legend,
     one_scale,
     panel_rows,
@@ -30,6 +31,7 @@ from regrad_bench.report.panels import (
 )
 
 MAX_LAYER_NAMES = 28
+LEAST_POINTS = 5  # on an axis of accuracy, or a difference within the noise would fill it
 PARTS = {"backward": "backward pass", "step": "whole step"}
 DENSE_POINT: dict[str, Any] = {"marker": "*", "markersize": 10, "linestyle": "none"}
 
@@ -75,7 +77,10 @@ def cosine_by_layer(records: Sequence[Record]) -> Figure | None:
     groups = comparable([methods[0] for methods in grouped(checked, "method")], colours)
     if not groups:
         return None
-    note = "1 is the true gradient's direction. A rule run by several methods shows the first."
+    note = (
+        "Of each weight's gradient, before any training: 1 is the true direction, and 0 is "
+        "unrelated to it. A rule run by several methods shows the first."
+    )
     title = "Cosine to the dense gradient by layer"
     figure, rows = panel_rows(title, note, groups, IN_LEGEND, trained=False, columns=1, height=3.3)
     for group, (axes,) in zip(groups, rows, strict=False):
@@ -104,10 +109,11 @@ def accuracy_by_speedup(records: Sequence[Record]) -> Figure | None:
     groups = comparable([record for record in records if record.accuracy and record.speed], colours)
     if not groups:
         return None
-    note = (
-        "To the right is faster. Whiskers: the 95% interval of the speed-up, "
-        "and the standard deviation over seeds."
-    )
+    note = "To the right is faster. Whiskers: the 95% interval of the speed-up"
+    if has_several_seeds(groups):
+        note += ", and the standard deviation over seeds."
+    else:
+        note += ". With one seed, small differences in the score may be chance."
     look = style.looks(records)
     figure, rows = panel_rows("Accuracy against speed-up", note, groups, IN_LEGEND, trained=True)
     for group, row in zip(groups, rows, strict=False):
@@ -122,6 +128,9 @@ def accuracy_by_speedup(records: Sequence[Record]) -> Figure | None:
                 _plot_scores(axes, _speedup(record, part), accuracy.rule, metric, look(record))
             axes.set(xlabel=f"{name} speed-up (×)", ylabel=metric.axis())
             axes.margins(0.1)
+            low, high = axes.get_ylim()
+            if metric.is_accuracy and (lacking := LEAST_POINTS - (high - low)) > 0:
+                axes.set_ylim(low - lacking / 2, high + lacking / 2)
         rule_and_method_legend(row[-1], group, colours, methods, dense=DENSE_POINT)
     one_scale(groups, rows, "xy")
     return figure

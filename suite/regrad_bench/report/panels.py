@@ -42,6 +42,10 @@ def comparable(records: Sequence[Record], colours: Mapping[str, str]) -> list[li
     return groups
 
 
+def has_several_seeds(groups: Sequence[Sequence[Record]]) -> bool:
+    return any(len(record.cell.recipe.seeds) > 1 for group in groups for record in group)
+
+
 def panel_rows(
     title: str,
     note: str,

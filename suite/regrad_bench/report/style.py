@@ -152,7 +152,7 @@ def new_figure(
         figure = Figure((COLUMN_WIDTH, height))
         figure.set_layout_engine("constrained", h_pad=0.03, w_pad=0.03)
         return figure
-    common = joined(shared(records, without))
+    common = joined(shared(records, [*without, "trials"]))
     subtitle = f"{wrap(note, 150)}\n{wrap(common, 130)}".strip()
     heading = 0.42 + LINE_HEIGHT * len(subtitle.splitlines())
     total = height + heading

@@ -14,6 +14,7 @@ from regrad_bench.report.metric import ShownMetric
 from regrad_bench.report.panels import (
     IN_LEGEND,
     comparable,
+    has_several_seeds,
     one_scale,
     panel_rows,
     rule_and_method_legend,
@@ -27,7 +28,10 @@ def training_curves(records: Sequence[Record]) -> Figure | None:
     groups = comparable([record for record in records if record.accuracy], colours)
     if not groups:
         return None
-    note = "The mean and the range over seeds. A training that diverged is dotted, and ends early."
+    note = "The mean and the range over seeds." if has_several_seeds(groups) else "One seed."
+    sides = (side for r in records if r.accuracy for side in (r.accuracy.dense, r.accuracy.rule))
+    if any(training.diverged for side in sides for training in side.trainings):
+        note += " A training that diverged is dotted, and ends early."
     figure, rows = panel_rows("Training curves", note, groups, IN_LEGEND, trained=True)
     look = style.looks(records)
     for group, row in zip(groups, rows, strict=False):

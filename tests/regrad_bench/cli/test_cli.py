@@ -48,6 +48,10 @@ def test_bench_writes_a_run_that_report_can_redraw(regrad_command, stripes, tmp_
     assert result.exit_code == 0
     assert "1 ok, 1 unsupported" in result.output
     record, _ = read_records(run)
+    *lines, last = result.output.splitlines()
+    row = next(line.split() for line in lines if line.startswith("topk") and "%" in line)
+    assert f"{record.speed.step.median:.2f}×" in row
+    assert last == f"Report: {run / 'report.html'}"
     assert list(record.methods) == ["fc1", "fc2"]
     assert record.speed.step.low <= record.speed.step.median <= record.speed.step.high
     assert record.memory.dense.peak_bytes > record.memory.dense.saved_bytes > 0

@@ -61,7 +61,7 @@ def test_with_no_grid_and_no_model_the_grid_is_quick():
     assert load_blocks(None, {}) == load_blocks("quick", {})
 
 
-@pytest.mark.parametrize("name", ["quick", "full"])
+@pytest.mark.parametrize("name", ["tour", "quick", "full"])
 def test_the_shipped_grids_are_valid(name):
     assert name in grid_names()
     assert plan_jobs(load_blocks(name, {}))
