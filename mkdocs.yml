@@ -33,6 +33,7 @@ nav:
       - docs/papers.md
   - API reference:
       - docs/reference/applying.md
+      - docs/reference/advice.md
       - docs/reference/rules.md
       - docs/reference/published.md
       - docs/reference/gradients.md

@@ -18,8 +18,9 @@ import regrad.testing
 ROOT = Path(__file__).parents[1]
 PACKAGES = regrad, regrad.published, regrad.testing
 LIBRARY = [f"{m.__name__}.{name}" for m in PACKAGES for name in m.__all__]
-LIBRARY += ["regrad_bench.Task"]
+LIBRARY += ["regrad_bench.Task", "regrad_bench.advise", "regrad_bench.advice.result.Advice"]
 NAMES = [*LIBRARY, "regrad_bench.load_run", "regrad_bench.records.read_records"]
+NAMES += ["regrad_bench.checkpoint_blocks"]
 CLASSES = [name for name in LIBRARY if inspect.isclass(resolve_name(name))]
 
 
@@ -42,6 +43,7 @@ def undescribed(names, text):
 @pytest.mark.parametrize("name", NAMES)
 def test_the_example_gives_the_result_that_it_shows(name, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
+    monkeypatch.setattr("regrad_bench.measure.speed.TRIAL_SECONDS", 0)
     imported = {"torch": torch, "nn": torch.nn, "regrad": regrad}
     test = doctest.DocTestParser().get_doctest(docstring(name), imported, name, None, None)
     assert any(example.want for example in test.examples), "no example shows a result"

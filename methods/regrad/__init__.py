@@ -8,6 +8,7 @@ from regrad.capturing.recorder import capture
 from regrad.capturing.records import Capture, load_capture
 from regrad.compression import CompressSaved
 from regrad.core.context import Context
+from regrad.core.copies import independent_copy
 from regrad.core.layers import select_layers
 from regrad.core.ops import Gradients, Needs
 from regrad.errors import Unsupported
@@ -69,6 +70,7 @@ __all__ = [
     "apply",
     "capture",
     "cpu_kernel_isa",
+    "independent_copy",
     "layers_for",
     "load_capture",
     "load_plan",

@@ -19,7 +19,26 @@ WITHOUT_RULES = object()
 
 
 def independent_copy(model: nn.Module) -> nn.Module:
-    """A deep copy with no rule, also where a hook computes a weight (`torch.nn.utils.prune`)."""
+    """Copy a model, without any of its rules.
+
+    Unlike `copy.deepcopy`, it also works where a hook computes a weight (`torch.nn.utils.prune`).
+
+    Args:
+        model: The model.
+
+    Returns:
+        A deep copy.
+
+    Raises:
+        Unsupported: FSDP has sharded the model.
+
+    Examples:
+        >>> layer, x = nn.Linear(4, 4), torch.randn(2, 4)
+        >>> dense = layer(x)
+        >>> with regrad.apply(layer, regrad.StraightThrough(torch.round, on="weight")):
+        ...     torch.equal(layer(x), dense), torch.equal(regrad.independent_copy(layer)(x), dense)
+        (False, True)
+    """
     fsdp = sys.modules.get("torch.distributed.fsdp")
     if fsdp and any(isinstance(module, fsdp.FSDPModule) for module in model.modules()):
         raise Unsupported(

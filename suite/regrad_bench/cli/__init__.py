@@ -4,12 +4,13 @@ from typing import Any
 
 import click
 
-from regrad_bench.cli import bench, compare, leaderboard, listing, report, reproduce
+from regrad_bench.cli import advise, bench, compare, leaderboard, listing, report, reproduce
 from regrad_bench.cli.common import BAD_INPUT, INTERRUPTED
 from regrad_bench.errors import UserError
 from regrad_bench.report.labels import spelled_out
 
 _COMMANDS = [
+    advise.advise,
     bench.bench,
     bench.check,
     compare.compare,

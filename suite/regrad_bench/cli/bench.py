@@ -1,7 +1,6 @@
 """`regrad bench` and `regrad check`."""
 
 import shlex
-from collections.abc import Callable
 from dataclasses import replace
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
@@ -12,11 +11,11 @@ from regrad_bench.cli.common import (
     command_line,
     exit_on_failure,
     run_options,
+    setting_flag,
 )
 from regrad_bench.cli.report import label_option
 from regrad_bench.config.grid import load_blocks
 from regrad_bench.config.options import Options, flag_name
-from regrad_bench.config.settings import Declaration
 from regrad_bench.core.privacy import folder_name
 from regrad_bench.errors import MissingPackage
 from regrad_bench.papers.attack.settings import AttackBlock
@@ -30,25 +29,9 @@ if TYPE_CHECKING:
 _DECLARATIONS = AttackBlock.declarations()  # a grid may hold the papers' attacks too
 
 
-def _flag(key: str, declared: Declaration) -> Callable[[Any], Any]:
-    """The flag for a grid key. It has no default of its own, which would override a grid's."""
-    if declared.switch:
-        return click.option(flag_name(key), is_flag=True, default=None, help=declared.help)
-    text, brace, default = str(declared.help).partition("  [default: ")
-    if values := ",".join(str(value) for value in getattr(AttackBlock, key, ()) if value):
-        brace, default = "  [default: ", f"{values}]"
-    return click.option(
-        flag_name(key),
-        metavar=declared.metavar,
-        help=f"{text}{' Repeatable.' * declared.repeatable}{brace}{default}",
-        type=None if declared.commas else declared.type,
-        multiple=declared.repeatable,
-    )
-
-
 _RUN_PARAMETERS = [
     click.argument("grid", required=False),
-    *(_flag(key, declared) for key, declared in _DECLARATIONS.items() if declared.help),
+    *(setting_flag(key, declared) for key, declared in _DECLARATIONS.items() if declared.help),
     click.option(
         "--reuse",
         metavar="DIR",

@@ -4,7 +4,7 @@ import re
 import shlex
 import shutil
 import sys
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import fields
 from functools import wraps
 from typing import Any
@@ -12,6 +12,7 @@ from typing import Any
 import click
 
 from regrad_bench.config.options import MAX_THREADS, Options, flag_name
+from regrad_bench.config.settings import Block, Declaration
 from regrad_bench.errors import UserError
 from regrad_bench.records import Record
 
@@ -22,6 +23,22 @@ _OWN_SBATCH_OPTIONS = (
     *("array", "nodes", "ntasks", "ntasks-per-node", "wrap", "signal"),
     *("output", "error", "chdir", "oversubscribe", "wait"),
 )
+
+
+def setting_flag(key: str, declared: Declaration) -> Callable[[Any], Any]:
+    """The flag for a grid key. It has no default of its own, which would override a grid's."""
+    if declared.switch:
+        return click.option(flag_name(key), is_flag=True, default=None, help=declared.help)
+    text, brace, default = str(declared.help).partition("  [default: ")
+    if values := ",".join(str(value) for value in getattr(Block, key, ()) if value):
+        brace, default = "  [default: ", f"{values}]"
+    return click.option(
+        flag_name(key),
+        metavar=declared.metavar,
+        help=f"{text}{' Repeatable.' * declared.repeatable}{brace}{default}",
+        type=None if declared.commas else declared.type,
+        multiple=declared.repeatable,
+    )
 
 
 def run_options(command: Any) -> Any:

@@ -122,7 +122,7 @@ class Block:
         "speed",
         "memory",
         metavar="LIST",
-        help="Any of speed, memory and accuracy, joined by commas.",
+        help="Any of speed, memory, accuracy and gradient_error, joined by commas.",
         commas=True,
         whole=True,
         choices=MEASURES,

@@ -75,4 +75,6 @@ def _stages(record: Record, job: Job, known: Trainings) -> Iterator[Record]:
     if job.task.has_layout:
         workload = replace(workload, layout=record.layout or workload.usual_layout())
         yield (record := replace(record, layout=workload.layout))
-    yield from build_treatment(job.rule).stages(record, workload, job.measures, known)
+    treatment = build_treatment(job.rule)
+    stages = treatment.stages if job.checked else treatment.unchecked_stages
+    yield from stages(record, workload, job.measures, known)

@@ -15,7 +15,6 @@ from regrad_bench.measure.trainings import baseline_of
 from regrad_bench.records import MIN_TRIALS
 
 _SAMPLE_SECONDS = 0.2
-_TRIAL_STEPS = 2 * (speed.MIN_PAIRS + 1)  # with one to warm up
 _CHECK_STEPS = 20  # the check replays each layer in float64
 
 
@@ -43,7 +42,7 @@ def estimate_seconds(jobs: Sequence[Job], finished: Sequence[Job] = ()) -> float
 
 
 def _timing_seconds(step: float, trials: int | None) -> float:
-    trial = max(speed.TRIAL_SECONDS, step * _TRIAL_STEPS)
+    trial = max(speed.TRIAL_SECONDS, step * speed.TRIAL_STEPS)
     return trials * trial if trials else max(speed.MOST_SECONDS, MIN_TRIALS * trial)
 
 

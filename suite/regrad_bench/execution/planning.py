@@ -78,6 +78,8 @@ def _check_job(job: Job) -> None:
         raise UserError(
             f"{cell.rule} needs --optimizer adam without weight decay, which moves every row."
         )
+    if "gradient_error" in job.measures and cell.rule.name == "prune":
+        raise UserError("prune changes the parameters' shapes, so it has no gradient_error.")
     if "accuracy" not in job.measures:
         return
     if len(recipe.budgets) > 1 and recipe.optimizer == "adam":

@@ -22,6 +22,7 @@ from regrad_bench.tasks.workload import Attach, Workload
 
 MIN_PAIRS = 2  # of a trial; quick steps get more, until `TRIAL_SECONDS` are spent
 TRIAL_SECONDS = 0.4
+TRIAL_STEPS = 2 * (MIN_PAIRS + 1)  # of both sides, with one to warm up
 MOST_SECONDS = 20.0  # after which a noisy cell gets no further trial
 WIDEST = 1.04  # high over low: two runs with such intervals show a 10% change among many cells
 

@@ -14,7 +14,8 @@ FORMAT_VERSION = 1
 NO_METHOD = "stock autograd"
 MAX_TEST_SIZE = 50_000_000
 MIN_TRIALS = 6  # the fewest that give a 95% interval
-MEASURES = ("speed", "memory", "accuracy", "transfer")  # each is a field of `Record`
+# Each is a field of `Record`.
+MEASURES = ("speed", "memory", "accuracy", "gradient_error", "transfer")
 
 Status = Literal["ok", "wrong", "unsupported", "error"]
 Layout = Literal["contiguous", "channels_last"]
@@ -177,6 +178,18 @@ class Footprint:
 class Memory:
     dense: Footprint
     rule: Footprint
+
+
+@dataclass(frozen=True)
+class GradientError:
+    """The gradient's squared distance from the dense one, over its variance between batches."""
+
+    whole: float  # of all parameters together
+    median: float  # of the parameter tensors, since one of them can hold most of the variance
+
+    @property
+    def value(self) -> float:
+        return max(self.whole, self.median)
 
 
 @dataclass(frozen=True)
@@ -359,6 +372,7 @@ class Record:
     layout_timed: bool | None = None  # whether the layout was chosen for a timed cell
     # Of regrad, the data, the model, the rule, the method and the weights.
     digests: Digests | None = None  # None: an older record, or a cell that failed as it began
+    gradient_error: GradientError | None = None
     # On its way from a worker to the error log. It is never stored.
     traceback: str | None = field(default=None, compare=False, repr=False)
 

@@ -83,6 +83,7 @@ COLUMNS = {
     "speedup_to_accuracy_high": ("to_accuracy.high", REAL),
     "speedup_to_accuracy_bound": ("to_accuracy.bound", TEXT),
     "speedup_read_at": ("to_accuracy.score", REAL),
+    "gradient_error": ("gradient_error.value", REAL),
 }
 # Where a path may start, besides the record's own attributes.
 DERIVED: dict[str, Callable[[Record], object]] = {

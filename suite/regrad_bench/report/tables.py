@@ -150,6 +150,7 @@ def _results(record: Record) -> dict[str, str]:
         "error": f"{check.max_error:.1e}" if check and check.max_error is not None else "",
         "claim": claim_text(record),
         "added ÷ batch variance": _variance(check),
+        "gradient error": f"{record.gradient_error.value:.3g}" if record.gradient_error else "",
         "never called, so dense": counted(len(check.bypassed), "layer")
         if check and check.bypassed
         else "",

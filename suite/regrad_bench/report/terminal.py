@@ -22,6 +22,8 @@ def describe(record: Record) -> str:
         parts.append(f"backward {speed.backward.median:.2f}×, step {speed.step.median:.2f}×")
     if memory := record.memory:
         parts.append(f"peak memory {memory.rule.peak_bytes / memory.dense.peak_bytes:.2f}×")
+    if record.gradient_error:
+        parts.append(f"gradient error {record.gradient_error.value:.3g}")
     if record.accuracy:
         parts += _scores(record, record.accuracy)
     if record.transfer and cell.attack:

@@ -98,7 +98,7 @@ class ImageWorkload(TrainingWorkload):
 
 @dataclass(frozen=True)
 class Classification(TaskSpec):
-    measures = ("speed", "memory", "accuracy")
+    measures = ("speed", "memory", "accuracy", "gradient_error")
     # Made in the command, it travels to each worker.
     token: str = field(default_factory=command_token, compare=False, repr=False)
 

@@ -77,7 +77,7 @@ class Workload(ABC):
 
         With `modes`, it runs under autocast or compiled if the cell says so.
         """
-        torch.manual_seed(self.cell.recipe.seeds[0] if seed is None else seed)
+        self.seed_torch(self.cell.recipe.seeds[0] if seed is None else seed)
         model = self.new_model()
         if attach:
             attach(model)
@@ -86,6 +86,9 @@ class Workload(ABC):
         if modes and self.cell.compile:
             compile_model(model)
         return model
+
+    def seed_torch(self, seed: int) -> None:
+        torch.manual_seed(seed)
 
     def optimizer(self, model: nn.Module, rate_factor: float = 1) -> torch.optim.Optimizer:
         recipe = self.cell.recipe

@@ -11,7 +11,7 @@ from regrad_bench.measure.trainings import Trainings
 from regrad_bench.records import Record
 from regrad_bench.tasks import modes
 from regrad_bench.tasks.workload import Workload
-from regrad_bench.treatments.baselines import checkpointing, freezing
+from regrad_bench.treatments.baselines import checkpointing, freezing, layout
 from regrad_bench.treatments.treatment import Treatment
 
 
@@ -31,6 +31,7 @@ class Dense(Treatment):
     freeze: str = baseline(freezing.freeze_parameters, "", first=True)
     selective_checkpoint: bool = baseline(checkpointing.checkpoint_selectively, first=True)
     memory_budget: float = baseline(modes.set_memory_budget, 1.0, first=True)
+    channels_last: bool = baseline(layout.to_channels_last, first=True)
 
     def __post_init__(self) -> None:
         for each in fields(self):

@@ -6,8 +6,9 @@ from functools import partial
 
 from torch import nn
 
+import regrad
 from regrad_bench.measure.check import as_checked, compiled_problem, with_check
-from regrad_bench.measure.layers import Rules, layers_by_rule, takes_any_module
+from regrad_bench.measure.layers import Rules, bare, layers_by_rule, takes_any_module
 from regrad_bench.measure.stages import measured
 from regrad_bench.measure.trainings import Trainings
 from regrad_bench.records import Record
@@ -48,3 +49,18 @@ class RuleTreatment(Treatment):
             yield replace(record, status="wrong", reason=problem)
         else:
             yield from measured(record, workload, attach, measures, known)
+
+    def unchecked_stages(
+        self, record: Record, workload: Workload, measures: Collection[str], known: Trainings
+    ) -> Iterator[Record]:
+        cell, baseline = workload.cell, self.baseline
+        model = workload.model(baseline.prepare, modes=False)
+        layers = layers_by_rule(self.new_rules(), model, cell.layers, workload.first_batch())
+
+        def attach(model: nn.Module) -> None:
+            baseline.prepare(model)
+            pairs = list(zip(map(bare, self.new_rules()), layers, strict=True))
+            regrad.apply(model, pairs, method=cell.method)
+            baseline.wrap(model)
+
+        return measured(record, workload, attach, measures, known)

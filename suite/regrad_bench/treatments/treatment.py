@@ -30,6 +30,12 @@ class Treatment(ABC):
     ) -> Iterator[Record]:
         """Check, then measure what is right. Gives the record as it stands after each stage."""
 
+    def unchecked_stages(
+        self, record: Record, workload: Workload, measures: Collection[str], known: Trainings
+    ) -> Iterator[Record]:
+        """Without the check, where that can be left out."""
+        return self.stages(record, workload, measures, known)
+
     @property
     def demands(self) -> Demands:
         return Demands()

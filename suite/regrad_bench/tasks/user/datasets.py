@@ -21,8 +21,8 @@ from regrad_bench.plugins.seeding import (
     seed_python_and_numpy,
     seeded,
 )
+from regrad_bench.tasks.structures import leaves
 from regrad_bench.tasks.user.methods import CheckedTask, described
-from regrad_bench.tasks.user.structures import leaves
 
 # Each cell digests the data anew, so of a larger split it reads evenly spaced examples.
 MOST_DIGESTED = 50_000

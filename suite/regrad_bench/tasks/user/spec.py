@@ -35,7 +35,7 @@ class _Outline(NamedTuple):
 
 @dataclass(frozen=True)
 class UserTask(TaskSpec):
-    measures = ("speed", "memory", "accuracy")
+    measures = ("speed", "memory", "accuracy", "gradient_error")
     not_taken = ("model", "data", "size", *SUBSETS, "augment", "normalise")
     why_not_taken = "The task {task} brings its own model and data."
 

@@ -11,7 +11,7 @@ import torch
 from torchvision import tv_tensors
 
 from regrad_bench.measure.memory import footprint
-from regrad_bench.tasks.user.structures import copy_with, distinct_tensors
+from regrad_bench.tasks.structures import copy_with, distinct_tensors
 
 
 @dataclass(frozen=True, slots=True)

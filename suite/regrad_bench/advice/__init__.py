@@ -1,0 +1,1 @@
+"""`advise`: a small grid of the harness, and the choice among its cells."""
