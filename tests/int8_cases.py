@@ -76,3 +76,8 @@ def assert_near(found, wanted):
         rounding = 2**-8 if ours.dtype == torch.bfloat16 else 0
         summing = 2e-6 * float(true.abs().max())
         torch.testing.assert_close(ours.double(), true, rtol=rounding, atol=summing)
+
+
+def gradients(layer, x, grad):
+    x = x.detach().requires_grad_()
+    return torch.autograd.grad(layer(x), [x, *layer.parameters()], grad)

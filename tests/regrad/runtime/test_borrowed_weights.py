@@ -1,35 +1,16 @@
 """Parents that read a layer's weight themselves, against twins that call the layer."""
 
-import copy
-
 import pytest
 import torch
 import torch.nn.functional as F
 from torch import nn
-from torch.nn.utils import parametrizations, parametrize, prune
+from torch.nn.utils import parametrizations
 from torch.utils.checkpoint import checkpoint
 
 import regrad
-from regrad import Mask, PrunedWeights, Sample, Stop, StraightThrough, TopK, Transform
-from regrad.testing import oracle
+from borrowing_cases import RULES, Parent, called, results, under
+from regrad import Mask, TopK
 
-
-def coarse(weight):
-    return (weight * 8).round() / 8
-
-
-RULES = {
-    "topk": TopK(k=2),
-    "sample": Sample(0.5),
-    "pruned": PrunedWeights(0.5),
-    "pruned both": PrunedWeights(0.5, passes="both"),
-    "round weight": StraightThrough(coarse),
-    "round input": StraightThrough(coarse, "input"),
-    "stop": Stop("weight"),
-    "mask dy": Transform(lambda grad, ctx: grad * (grad > 0)),
-    "mask dw": Mask(lambda ctx: ctx.weight > 0, "weight_grad"),
-    "halve db": Mask(torch.tensor(0.5), "bias_grad"),
-}
 ON_PARAMETERS = ["round weight", "stop", "mask dw", "halve db"]
 READERS = {
     "linear": lambda fc, x: F.linear(x, fc.weight, fc.bias),
@@ -40,37 +21,6 @@ READERS = {
     "class forward": lambda fc, x: nn.Linear.forward(fc, x),
     "checkpoint": lambda fc, x: checkpoint(nn.Linear.forward, fc, x, use_reentrant=False),
 }
-
-
-class Parent(nn.Module):
-    def __init__(self, read, layer=None):
-        super().__init__()
-        torch.manual_seed(0)
-        self.block, self.read = nn.ModuleDict({"fc": layer or nn.Linear(6, 5)}), read
-
-    def forward(self, x):
-        return self.read(self.block.fc, x).tanh()
-
-    def training_step(self, batch):
-        return self.read(self.block.fc, batch["x"]).tanh()
-
-
-def called(fc, x):
-    return fc(x)
-
-
-def results(model, run=None, shape=(4, 6)):
-    torch.manual_seed(1)
-    x = torch.randn(shape, requires_grad=True)
-    output = (model if run is None else run)(x)
-    output.sin().sum().backward()
-    return output, x.grad, [parameter.grad for parameter in model.parameters()]
-
-
-def under(rule, read, layer=None, frozen=False, layers=None, **how):
-    model = Parent(read, copy.deepcopy(layer)).requires_grad_(not frozen).train(not frozen)
-    with regrad.apply(model, rule, layers):
-        return results(model, **how)
 
 
 @pytest.mark.parametrize("frozen", [False, True])
@@ -173,83 +123,6 @@ def test_a_product_is_a_use_whatever_the_shape_of_the_batch(rows):
         under(RULES["topk"], by_einsum, shape=(rows, 6))
 
 
-class Pair(nn.Module):
-    def __init__(self, also):
-        super().__init__()
-        torch.manual_seed(0)
-        self.a, self.b, self.also = nn.Linear(6, 6), nn.Linear(6, 6), also
-
-    def forward(self, x):
-        extra = self.also(self)
-        return self.b(self.a(x)) + extra
-
-
-def average(pair):
-    pair.b.weight.data = 0.5 * pair.b.weight.data + 0.5 * pair.a.weight.data
-    return 0
-
-
-def tie(pair):
-    pair.b.weight = pair.a.weight
-    pair.kept = nn.Parameter(pair.a.weight.detach() * 2)
-    return 0
-
-
-@pytest.mark.parametrize("rule", ["topk", "round weight"])
-@pytest.mark.parametrize(
-    "also",
-    [
-        average,
-        tie,
-        lambda pair: pair.a.weight.abs().sum(),
-        lambda pair: (pair.a.weight - pair.b.weight).square().sum(),
-        lambda pair: (pair.a.weight @ pair.b.weight.T).norm(),
-        lambda pair: torch.cat([pair.a.weight, pair.b.weight]).abs().sum(),
-    ],
-)
-def test_work_on_parameters_alone_is_as_outside_the_model(rule, also):
-    model, twin = Pair(also), Pair(None)
-    with regrad.apply(model, RULES[rule]), regrad.apply(twin, RULES[rule]):
-        wanted = results(twin, lambda x: also(twin) + twin.b(twin.a(x)))
-        torch.testing.assert_close(results(model), wanted)
-    torch.testing.assert_close(model.state_dict(), twin.state_dict())
-    assert {type(parameter) for parameter in model.parameters()} == {nn.Parameter}
-
-
-def test_what_a_pass_keeps_of_a_weight_stays_as_it_was():
-    kept = []
-
-    def read(fc, x):
-        kept.append(kept[0] if kept else 2 * fc.weight.detach())
-        return 0 * fc(x) + F.linear(x, kept[-1])
-
-    model, x = Parent(read), torch.randn(4, 6)
-    wanted = F.linear(x, 2 * model.block.fc.weight).tanh()
-    with regrad.apply(model, RULES["round weight"]):
-        model(x)
-        model.block.fc.weight.data.zero_()
-        torch.testing.assert_close(model(x), wanted)
-
-
-def test_a_constant_that_is_made_of_the_weight_gets_no_gradient():
-    def read(fc, x):
-        with torch.no_grad():
-            scale = fc.weight.abs().mean()
-        return F.linear(x, fc.weight / scale)
-
-    identity = Transform(lambda grad, ctx: grad, "weight_grad")
-    torch.testing.assert_close(under(identity, read), results(Parent(read)))
-
-
-def test_a_hook_on_a_derived_weight_is_not_dropped():
-    def read(fc, x):
-        (weight := 2 * fc.weight).register_hook(torch.zeros_like)
-        return F.linear(x, weight)
-
-    with pytest.raises(regrad.Unsupported, match="hooks a tensor"):
-        under(RULES["mask dw"], read)
-
-
 def test_reading_a_dtype_leaves_one_graph_and_a_use_in_it_is_refused():
     def compiled(model):
         torch.compiler.reset()
@@ -260,34 +133,6 @@ def test_reading_a_dtype_leaves_one_graph_and_a_use_in_it_is_refused():
     torch.testing.assert_close(found, under(RULES["topk"], called))
     with pytest.raises(RuntimeError, match="never calls it"):
         compiled(Parent(READERS["linear"]))
-
-
-def test_attention_under_torchs_pruning_is_refused_and_under_a_cached_parametrisation_is_not():
-    attention, x = nn.MultiheadAttention(4, 1), torch.randn(3, 4)
-    with regrad.apply(attention, RULES["round weight"]):
-        wanted = attention(x, x, x)
-        parametrize.register_parametrization(attention.out_proj, "weight", nn.Identity())
-        with parametrize.cached():
-            torch.testing.assert_close(attention(x, x, x), wanted)
-        prune.identity(attention, "in_proj_weight")
-        with pytest.raises(regrad.Unsupported, match="a hook sets its weight"):
-            attention(x, x, x)
-
-
-@pytest.mark.parametrize("rule", ["topk", "round weight", "mask dw"])
-def test_a_penalty_and_an_average_see_the_stored_weight(rule):
-    anchor, average = torch.randn(5, 6), torch.zeros(5, 6)
-
-    def penalised(fc, x):
-        average.lerp_(fc.weight.detach(), 1.0)
-        return fc(x).sum() + 0.1 * fc.weight.square().sum() + F.mse_loss(fc.weight, anchor)
-
-    model, twin = Parent(penalised), Parent(None)
-    with regrad.apply(model, RULES[rule]), regrad.apply(twin, RULES[rule]):
-        wanted = results(twin, lambda x: penalised(twin.block.fc, x).tanh())
-        average.zero_()
-        torch.testing.assert_close(results(model), wanted)
-    assert torch.equal(average, model.block.fc.weight)
 
 
 class Product(torch.autograd.Function):
@@ -304,16 +149,6 @@ class Product(torch.autograd.Function):
 def test_a_function_that_hides_the_use_is_refused():
     with pytest.raises(regrad.Unsupported, match=r"autograd\.Function"):
         under(RULES["topk"], lambda fc, x: fc(x) + Product.apply(x, fc.weight))
-
-
-class Doubled(torch.autograd.Function):
-    forward = staticmethod(lambda ctx, weight: 2 * weight)
-    backward = staticmethod(lambda ctx, grad: grad)
-
-
-def test_a_function_of_the_weight_does_not_lose_its_gradient():
-    with pytest.raises(regrad.Unsupported, match=r"autograd\.Function"):
-        under(RULES["topk"], lambda fc, x: fc(x) + F.linear(x, Doubled.apply(fc.weight)))
 
 
 def test_a_weight_that_is_fetched_out_of_sight_is_refused_and_fails_verify():
@@ -342,80 +177,6 @@ def test_an_unused_layer_and_a_tied_one_are_no_fault():
     with regrad.apply(model, TopK(k=1)) as handle:
         model(torch.arange(3)).sum().backward()
     assert str(handle).count("never called") == 2
-
-
-def attend(query, key, value, heads):
-    split = (x.unflatten(-1, (heads, -1)).permute(1, 2, 0, 3) for x in (query, key, value))
-    return F.scaled_dot_product_attention(*split).permute(2, 0, 1, 3).flatten(2)
-
-
-def top_2(output):
-    output.register_hook(lambda grad: oracle.top_k(nn.Linear(1, 1), grad, k=2))
-    return output
-
-
-@pytest.mark.parametrize("kind", ["self", "cross", "other width"])
-@pytest.mark.parametrize("need_weights", [False, True])
-def test_top_k_on_attention_equals_attention_by_hand(kind, need_weights):
-    width = 6 if kind == "other width" else 8
-    attention = nn.MultiheadAttention(8, 2, kdim=width, vdim=width)
-    twin, x = copy.deepcopy(attention), torch.randn(3, 2, 8)
-    memory = x if kind == "self" else torch.randn(4, 2, width)
-    with regrad.apply(attention, TopK(k=2)):
-        attention(x, memory, memory, need_weights=need_weights)[0].sin().sum().backward()
-
-    weight, bias = twin.in_proj_weight, twin.in_proj_bias
-    if kind == "self":
-        parts = top_2(F.linear(x, weight, bias)).chunk(3, -1)
-    elif kind == "cross":
-        pair = top_2(F.linear(memory, weight[8:], bias[8:])).chunk(2, -1)
-        parts = top_2(F.linear(x, weight[:8], bias[:8])), *pair
-    else:
-        weights = twin.q_proj_weight, twin.k_proj_weight, twin.v_proj_weight
-        parts = map(top_2, map(F.linear, (x, memory, memory), weights, bias.chunk(3)))
-    top_2(twin.out_proj(attend(*parts, heads=2))).sin().sum().backward()
-    torch.testing.assert_close(*([p.grad for p in each.parameters()] for each in (attention, twin)))
-
-
-@pytest.mark.parametrize("rule", RULES)
-def test_verify_on_a_decoder_layer(rule):
-    model = nn.TransformerDecoderLayer(8, 2, 8, 0.0)
-    report = regrad.verify(model, RULES[rule], (torch.randn(3, 2, 8), torch.randn(4, 2, 8)))
-    assert report.ok and len(report.layers) == 6 and not report.bypassed, report
-
-
-@pytest.mark.parametrize("mode", [torch.enable_grad, torch.no_grad, torch.inference_mode])
-@pytest.mark.parametrize("layers", [None, nn.MultiheadAttention, "layers.1.*"])
-def test_a_frozen_encoder_in_eval_mode_is_rounded(mode, layers):
-    model = nn.TransformerEncoder(nn.TransformerEncoderLayer(8, 2, 8, batch_first=True), 2)
-    twin = copy.deepcopy(model.eval().requires_grad_(False))
-    x, padding = torch.randn(2, 3, 8), torch.tensor([[0, 0, 1], [0, 0, 0]]).bool()
-    wanted = {None: "", nn.MultiheadAttention: "self_attn", "layers.1.*": "layers.1."}[layers]
-    for name, parameter in twin.named_parameters():
-        if parameter.dim() == 2 and wanted in name:
-            parameter.copy_(coarse(parameter))
-    with regrad.apply(model, StraightThrough(coarse), layers), mode():
-        found, true = (each(x, src_key_padding_mask=padding)[~padding] for each in (model, twin))
-    torch.testing.assert_close(found, true)
-
-
-def test_a_masked_in_projection_is_held():
-    attention, x, mask = nn.MultiheadAttention(4, 1), torch.randn(3, 4), torch.rand(12, 4) < 0.5
-    before, optimizer = attention.in_proj_weight.clone(), torch.optim.AdamW(attention.parameters())
-    with regrad.apply(attention, Mask(mask, "weight_grad"), "in_proj"):
-        attention(x, x, x)[0].sin().sum().backward()
-        optimizer.step()
-    assert torch.equal(attention.in_proj_weight != before, mask)
-
-
-@pytest.mark.parametrize("version", ["ShiftedWindowAttention", "ShiftedWindowAttentionV2"])
-@pytest.mark.parametrize("rule", ["topk", "sample", "pruned", "round weight", "mask dw"])
-def test_swin(version, rule):
-    from torchvision.models import swin_transformer
-
-    block = getattr(swin_transformer, version)(8, [2, 2], [1, 1], 2)
-    report = regrad.verify(block, RULES[rule], torch.randn(1, 4, 4, 8), ["qkv", "proj"])
-    assert report.ok and len(report.layers) == 2, report
 
 
 @pytest.mark.parametrize("rule", ["round weight", "round input", "pruned both"])
