@@ -1,3 +1,4 @@
+import gc
 import os
 from contextlib import suppress
 from dataclasses import replace
@@ -30,6 +31,13 @@ def threads_restored():
     threads = torch.get_num_threads()
     yield
     torch.set_num_threads(threads)
+
+
+@pytest.fixture(autouse=True)
+def older_objects_frozen():
+    """Each measure of memory collects, and going through torch and all the tests takes 0.4 s."""
+    gc.collect()
+    gc.freeze()
 
 
 @pytest.fixture(scope="module")

@@ -253,6 +253,7 @@ def test_distributed_data_parallel_raises_until_the_model_is_wrapped_again(proce
     again.register_comm_hook(None, sevens)
     step(again, optimizer, images())
     assert all((parameter.grad == 7).all() for parameter in model.parameters())
+    gc.unfreeze()  # the hook stays while any earlier test's old parameters live
     gc.collect()
     assert not nn.modules.module._global_forward_pre_hooks
 
