@@ -1,4 +1,4 @@
-"""The wheel and the sdist, built from this checkout."""
+"""The wheel and the sdist, built from this checkout, and regrad as pip installs it."""
 
 import json
 import os
@@ -7,6 +7,7 @@ import subprocess
 import sys
 import tarfile
 import zipfile
+from importlib.util import find_spec
 from pathlib import Path
 
 import pytest
@@ -14,6 +15,9 @@ from hatchling.builders.sdist import SdistBuilder
 from hatchling.builders.wheel import WheelBuilder
 
 ROOT = Path(__file__).parents[1]
+needs_git = pytest.mark.skipif(
+    not (shutil.which("git") and (ROOT / ".git").exists()), reason="needs a git repository"
+)
 
 
 def tracked(*paths):
@@ -34,6 +38,7 @@ def wheel(tmp_path_factory):
         yield archive
 
 
+@needs_git
 def test_the_wheel_holds_both_packages_whole_and_nothing_else(wheel):
     names = {name for name in wheel.namelist() if ".dist-info/" not in name}
     assert names == {name.partition("/")[2] for name in tracked("methods", "suite")}
@@ -54,44 +59,62 @@ def test_the_sdist_leaves_out_the_runs_and_builds_the_same_wheel(wheel, tmp_path
     assert build(WheelBuilder, source, tmp_path).read_bytes() == Path(wheel.filename).read_bytes()
 
 
-def bench_from(wheel, tmp_path, flags):
-    """The records of a run outside the checkout."""
-    site = tmp_path / "site"
-    wheel.extractall(site)
-    # The console script, as pip would write it. It must not find an editable install instead, and
-    # nor must a worker, which runs its first lines too.
-    (script := tmp_path / "console_script.py").write_text(
-        "import regrad, regrad_bench, importlib.metadata as metadata\n"
+def install(source, folder):
+    """Installs regrad alone into `folder`, offline. Returns a function that runs its command."""
+    if not find_spec("pip"):
+        pytest.skip("needs pip")
+    site = folder / "site"
+    offline = "--isolated --no-deps --no-build-isolation --no-index --no-cache-dir --no-compile"
+    pip = [sys.executable, "-m", "pip", "install", *offline.split(), "--target", site, source]
+    subprocess.check_call(pip, cwd=folder)
+    # pip's console script must not find an editable install instead, and nor must a worker, which
+    # runs these first lines too.
+    (script := folder / "console_script.py").write_text(
+        "import pathlib, regrad, regrad_bench\n"
         f"assert all(p.__file__.startswith({str(site)!r}) for p in (regrad, regrad_bench))\n"
         "if __name__ == '__main__':\n"
-        "    metadata.distribution('regrad').entry_points['regrad'].load()()\n"
+        f"    exec(pathlib.Path({str(site / 'bin' / 'regrad')!r}).read_text())\n"
     )
-    done = subprocess.run(
-        [sys.executable, script, "bench", *flags.split(), "--out", "run"],
-        cwd=tmp_path,
-        env=os.environ | {"PYTHONPATH": str(site)},
-        capture_output=True,
-        text=True,
-    )
-    assert done.returncode == 0, done.stdout + done.stderr
-    return list(map(json.loads, (tmp_path / "run" / "records.jsonl").read_text().splitlines()))
+
+    def regrad(line):
+        done = subprocess.run(
+            [sys.executable, script, *line.split()],
+            cwd=folder,
+            env=os.environ | {"PYTHONPATH": str(site)},
+            capture_output=True,
+            text=True,
+        )
+        assert done.returncode == 0, done.stdout + done.stderr
+        return done.stdout
+
+    return regrad
 
 
-def test_bench_runs_from_the_wheel_outside_the_checkout(wheel, tmp_path):
-    flags = "--model mlp:width=8 --method fused_cpu --batch 8 --measure memory"
-    (record,) = bench_from(wheel, tmp_path, flags)
+def records_of(run):
+    return list(map(json.loads, (run / "records.jsonl").read_text().splitlines()))
+
+
+@pytest.mark.parametrize(
+    "source", ["wheel", pytest.param("git", marks=[needs_git, pytest.mark.slow])]
+)
+def test_the_installed_command_runs_outside_the_checkout(source, wheel, tmp_path):
+    """The git URL gives the last commit, without the changes since."""
+    regrad = install({"wheel": wheel.filename, "git": f"git+{ROOT.as_uri()}"}[source], tmp_path)
+    regrad("bench --model mlp:width=8 --method fused_cpu --batch 8 --measure memory --out run")
+    (record,) = records_of(tmp_path / "run")
     assert (record["status"], record["cell"]["data"]) == ("ok", "fashion-mini")
     assert record["environment"]["commit"] is None
     assert (tmp_path / "run" / "report.md").is_file()
 
 
+@pytest.mark.slow
 def test_the_example_tasks_learn_from_the_wheel(wheel, tmp_path):
     tasks = "task_segmentation.py:Shapes", "task_language_model.py:NextByte"
     for task in tasks:
         shutil.copy(ROOT / "examples" / task.partition(":")[0], tmp_path)
     flags = "--task {} --task {} --rule dense --seeds 1 --threads 1 --measure accuracy"
-    records = bench_from(wheel, tmp_path, flags.format(*tasks))
-    shapes, text = (record["accuracy"] for record in records)
+    install(wheel.filename, tmp_path)(f"bench {flags.format(*tasks)} --out run")
+    shapes, text = (record["accuracy"] for record in records_of(tmp_path / "run"))
     # Confusing the two shapes scores about 0.6, and ignoring the text before a byte about 27.
     assert (shapes["metric"], text["metric"]) == ("mean IoU", "perplexity")
     assert shapes["dense"]["mean"] > 0.8
