@@ -5,11 +5,12 @@ READY := .venv/.installed
 RUN ?= $(or $(lastword $(sort $(wildcard results/latest/[0-9]*))),results/quick)
 PAPER ?= all
 BOARD := results/latest/leaderboard
+TESTS := OMP_NUM_THREADS=1 $(BIN)/pytest -q -n auto --maxprocesses 4 --dist loadfile
 # The GPU targets install nothing: they run the checkout with $(PYTHON)'s own packages.
 CHECKOUT := PYTHONPATH=$(CURDIR)/methods:$(CURDIR)/suite
 IN_PLACE := $(CHECKOUT) timeout 480 $(PYTHON)
 
-.PHONY: help bench bench-full reproduce leaderboard plots test test-oldest lint docs microbench calibrate test-gpu bench-gpu
+.PHONY: help bench bench-full reproduce leaderboard plots test test-all test-oldest lint docs microbench calibrate test-gpu bench-gpu
 
 help: ## List these targets
 	@awk -F ':.*## ' '/^[a-z-]+:.*## / {printf "%-12s%s\n", $$1, $$2}' $(MAKEFILE_LIST)
@@ -30,14 +31,17 @@ leaderboard: $(READY) ## Train the entries that lack a record, and publish (DATA
 plots: $(READY) ## Draw a run's report and figures again (RUN=folder)
 	$(BIN)/regrad report $(RUN)
 
-test: $(READY) ## Run the tests
-	OMP_NUM_THREADS=1 $(BIN)/pytest -q -n auto --maxprocesses 4 --dist loadfile $(ARGS)
+test: $(READY) ## Run every kind of test, without the slow sweeps
+	$(TESTS) -m "not slow" $(ARGS)
 
-test-oldest: ## Run the tests on the lowest versions that pyproject.toml allows, in .venv-oldest/
+test-all: $(READY) ## Run all the tests
+	$(TESTS) $(ARGS)
+
+test-oldest: ## Run all the tests on the lowest versions that pyproject.toml allows, in .venv-oldest/
 	$(PYTHON) -m venv .venv-oldest
 	$(PYTHON) tests/oldest_versions.py > .venv-oldest/pins.txt
 	.venv-oldest/bin/pip install --editable '.[dev]' --constraint .venv-oldest/pins.txt
-	$(MAKE) test BIN=.venv-oldest/bin READY=
+	$(MAKE) test-all BIN=.venv-oldest/bin READY=
 
 lint: $(READY) ## Run ruff, mypy and import-linter
 	$(BIN)/ruff check .

@@ -8,6 +8,7 @@ from torch import nn
 
 import regrad
 from regrad import TopK
+from sweeps import sweep
 
 LAYERS = {
     "3x3, 64 channels": (lambda: nn.Conv2d(64, 64, 3, padding=1), (16, 64, 32, 32)),
@@ -27,7 +28,7 @@ SETTINGS = {"dense": (None, None)} | {
 
 
 @pytest.mark.parametrize("setting", SETTINGS)
-@pytest.mark.parametrize("name", LAYERS)
+@pytest.mark.parametrize("name", sweep(LAYERS, quick=["3x3 stem", "linear, 10 rows"]))
 def test_backward(benchmark, name, setting):
     (build, shape), (rule, method) = LAYERS[name], SETTINGS[setting]
     layer = build().to(memory_format=torch.channels_last)

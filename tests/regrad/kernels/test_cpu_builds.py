@@ -29,11 +29,13 @@ def run_kernel_tests(**environment):
 
 
 @on_x86
+@pytest.mark.slow
 def test_avx2_only():
     run_kernel_tests(REGRAD_CXXFLAGS="-march=haswell", EXPECTED_ISA="AVX2")
 
 
 @pytest.mark.skipif(sys.platform != "linux" or not shutil.which("g++"), reason="needs g++ on Linux")
+@pytest.mark.slow
 def test_address_sanitizer_is_clean():
     runtimes = [
         subprocess.check_output(["g++", f"-print-file-name={name}"], text=True).strip()

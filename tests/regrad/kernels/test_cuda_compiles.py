@@ -17,6 +17,7 @@ SMALLEST_SHARED_MEMORY = 99 * 1024  # for one program, among the GPUs from sm_80
 
 
 @pytest.mark.parametrize(("capability", "instruction"), [(80, "mma."), (90, "wgmma.")])
+@pytest.mark.slow
 def test_every_kernel_compiles(capability, instruction):
     script = Path(__file__).with_name("compile_cuda.py")
     compiling = os.environ | {"TRITON_INTERPRET": "0"}

@@ -13,7 +13,10 @@ pytest.importorskip("triton")
 SMALLEST_SHARED_MEMORY = 99 * 1024  # for one program, among the GPUs from sm_80 on
 
 
-@pytest.mark.parametrize(("capability", "instruction"), [(80, "mma."), (90, "wgmma.")])
+@pytest.mark.parametrize(
+    ("capability", "instruction"),
+    [pytest.param(80, "mma.", marks=pytest.mark.slow), (90, "wgmma.")],
+)
 def test_the_products_are_on_8_bit_tensor_cores(capability, instruction):
     command = [sys.executable, Path(__file__).with_name("compile_cuda_int8.py"), str(capability)]
     compiling = os.environ | {"TRITON_INTERPRET": "0"}

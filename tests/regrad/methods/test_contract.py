@@ -6,9 +6,15 @@ from torch import nn
 
 import regrad
 from regrad.testing import MethodContract
+from sweeps import sweep
 
 
 class TestBuiltInMethods(MethodContract):
+    def pytest_generate_tests(self, metafunc):
+        if "case" in metafunc.fixturenames:
+            quick = "linear on sequences", "conv strided", "depthwise", "conv1d", "transposed2d"
+            metafunc.parametrize("case", sweep(self.layers, quick=quick))
+
     @pytest.fixture(params=[name for name in regrad.method_names() if name != "exact"])
     def method_name(self, request):
         return request.param

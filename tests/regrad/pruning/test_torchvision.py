@@ -8,6 +8,7 @@ from torchvision.models import efficientnet, regnet, resnet, vgg
 
 import regrad
 from pruning_reference import size
+from sweeps import sweep
 
 
 def narrow_vgg():
@@ -45,7 +46,7 @@ FAMILIES = {
 }
 
 
-@pytest.mark.parametrize("family", FAMILIES)
+@pytest.mark.parametrize("family", sweep(FAMILIES, quick=["resnet", "densenet", "regnet"]))
 def test_three_rounds_with_training_between_reload_with_the_same_output(family, tmp_path):
     model, x, labels = FAMILIES[family](), torch.randn(2, 3, 32, 32), torch.tensor([3, 7])
     optimizer = torch.optim.Adam(model.parameters(), 1e-4)

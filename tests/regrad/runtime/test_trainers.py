@@ -11,6 +11,7 @@ from torch import nn
 import regrad
 from loop_cases import to_eighths
 from regrad import CompressSaved, Mask, PrunedWeights, Sample, Stop, StraightThrough, TopK
+from sweeps import sweep
 
 pytestmark = pytest.mark.filterwarnings("ignore")
 
@@ -89,7 +90,7 @@ def with_lora(model):
 
 
 @pytest.mark.parametrize("order", ["peft first", "rule first"])
-@pytest.mark.parametrize("rule", RULES)
+@pytest.mark.parametrize("rule", sweep(RULES, quick=["topk", "compress"]))
 def test_the_trainer_of_transformers_with_peft_and_accelerate(rule, order, tmp_path):
     from transformers import Trainer, TrainingArguments
 

@@ -11,6 +11,7 @@ from torch.utils.checkpoint import checkpoint
 import regrad
 from loop_cases import CASES, HalfTheExamples, network
 from regrad import EditRule, Mask, PrunedWeights, Sample, Stop, StraightThrough, TopK, Transform
+from sweeps import sweep
 
 every_pair = pytest.mark.parametrize(("rule", "method"), CASES.values(), ids=CASES)
 
@@ -103,7 +104,7 @@ def test_passes_accumulate_and_autograd_grad_leaves_them_alone(rule, method):
 
 
 @every_pair
-@pytest.mark.parametrize("compiled_first", [True, False])
+@pytest.mark.parametrize("compiled_first", sweep([True, False], quick=[True]))
 def test_torch_compile_keeps_the_rule(rule, method, compiled_first):
     torch.compiler.reset()
     model, x = network()

@@ -17,6 +17,7 @@ from regrad_bench.execution import calls
 from regrad_bench.measure import accuracy, stages
 from regrad_bench.records import RECORDS_FILE, read_records
 from regrad_bench.treatments import rule as rule_treatment
+from sweeps import sweep
 
 RUN = Path("run")
 RECORDS = RUN / RECORDS_FILE
@@ -181,7 +182,7 @@ def test_a_cell_that_has_become_unsupported_keeps_its_training(regrad, monkeypat
     ]
 
 
-@pytest.mark.parametrize("locked", [RECORDS, RUN])
+@pytest.mark.parametrize("locked", sweep([RECORDS, RUN], quick=[RUN]))
 def test_a_run_that_cannot_be_written_is_refused_before_any_cell(stripes, tmp_path, locked):
     (tmp_path / RUN).mkdir()
     for name in (RECORDS_FILE, ".lock"):

@@ -139,6 +139,7 @@ def test_a_newcomer_is_shown_among_the_others_and_alone_is_trained(with_dense, c
     assert (with_dense.folder / RECORDS_FILE).read_bytes() == before
 
 
+@pytest.mark.slow
 def test_an_interrupted_newcomer_loses_one_training(with_dense, command, trainings, monkeypatch):
     train = accuracy.train
 
@@ -160,6 +161,7 @@ def test_a_newcomer_that_fails_is_not_ranked(with_dense, command):
     assert "division by zero" in shown and "►" not in shown
 
 
+@pytest.mark.slow
 def test_the_data_is_known_by_its_content(with_dense, command, trainings, stripes, tmp_path):
     impostor = shutil.copytree(stripes, tmp_path / "stripes")
     images = impostor / "train-images-idx3-ubyte"
@@ -177,6 +179,7 @@ def test_a_changed_recipe_is_not_ranked(with_dense, command):
     assert "its settings changed" in command("--rule mine.py:Mine", status=2)
 
 
+@pytest.mark.slow
 def test_after_a_release_a_newcomer_still_takes_dense_and_the_board_is_to_run(
     with_dense, command, trainings, monkeypatch
 ):

@@ -26,6 +26,7 @@ from regrad.core.ops import LinearOp
 from regrad.kernels.cpu import build
 from regrad.kernels.int8 import cpu
 from regrad.methods import auto
+from sweeps import sweep
 
 HERE = Path(__file__).parent
 FLAGS = [
@@ -90,7 +91,7 @@ X86_BUILDS = {
 
 
 @on_avx2
-@pytest.mark.parametrize("isa", X86_BUILDS)
+@pytest.mark.parametrize("isa", sweep(X86_BUILDS, quick=["AVX2", "generic"]))
 def test_each_x86_build_is_right(isa, problems, tmp_path):
     check(isa, ["g++", *X86_BUILDS[isa]], [], problems, tmp_path)
 
@@ -107,7 +108,10 @@ def test_neon_under_emulation(problems, tmp_path):
 @on_avx2
 @pytest.mark.parametrize(
     ("target", "instruction"),
-    [("icelake-server", "vpdpbusd.*%zmm"), ("alderlake", "{vex} vpdpbusd.*%ymm")],
+    [
+        ("icelake-server", "vpdpbusd.*%zmm"),
+        pytest.param("alderlake", "{vex} vpdpbusd.*%ymm", marks=pytest.mark.slow),
+    ],
 )
 def test_the_vnni_builds_compile_for_their_cpus(target, instruction):
     command = ["g++", *FLAGS, f"-march={target}", "-S", cpu.MAIN, "-o", "-"]

@@ -33,6 +33,7 @@ def run_packing_tests(selection, **environment):
     (sys.platform, platform.machine()) != ("linux", "x86_64") or not shutil.which("g++"),
     reason="needs g++ on x86-64 Linux",
 )
+@pytest.mark.slow
 def test_avx2_under_the_address_sanitizer():
     runtimes = [
         subprocess.check_output(["g++", f"-print-file-name={name}"], text=True).strip()
@@ -59,6 +60,7 @@ def test_triton_on_a_gpu():
 
 
 @needs_triton
+@pytest.mark.slow
 def test_triton_compiles_for_two_generations_of_gpu():
     assert run(str(HERE / "compile_triton.py"), TRITON_INTERPRET="0") == "28 cubins\n"
 

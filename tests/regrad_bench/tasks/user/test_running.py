@@ -179,6 +179,7 @@ def test_a_metric_beyond_float32_is_kept(task_job, environment):
     assert record.accuracy.dense.mean == pytest.approx(1e50)
 
 
+@pytest.mark.slow
 def test_workers_train_a_task_as_one_process_does(project, regrad_command):
     line = (
         "bench --task mine.py:Mine --rule topk:k=2 --rule topk:k=4 --method hooks "
