@@ -1,6 +1,6 @@
 """Figures with one row for each cell."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import astuple
 
 import numpy as np
@@ -37,6 +37,7 @@ def speedup_by_method(records: Sequence[Record]) -> Figure | None:
         axes.set_xlabel(f"{name} speed-up (×)")
         style.write_values(axes, rows.y, [f"{median:.2f}×" for median in medians])
     style.same_limits(columns, "x")
+    rows.add_method_key(figure)
     return figure
 
 
@@ -58,6 +59,7 @@ def peak_memory(records: Sequence[Record]) -> Figure | None:
         texts = [f"{r:.2f}×  {s / 1e6:,.1f} MB" for r, (s, _) in zip(ratios, sizes, strict=True)]
         style.write_values(axes, rows.y, texts)
     style.same_limits(columns, "x")
+    rows.add_method_key(figure)
     return figure
 
 
@@ -83,15 +85,19 @@ def step_time(records: Sequence[Record]) -> Figure | None:
         **dict(zip(_backward_names(rows.records), rows.colours, strict=True)),
         "optimizer": OPTIMIZER,
     }
+    _add_key(figure, keys)
+    return figure
+
+
+def _add_key(figure: Figure, colours: Mapping[str, str]) -> None:
     handles = [
         Patch(color=colour, label=style.in_legend(style.wrap(label, 40, 1)))
-        for label, colour in keys.items()
+        for label, colour in colours.items()
     ]
     if style.for_paper():
         style.legend_below(figure, handles, [str(each.get_label()) for each in handles])
     else:
         figure.legend(handles=handles, loc="outside lower center", ncols=5)
-    return figure
 
 
 def _backward_names(records: Sequence[Record]) -> list[str]:
@@ -115,6 +121,13 @@ class _Rows:
         self.colours = [methods[record.cell.method]["color"] for record in self.records]
         gaps_above = [gap * number for number, group in enumerate(groups) for _ in group]
         self.y = np.arange(len(records)) + gaps_above
+
+    def add_method_key(self, figure: Figure) -> None:
+        """What the bars' colours mean, if there are several."""
+        methods = (record.cell.method for record in self.records)
+        names = (each if each == NO_METHOD else f"method: {each}" for each in methods)
+        if len(colours := dict(zip(names, self.colours, strict=True))) > 1:
+            _add_key(figure, colours)
 
     def figure(
         self, title: str, note: str, columns: int, min_lines: int = 1

@@ -76,6 +76,16 @@ def test_bars_show_the_medians_and_labels_name_only_what_differs(make_record):
     assert "resnet18" in figure.texts[1].get_text()
 
 
+@pytest.mark.parametrize("draw", [bars.speedup_by_method, bars.peak_memory])
+def test_bars_of_several_colours_have_a_key(make_record, draw):
+    figure = draw([make_record(), make_record(method="stock autograd")])
+    (key,) = figure.legends
+    assert [text.get_text() for text in key.get_texts()] == ["method: auto", "stock autograd"]
+    colours = [bar.get_facecolor() for bar in figure.axes[0].patches]
+    assert [patch.get_facecolor() for patch in key.get_patches()] == colours
+    assert not draw([make_record(0.1), make_record(0.25)]).legends
+
+
 def test_the_recipe_is_named_beside_a_timing_only_if_nothing_else_differs(make_record):
     longer = Recipe(9, 0.05, (0, 1))
     records = [make_record(), make_record(recipe=longer)]
