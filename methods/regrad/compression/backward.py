@@ -15,10 +15,10 @@ from regrad._torch.dispatch import no_torch_function
 from regrad._torch.pytree import tree_map_only
 from regrad.compression.codecs import Bitmap, Blank, Derivative, Standardized
 from regrad.compression.convolution import convolution_backward
-from regrad.compression.layout import filling, flat, working_dtype
+from regrad.compression.layout import filling, flat, widened, working_dtype
 from regrad.compression.loss import nll_loss_backward
 from regrad.compression.packed import Packed
-from regrad.kernels.packing import Affine
+from regrad.kernels.packing import Affine, Finish
 
 aten = torch.ops.aten
 
@@ -90,24 +90,29 @@ def _batch_norm(
     zeros, weight_grad, bias_grad = (torch.zeros_like(ones) for _ in range(3))
     buffer, same_order = x.empty(x.rows, dtype), grad.permute(x.order).is_contiguous()
 
+    def like_z(g: Tensor) -> Tensor:
+        return g.to(dtype) if same_order else x.empty(len(g), dtype).copy_(g)
+
     for _, parts, (incoming,) in x.slices(grad):
         codec.inner.decode(parts, x.kernels, z := buffer[: len(incoming)])
-        g = incoming.to(dtype) if same_order else torch.empty_like(z).copy_(incoming)
-        sums = op(g, z, ones, None, None, zeros, ones, True, eps, [False, True, True])
+        sums = op(
+            like_z(incoming), z, ones, None, None, zeros, ones, True, eps, [False, True, True]
+        )
         weight_grad += sums[1]
         bias_grad += sums[2]
+    del buffer, z
 
     input_grad = None
     if needs[0]:
         input_grad = x.empty()
         scale = codec.invstd if weight is None else codec.invstd * weight.view_as(codec.invstd)
         per_sum = scale / -(grad.numel() // len(ones))
-        slope, shift = (per_sum * total.view_as(scale) for total in (weight_grad, bias_grad))
+        by = Affine(per_sum * weight_grad.view_as(scale), per_sum * bias_grad.view_as(scale))
         for _, parts, (incoming, out) in x.slices(grad, input_grad):
             if training:
-                z = buffer[: len(out)]
-                codec.inner.decode_affine(parts, x.kernels, z, Affine(slope, shift))
-                torch.addcmul(z, incoming, scale, out=out)
+                with widened(out) as wide:
+                    finish = Finish(by, like_z(incoming), scale)
+                    codec.inner.decode_with(parts, x.kernels, wide, finish)
             else:
                 torch.mul(incoming, scale, out=out)
     # Autograd casts each gradient to its tensor's dtype.

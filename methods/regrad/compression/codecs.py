@@ -9,9 +9,17 @@ from typing import ClassVar
 import torch
 from torch import Tensor
 
-from regrad.compression.layout import filling, flat, memory_order, slice_of, working_dtype
+from regrad.compression.layout import (
+    filling,
+    flat,
+    memory_order,
+    run_length,
+    slice_of,
+    widened,
+    working_dtype,
+)
 from regrad.errors import Unsupported
-from regrad.kernels.packing import Affine, Kernels
+from regrad.kernels.packing import PLAIN, SHORTEST_RUN, Affine, Finish, Kernels
 
 Parts = tuple[Tensor, ...]
 
@@ -32,12 +40,21 @@ class Codec(ABC):
         """Of (values - shift) * scale. Both are of the working dtype, and broadcast."""
         return self.encode((values - by.shift).mul_(by.scale), kernels, seed)
 
-    def decode_affine(self, parts: Parts, kernels: Kernels, out: Tensor, by: Affine) -> None:
-        """Fill `out`, of the working dtype, with values * scale + shift."""
-        self.decode(parts, kernels, out)
-        out.mul_(by.scale).add_(by.shift)  # addcmul has no vector loop for two that broadcast
+    def decode_with(self, parts: Parts, kernels: Kernels, out: Tensor, finish: Finish) -> None:
+        """`out` is of the working dtype, and the addend is like it. The factors broadcast."""
+        by, addend, gain, bitmap = finish
+        self.decode(parts, kernels, values := torch.empty_like(out) if addend is out else out)
+        if by:
+            values.mul_(by.scale).add_(by.shift)  # addcmul is slow if two operands broadcast
+        if addend is not None and gain is not None:
+            torch.addcmul(values, addend, gain, out=out)
+        elif addend is not None:
+            torch.add(values, addend, out=out)
+        if bitmap is not None:
+            kernels.select(bitmap, values := flat(out), values)
 
     def of_slice(self, dim: int, start: int, rows: int) -> "Codec":
+        """Itself, if it is the same for every slice."""
         return self
 
 
@@ -49,35 +66,45 @@ class Quantized(Codec):
     def precision(self) -> int:
         return self.bits
 
-    def encode(self, values: Tensor, kernels: Kernels, seed: int) -> Parts:
+    def encode(
+        self, values: Tensor, kernels: Kernels, seed: int, by: Affine | None = None
+    ) -> Parts:
         if self.width:
-            return kernels.quantize_columns(flat(values), self.width, self.bits, seed)
-        return kernels.quantize(flat(values), self.bits, seed)
+            return kernels.quantize_columns(flat(values), self.width, self.bits, seed, by)
+        return kernels.quantize(flat(values), self.bits, seed, by)
 
-    def decode(self, parts: Parts, kernels: Kernels, out: Tensor) -> None:
+    def decode(self, parts: Parts, kernels: Kernels, out: Tensor, finish: Finish = PLAIN) -> None:
         with filling(out) as values:
             if self.width:
-                kernels.dequantize_columns(parts[0], parts[1], self.width, self.bits, values)
+                kernels.dequantize_columns(
+                    parts[0], parts[1], self.width, self.bits, values, finish
+                )
             else:
-                kernels.dequantize(parts[0], parts[1], self.bits, values)
+                kernels.dequantize(parts[0], parts[1], self.bits, values, finish)
 
     def encode_affine(self, values: Tensor, kernels: Kernels, seed: int, by: Affine) -> Parts:
-        if (columns := self._by_column(values, by)) is None:
-            return super().encode_affine(values, kernels, seed, by)
-        return kernels.quantize_columns(flat(values), self.width, self.bits, seed, columns)
+        if fused := self._for_kernel(by, values):
+            return self.encode(values, kernels, seed, fused)
+        return super().encode_affine(values, kernels, seed, by)
 
-    def decode_affine(self, parts: Parts, kernels: Kernels, out: Tensor, by: Affine) -> None:
-        if (columns := self._by_column(out, by)) is None:
-            super().decode_affine(parts, kernels, out, by)
+    def decode_with(self, parts: Parts, kernels: Kernels, out: Tensor, finish: Finish) -> None:
+        by, addend, gain, bitmap = finish
+        if by and not (by := self._for_kernel(by, out)):
+            super().decode_with(parts, kernels, out, finish)
             return
-        with filling(out) as values:
-            kernels.dequantize_columns(parts[0], parts[1], self.width, self.bits, values, columns)
+        addend = None if addend is None else flat(addend)
+        self.decode(parts, kernels, out, Finish(by, addend, gain, bitmap))
 
-    def _by_column(self, like: Tensor, by: Affine) -> Affine | None:
-        """If it varies only along a row, the kernel applies it in the same pass."""
-        dim, dtype = memory_order(like)[-1], working_dtype(like.dtype)
-        if all(like.shape[dim] == x.shape[dim] == x.numel() == self.width for x in by):
-            return Affine(*(each.to(dtype).contiguous().view(-1) for each in by))
+    def _for_kernel(self, by: Affine, like: Tensor) -> Affine | None:
+        """If it goes by column, or by long runs, the kernel applies it in the same pass."""
+        if by.scale.shape != by.shift.shape or by.scale.dim() != like.dim():
+            return None
+        run, dtype = (
+            run_length(by.scale.shape, like.shape, memory_order(like)),
+            working_dtype(like.dtype),
+        )
+        if (run, by.scale.numel()) == (1, self.width) if self.width else run >= SHORTEST_RUN:
+            return Affine(by.scale.to(dtype).contiguous(), by.shift.to(dtype).contiguous(), run)
         return None
 
 
@@ -113,7 +140,9 @@ class Standardized(Codec):
 
     def of_slice(self, dim: int, start: int, rows: int) -> Codec:
         mean, invstd = (slice_of(each, dim, start, rows) for each in (self.mean, self.invstd))
-        return Standardized(self.inner.of_slice(dim, start, rows), mean, invstd)
+        inner = self.inner.of_slice(dim, start, rows)
+        is_same = inner is self.inner and mean is self.mean and invstd is self.invstd
+        return self if is_same else Standardized(inner, mean, invstd)
 
     def standardize(self, values: Tensor) -> Tensor:
         return (values - self.mean).mul_(self.invstd)
@@ -122,11 +151,8 @@ class Standardized(Codec):
         return self.inner.encode_affine(values, kernels, seed, Affine(self.invstd, self.mean))
 
     def decode(self, parts: Parts, kernels: Kernels, out: Tensor) -> None:
-        same = out.dtype == working_dtype(out.dtype)
-        z = out if same else torch.empty_like(out, dtype=torch.float32)
-        self.inner.decode_affine(parts, kernels, z, Affine(1 / self.invstd, self.mean))
-        if not same:
-            out.copy_(z)
+        with widened(out) as z:
+            self.inner.decode_with(parts, kernels, z, Finish(Affine(1 / self.invstd, self.mean)))
 
 
 @dataclass(frozen=True)

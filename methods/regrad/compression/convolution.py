@@ -1,15 +1,17 @@
-"""A convolution's backward pass on a few examples at a time."""
+"""A convolution's backward pass, without all of its input at once."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from dataclasses import replace
+from functools import partial
 from typing import Any
 
 import torch
 from torch import Tensor
 
+from regrad.compression import pointwise
 from regrad.compression.layout import working_dtype
 from regrad.compression.lazy_gradient import LazyGradient
-from regrad.compression.packed import Packed
+from regrad.compression.packed import Packed, slice_rows
 
 _MANY = 4
 
@@ -21,14 +23,10 @@ class DeferredGradient(LazyGradient):
     """
 
     empty: Callable[[], Tensor]
-    pieces: Callable[[], Iterator[Tensor]]
-    rows: int
+    fill: Callable[[Tensor, bool], Tensor]  # a tensor, and whether to add to it
 
     def write_out(self) -> Tensor:
-        whole = self.empty()
-        for out, piece in zip(whole.split(self.rows), self.pieces(), strict=True):
-            out.copy_(piece)
-        return whole
+        return self.fill(self.empty(), False)
 
     @classmethod
     def shortcut(cls, op: Any, *args: Any) -> Tensor | None:
@@ -37,55 +35,73 @@ class DeferredGradient(LazyGradient):
         first, second = args
         if (first.shape, first.dtype) != (second.shape, second.dtype):
             return None
-        total = first.write_out()
-        for out, piece in zip(total.split(second.rows), second.pieces(), strict=True):
-            out.add_(piece)
-        return total
+        return second.fill(first.write_out(), True)
 
 
 def convolution_backward(
     op: Any, grad: Tensor, x: Packed, weight: Tensor, *rest: Any, has_sibling: bool = False
 ) -> Any:
-    """The stock op on so many slices at a time that the weight is too small to mind that."""
-    together = -(-2 * weight.numel() // (x.rows * x.shape[1:].numel()))
-    rows, (*settings, needs) = together * x.rows, rest
-    # The op's scratch memory grows with dL/dy too, which in a stem is many times x.
-    fewest = 2 if grad.numel() > _MANY * x.shape.numel() or together > 1 else _MANY
+    *settings, needs = rest
+    is_pointwise, stride = pointwise.suits(grad, x, weight, settings), settings[1]
+    rows, step = _rows_at_a_time(grad, x, weight)
+    is_lopsided = rows > x.rows or grad.numel() > _MANY * x.shape.numel()
+    is_small = len(grad) < 2 * step if is_lopsided else len(grad) <= (_MANY - 1) * step
     # Half precision would round each slice's sum.
-    if len(x.parts) < fewest * together or x.dtype != working_dtype(x.dtype):
+    if not is_pointwise and (is_small or x.dtype != working_dtype(x.dtype)):
         return None
-    input_grad: Tensor | None = None
-    if needs[0] and has_sibling and grad.numel() < x.shape.numel():
-        input_grad, needs = _deferred(op, grad, x, rows, weight, settings), [False, *needs[1:]]
-    elif needs[0]:
-        input_grad = x.empty()
-    buffer = x.empty(rows)
-    totals: list[Any] = [None, None]
-    for number, incoming in enumerate(grad.split(rows)):
-        x.decode_into(values := buffer[: len(incoming)], first=number * together)
-        found = list(op(incoming, values, weight, *settings, needs))
-        if needs[0] and input_grad is not None:
-            input_grad[number * rows :][:rows].copy_(found[0])
-        for i, (part, needed) in enumerate(zip(found[1:], needs[1:], strict=True)):
-            if needed:
-                totals[i] = part if totals[i] is None else totals[i].add_(part)
-        found.clear()
-    return input_grad, *totals
-
-
-def _deferred(
-    op: Any, grad: Tensor, x: Packed, rows: int, weight: Tensor, settings: list[Any]
-) -> Tensor:
+    defers = needs[0] and has_sibling and grad.numel() < x.shape.numel() and not is_small
+    needs = [needs[0] and not defers, *needs[1:]]
+    if is_pointwise:
+        found = pointwise.backward(grad, x, weight, stride, needs)
+    else:
+        found = _in_steps(op, grad, x, weight, settings, needs)
+    if not defers:
+        return found
     # An optimizer may step as soon as it has dL/dW. An alias keeps autograd from reusing dL/dy.
-    weight, grad, x = weight.clone(), grad.detach(), replace(x, parts=[])
+    weight, grad = weight.clone(), grad.detach()
 
-    def pieces() -> Iterator[Tensor]:
-        shape_only = x.empty(rows)
-        for incoming in grad.split(rows):
-            yield op(
-                incoming, shape_only[: len(incoming)], weight, *settings, [True, False, False]
-            )[0]
+    def fill(whole: Tensor, adds: bool) -> Tensor:
+        combine = Tensor.add_ if adds else Tensor.copy_
+        for incoming, out in zip(grad.split(step), whole.split(step), strict=True):
+            # Of its input, the op reads only the shape.
+            combine(out, op(incoming, out, weight, *settings, [True, False, False])[0])
+        return whole
 
     lazy = DeferredGradient.like(x)
-    lazy.empty, lazy.pieces, lazy.rows = x.empty, pieces, rows
-    return lazy
+    lazy.empty = replace(x, parts=[]).empty
+    lazy.fill = partial(pointwise.input_grad, grad, weight, stride) if is_pointwise else fill
+    return lazy, *found[1:]
+
+
+def _rows_at_a_time(grad: Tensor, x: Packed, weight: Tensor) -> tuple[int, int]:
+    """How many examples to decode, and how many of them to give the stock op.
+
+    Each call reads the weight, so it gets enough not to mind that. Unless channels are innermost,
+    it also copies dL/dy, which may be many times x.
+    """
+    enough = 2 * weight.numel()
+    rows = -(-enough // (x.rows * x.shape[1:].numel())) * x.rows
+    if x.order[-1] == 1:
+        return rows, rows
+    return rows, min(rows, max(slice_rows(grad), -(-enough // grad.shape[1:].numel())))
+
+
+def _in_steps(
+    op: Any, grad: Tensor, x: Packed, weight: Tensor, settings: list[Any], needs: list[bool]
+) -> tuple[Tensor | None, ...]:
+    rows, step = _rows_at_a_time(grad, x, weight)
+    room = x.empty(None if needs[0] else rows)  # dL/dx holds x, until the op has read it
+    totals: list[Any] = [None, None]
+    for start in range(0, len(grad), rows):
+        some = grad[start : start + rows]
+        decoded = room[start if needs[0] else 0 :][: len(some)]
+        x.decode_into(decoded, first=start // x.rows)
+        for incoming, values in zip(some.split(step), decoded.split(step), strict=True):
+            found = list(op(incoming, values, weight, *settings, needs))
+            if needs[0]:
+                values.copy_(found[0])
+            for i, needed in enumerate(needs[1:]):
+                if needed:
+                    totals[i] = found[i + 1] if totals[i] is None else totals[i].add_(found[i + 1])
+            found.clear()
+    return room if needs[0] else None, *totals

@@ -2,14 +2,15 @@
 
 from collections.abc import Callable
 from dataclasses import dataclass
+from operator import is_
 from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
 from regrad.compression.codecs import Codec, Parts
-from regrad.compression.layout import filling, flat, slice_of, working_dtype
-from regrad.kernels.packing import Affine, Kernels
+from regrad.compression.layout import slice_of, widened
+from regrad.kernels.packing import PLAIN, Affine, Finish, Kernels
 
 
 class Stored(NamedTuple):
@@ -37,28 +38,46 @@ class Rebuilt(Derived):
     def of_slice(self, dim: int, start: int, rows: int) -> Codec:
         def sliced(operand: Stored | Tensor | float) -> Stored | Tensor | float:
             if isinstance(operand, Stored):
-                return operand._replace(codec=operand.codec.of_slice(dim, start, rows))
+                codec = operand.codec.of_slice(dim, start, rows)
+                return operand if codec is operand.codec else Stored(codec, operand.parts)
             return slice_of(operand, dim, start, rows) if isinstance(operand, Tensor) else operand
 
-        return Rebuilt(self.op, tuple(map(sliced, self.operands)))
+        operands = tuple(map(sliced, self.operands))
+        return self if all(map(is_, operands, self.operands)) else Rebuilt(self.op, operands)
 
     def decode(self, parts: Parts, kernels: Kernels, out: Tensor) -> None:
-        dtype = working_dtype(out.dtype)
-        match self.operands if self.op is affine and out.dtype == dtype else ():
-            case Stored(codec), Tensor() as w, Tensor() as b:
-                codec.decode_affine(parts, kernels, out, Affine(w, b))
-                return
+        with widened(out) as wide:
+            if not self._fuse(parts, kernels, wide, PLAIN):
+                self.op(*self._decode_operands(parts, kernels, wide))
+
+    def decode_with(self, parts: Parts, kernels: Kernels, out: Tensor, finish: Finish) -> None:
+        if finish.affine or not self._fuse(parts, kernels, out, finish):
+            super().decode_with(parts, kernels, out, finish)
+
+    def _fuse(self, parts: Parts, kernels: Kernels, out: Tensor, finish: Finish) -> bool:
+        """Decode, if the op can be one more step in the last operand's pass."""
+        match self.operands:
+            case Stored(z), Tensor() as weight, Tensor() as bias if self.op is affine:
+                z.decode_with(parts, kernels, out, Finish(Affine(weight, bias), *finish[1:]))
+            case Stored(a, count), Stored(b) if self.op is Tensor.add_ and finish.addend is None:
+                a.decode(parts[:count], kernels, out)
+                b.decode_with(parts[count:], kernels, out, finish._replace(addend=out))
+            case _:
+                return False
+        return True
+
+    def _decode_operands(self, parts: Parts, kernels: Kernels, out: Tensor) -> list[Tensor | float]:
+        """The first goes into `out`."""
         values: list[Tensor | float] = []
         for operand in self.operands:
-            if not isinstance(operand, Stored):
+            if isinstance(operand, Stored):
+                into = torch.empty_like(out) if values else out
+                operand.codec.decode(parts[: operand.parts], kernels, into)
+                parts = parts[operand.parts :]
+                values.append(into)
+            else:
                 values.append(operand)
-                continue
-            into = torch.empty_like(out, dtype=dtype) if values or out.dtype != dtype else out
-            operand.codec.decode(parts[: operand.parts], kernels, into)
-            parts = parts[operand.parts :]
-            values.append(into)
-        if (result := self.op(*values)) is not out:
-            out.copy_(result)
+        return values
 
 
 @dataclass(frozen=True, eq=False)
@@ -71,10 +90,9 @@ class Masked(Derived):
         return self.inner.precision()
 
     def of_slice(self, dim: int, start: int, rows: int) -> Codec:
-        return Masked(self.inner.of_slice(dim, start, rows))
+        inner = self.inner.of_slice(dim, start, rows)
+        return self if inner is self.inner else Masked(inner)
 
     def decode(self, parts: Parts, kernels: Kernels, out: Tensor) -> None:
-        self.inner.decode(parts[:-1], kernels, out)
-        decoded = flat(out)
-        with filling(out) as values:
-            kernels.select(parts[-1], decoded, values)
+        with widened(out) as wide:
+            self.inner.decode_with(parts[:-1], kernels, wide, Finish(bitmap=parts[-1]))

@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator
 from dataclasses import dataclass
+from itertools import count, repeat
 from random import Random
 
 import torch
@@ -31,12 +32,9 @@ class Packed:
     @staticmethod
     def of(tensor: Tensor, codec: Codec, kernels: Kernels, seeds: Random) -> "Packed":
         order = memory_order(tensor)
-        size = CPU_SLICE if tensor.is_cpu else DEVICE_SLICE
-        rows = max(1, size * tensor.shape[order[0]] // tensor.numel())
-        parts = [
-            codec.of_slice(order[0], i * rows, rows).encode(values, kernels, seeds.getrandbits(31))
-            for i, values in enumerate(tensor.split(rows, order[0]))
-        ]
+        rows = slice_rows(tensor, order[0])
+        slices = zip(tensor.split(rows, order[0]), _by_slice(codec, order[0], rows), strict=False)
+        parts = [each.encode(values, kernels, seeds.getrandbits(31)) for values, each in slices]
         return Packed(codec, kernels, tensor.shape, order, tensor.dtype, tensor.device, rows, parts)
 
     @property
@@ -57,8 +55,9 @@ class Packed:
         """Each slice's codec and parts, with the same slice of other tensors."""
         dim = self.order[0]
         pieces = zip(*(tensor.split(self.rows, dim) for tensor in tensors), strict=True)
-        for i, (parts, piece) in enumerate(zip(self.parts, pieces, strict=True)):
-            yield self.codec.of_slice(dim, i * self.rows, self.rows), parts, piece
+        codecs = _by_slice(self.codec, dim, self.rows)
+        for parts, piece in zip(self.parts, pieces, strict=True):
+            yield next(codecs), parts, piece
 
     def decode(self) -> Tensor:
         self.decode_into(whole := self.empty())
@@ -67,6 +66,19 @@ class Packed:
     def decode_into(self, out: Tensor, first: int = 0) -> None:
         """As many slices as it holds, from this one on."""
         dim = self.order[0]
+        codecs = _by_slice(self.codec, dim, self.rows, first)
         for i, piece in enumerate(out.split(self.rows, dim), first):
-            codec = self.codec.of_slice(dim, i * self.rows, self.rows)
-            codec.decode(self.parts[i], self.kernels, piece)
+            next(codecs).decode(self.parts[i], self.kernels, piece)
+
+
+def slice_rows(tensor: Tensor, dim: int = 0) -> int:
+    size = CPU_SLICE if tensor.is_cpu else DEVICE_SLICE
+    return max(1, size * tensor.shape[dim] // tensor.numel())
+
+
+def _by_slice(codec: Codec, dim: int, rows: int, first: int = 0) -> Iterator[Codec]:
+    """Without end."""
+    for number in count(first):
+        if (sliced := codec.of_slice(dim, number * rows, rows)) is codec:
+            yield from repeat(codec)
+        yield sliced

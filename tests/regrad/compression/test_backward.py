@@ -9,7 +9,7 @@ from torch import nn
 from torch.utils.checkpoint import checkpoint
 
 import regrad
-from regrad.compression import convolution, packed
+from regrad.compression import backward, convolution, packed, pointwise
 from regrad_bench.measure.memory import footprint
 from regrad_bench.tasks.classification import ImageBatch
 from saving import Code, step
@@ -35,10 +35,15 @@ def two_convolutions(x, first, second):
 
 @pytest.mark.parametrize("layout", [torch.contiguous_format, torch.channels_last])
 @pytest.mark.parametrize("unused", [False, True])
-def test_two_convolutions_on_one_input_never_hold_two_gradients_of_it(monkeypatch, layout, unused):
+@pytest.mark.parametrize(("kernel", "size"), [(3, 8), (3, 24), (1, 24)])
+def test_two_convolutions_on_one_input_never_hold_two_gradients_of_it(
+    monkeypatch, layout, unused, kernel, size
+):
     monkeypatch.setattr(packed, "CPU_SLICE", 2**11)
-    model = Code(two_convolutions, nn.Conv2d(8, 2, 3, padding=1), nn.Conv2d(8, 2, 1, 2))
-    x, written = torch.randn(17, 8, 8, 8).to(memory_format=layout), []
+    model = Code(
+        two_convolutions, nn.Conv2d(8, 2, kernel, padding=kernel // 2), nn.Conv2d(8, 2, 1, 2)
+    )
+    x, written = torch.randn(17, 8, size, size).to(memory_format=layout), []
     write_out = convolution.DeferredGradient.write_out
     monkeypatch.setattr(
         convolution.DeferredGradient, "write_out", lambda lazy: written.append(1) or write_out(lazy)
@@ -52,6 +57,57 @@ def test_two_convolutions_on_one_input_never_hold_two_gradients_of_it(monkeypatc
     assert len(written) == 1
     torch.testing.assert_close(found[1], dense[1])
     assert (found[2] - dense[2]).norm() < 0.02 * dense[2].norm()
+
+
+def test_a_convolution_that_widens_its_input_takes_slices_as_small_as_its_gradient_needs(
+    monkeypatch,
+):
+    monkeypatch.setattr(packed, "CPU_SLICE", 2**15)
+    model = nn.Sequential(nn.Conv2d(16, 64, 3, padding=1), nn.AdaptiveAvgPool2d(1), nn.Flatten())
+    batch = ImageBatch(torch.randn(8, 16, 32, 16), torch.arange(8))
+    calls, op = [], torch.ops.aten.convolution_backward.default
+
+    def watched(grad, *rest):
+        calls.append(grad.numel())
+        return op(grad, *rest)
+
+    monkeypatch.setitem(
+        backward._IN_SLICES, op, lambda _, *args: convolution.convolution_backward(watched, *args)
+    )
+    with regrad.apply(model, regrad.CompressSaved(bits=4)):
+        batch.loss_of(model).backward()
+    assert calls == [2**15] * 8
+
+
+needs_avx = pytest.mark.skipif(
+    not torch.backends.cpu.get_cpu_capability().startswith("AVX"), reason="the kernel is for x86"
+)
+POINTWISE = {
+    "plain": (lambda: nn.Conv2d(8, 20, 1, bias=False), (13, 11)),
+    "strided": (lambda: nn.Conv2d(8, 3, 1, (2, 3)), (25, 34)),
+    "frozen": (lambda: nn.Conv2d(8, 20, 1).requires_grad_(False), (13, 11)),
+    "1d": (lambda: nn.Conv1d(8, 20, 1, 2, dilation=2), (301,)),
+    "3d": (lambda: nn.Conv3d(8, 20, 1, (1, 2, 1)), (5, 11, 7)),
+}
+NOT_POINTWISE = {
+    "padded": (lambda: nn.Conv2d(8, 20, 1, padding=1), (13, 11)),
+    "grouped": (lambda: nn.Conv2d(8, 20, 1, groups=2), (13, 11)),
+    "transposed": (lambda: nn.ConvTranspose2d(8, 8, 1), (13, 11)),
+}
+
+
+@needs_avx
+@pytest.mark.parametrize("name", [*POINTWISE, *NOT_POINTWISE])
+def test_a_pointwise_convolution_has_the_stock_ops_gradients(monkeypatch, name):
+    monkeypatch.setattr(packed, "CPU_SLICE", 2**12)
+    (build, size), calls, own = (POINTWISE | NOT_POINTWISE)[name], [], pointwise.backward
+    monkeypatch.setattr(pointwise, "backward", lambda *args: calls.append(1) or own(*args))
+    model, x = build(), torch.randn(11, 8, *size)
+    with regrad.apply(model, regrad.CompressSaved(bits=4)):
+        found = step(model, x)
+        monkeypatch.setattr(pointwise, "suits", lambda *_: False)
+        torch.testing.assert_close(found, step(model, x), rtol=1e-4, atol=1e-3)
+    assert len(calls) == (name in POINTWISE)
 
 
 CLASSES, LABELS = 2048, torch.tensor([3, -100, 2047, 0] * 8)

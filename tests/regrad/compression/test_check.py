@@ -59,12 +59,14 @@ def test_biased_rounding_fails(monkeypatch, noise):
 
 
 def test_noise_that_repeats_fails(monkeypatch):
-    wrap(monkeypatch, cpu, "quantize", lambda right, values, bits, _: right(values, bits, 7))
+    wrap(
+        monkeypatch, cpu, "quantize", lambda right, values, bits, _, by: right(values, bits, 7, by)
+    )
     assert "the rounding is biased" in check(BITS).reason
 
 
 def test_a_wrong_decoder_fails(monkeypatch):
-    wrap(monkeypatch, cpu, "dequantize", lambda right, *args: (right(*args), args[-1].mul_(1.2)))
+    wrap(monkeypatch, cpu, "dequantize", lambda right, *args: (right(*args), args[-2].mul_(1.2)))
     assert "more than a step" in check(BITS).reason
 
 
@@ -72,7 +74,7 @@ def test_a_wrong_decoder_fails(monkeypatch):
     ("kernel", "fault", "reason"),
     [
         ("quantize_columns", lambda right, *args: right(*args[:3], 7), "the rounding is biased"),
-        ("dequantize_columns", lambda right, *a: (right(*a), a[-1].mul_(1.2)), "more than a step"),
+        ("dequantize_columns", lambda right, *a: (right(*a), a[-2].mul_(1.2)), "more than a step"),
     ],
 )
 def test_a_fault_in_the_groups_by_channel_fails(monkeypatch, kernel, fault, reason):

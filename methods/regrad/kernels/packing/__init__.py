@@ -18,7 +18,8 @@ from torch import Tensor
 
 GROUP = 256
 ROWS = 120
-FLAT_BITS, COLUMN_BITS = (2, 4, 8), (2, 3, 4, 5, 6, 8)
+FLAT_BITS, COLUMN_BITS = (2, 4, 8), (2, 4, 5, 6, 8)
+SHORTEST_RUN = 16  # of an `Affine`, beside groups that are runs
 
 # Value i is rounded up or down by a hash of (i, seed, its bits as float32), which no split into
 # threads can change. With the bits in it, tensors that share a seed still round independently.
@@ -28,24 +29,44 @@ ROUNDS = ((16, 0x7FEB352D), (15, 0x846CA68B))
 
 
 class Affine(NamedTuple):
-    """Two vectors, as long as a row."""
+    """Value i takes entry i // run of both, which repeat. By columns, each is one row."""
 
     scale: Tensor
     shift: Tensor
+    run: int = 1
+
+
+class Finish(NamedTuple):
+    """What decoding does in the same pass: value * scale + shift + addend * gain, where marked."""
+
+    affine: Affine | None = None
+    addend: Tensor | None = None  # it may be the output
+    gain: Tensor | None = None  # shaped as the scale
+    bitmap: Tensor | None = None
+
+
+PLAIN = Finish()
 
 
 class Kernels(Protocol):
-    """Every tensor is flat and contiguous, and not empty."""
+    """Every tensor is contiguous and not empty, and all but a scale, shift or gain are flat."""
 
-    def quantize(self, values: Tensor, bits: int, seed: int) -> tuple[Tensor, Tensor]:
-        """The codes, and each group's range. A group with NaN or inf decodes to NaN."""
+    def quantize(
+        self, values: Tensor, bits: int, seed: int, affine: Affine | None = None
+    ) -> tuple[Tensor, Tensor]:
+        """The codes and each group's range, of the values or of (values - shift) * scale.
 
-    def dequantize(self, codes: Tensor, ranges: Tensor, bits: int, out: Tensor) -> None: ...
+        A group with NaN or inf decodes to NaN.
+        """
+
+    def dequantize(
+        self, codes: Tensor, ranges: Tensor, bits: int, out: Tensor, finish: Finish = PLAIN
+    ) -> None: ...
 
     def quantize_columns(
         self, values: Tensor, width: int, bits: int, seed: int, affine: Affine | None = None
     ) -> tuple[Tensor, Tensor]:
-        """As `quantize`, for rows of `width` values, or for (row - shift) * scale."""
+        """As `quantize`, for rows of `width` values."""
 
     def dequantize_columns(
         self,
@@ -54,9 +75,8 @@ class Kernels(Protocol):
         width: int,
         bits: int,
         out: Tensor,
-        affine: Affine | None = None,
-    ) -> None:
-        """The rows, or row * scale + shift."""
+        finish: Finish = PLAIN,
+    ) -> None: ...
 
     def mark(self, values: Tensor, low: float, high: float) -> Tensor:
         """The bitmap of `not (value <= low or value >= high)`, so NaN is no bound."""

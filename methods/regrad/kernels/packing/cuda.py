@@ -12,7 +12,7 @@ import triton.language as tl
 from torch import Tensor
 
 from regrad.kernels import packing
-from regrad.kernels.packing import Affine, column_sizes, fields, groups, stock, words
+from regrad.kernels.packing import PLAIN, Affine, Finish, column_sizes, fields, groups, stock, words
 from regrad.kernels.packing.stock import prepare as prepare
 
 GROUP = tl.constexpr(packing.GROUP)
@@ -181,16 +181,22 @@ def scatter_kernel(bitmap, ends, kept, out, count):
     tl.store(out + places, tl.load(kept + _ranks(flags, ends), flags != 0, 0.0), places < count)
 
 
-def quantize(values: Tensor, bits: int, seed: int) -> tuple[Tensor, Tensor]:
-    count = groups(len(values))
+def quantize(
+    values: Tensor, bits: int, seed: int, affine: Affine | None = None
+) -> tuple[Tensor, Tensor]:
+    values, count = stock.before(values, affine), groups(len(values))
     codes = values.new_empty(count * packing.GROUP * bits // 32, dtype=torch.int32)
     ranges = codes.new_empty(count)
     _launch(quantize_kernel, count, values, codes, ranges, len(values), seed, bits)
     return codes, ranges
 
 
-def dequantize(codes: Tensor, ranges: Tensor, bits: int, out: Tensor) -> None:
-    _launch(dequantize_kernel, groups(len(out)), codes, ranges, out, len(out), bits)
+def dequantize(
+    codes: Tensor, ranges: Tensor, bits: int, out: Tensor, finish: Finish = PLAIN
+) -> None:
+    values = out if finish.addend is None else torch.empty_like(out)
+    _launch(dequantize_kernel, groups(len(out)), codes, ranges, values, len(out), bits)
+    stock.after(values, finish, out)
 
 
 def quantize_columns(
@@ -204,12 +210,12 @@ def quantize_columns(
 
 
 def dequantize_columns(
-    codes: Tensor, ranges: Tensor, width: int, bits: int, out: Tensor, affine: Affine | None = None
+    codes: Tensor, ranges: Tensor, width: int, bits: int, out: Tensor, finish: Finish = PLAIN
 ) -> None:
-    rows = len(out) // width
-    arguments = codes, ranges, out, rows, width, bits, fields(bits)
+    values, rows = out if finish.addend is None else torch.empty_like(out), len(out) // width
+    arguments = codes, ranges, values, rows, width, bits, fields(bits)
     _launch(dequantize_columns_kernel, _tiles(rows, width), *arguments)
-    stock.after(out, affine)
+    stock.after(values, finish, out)
 
 
 def mark(values: Tensor, low: float, high: float) -> Tensor:

@@ -5,17 +5,32 @@ import math
 import torch
 from torch import Tensor
 
-from regrad.kernels.packing import GOLDEN, GROUP, ROUNDS, ROWS, Affine, column_sizes, fields
+from regrad.kernels.packing import (
+    GOLDEN,
+    GROUP,
+    PLAIN,
+    ROUNDS,
+    ROWS,
+    Affine,
+    Finish,
+    column_sizes,
+    fields,
+)
 
 
-def quantize(values: Tensor, bits: int, seed: int) -> tuple[Tensor, Tensor]:
+def quantize(
+    values: Tensor, bits: int, seed: int, affine: Affine | None = None
+) -> tuple[Tensor, Tensor]:
+    values = before(values, affine)
     codes, ranges = _round(_rows(values, GROUP, values[-1]), bits, seed)
     return _join(codes.view(len(codes), 32 // bits, -1), bits), ranges
 
 
-def dequantize(codes: Tensor, ranges: Tensor, bits: int, out: Tensor) -> None:
+def dequantize(
+    codes: Tensor, ranges: Tensor, bits: int, out: Tensor, finish: Finish = PLAIN
+) -> None:
     levels = _split(codes.view(len(ranges), 1, -1), bits, 32 // bits).flatten(1)
-    out.copy_(_values(levels, ranges[:, None]).flatten()[: len(out)])
+    after(_values(levels, ranges[:, None]).flatten()[: len(out)], finish, out)
 
 
 def quantize_columns(
@@ -28,23 +43,34 @@ def quantize_columns(
 
 
 def dequantize_columns(
-    codes: Tensor, ranges: Tensor, width: int, bits: int, out: Tensor, affine: Affine | None = None
+    codes: Tensor, ranges: Tensor, width: int, bits: int, out: Tensor, finish: Finish = PLAIN
 ) -> None:
     levels = _split(codes.view(-1, 1, width), bits, fields(bits)).view(-1, width)
     found = _values(_rows(levels, ROWS, levels[-1]), ranges.view(-1, 1, width))
-    after(out.copy_(found.flatten()[: len(out)]), affine)
+    after(found.flatten()[: len(out)], finish, out)
 
 
 def before(values: Tensor, affine: Affine | None) -> Tensor:
     if affine is None:
         return values
-    return (values.view(-1, len(affine.scale)) - affine.shift).mul_(affine.scale).view(-1)
+    scale, shift = affine.scale.view(-1, 1), affine.shift.view(-1, 1)
+    return (values.view(-1, len(scale), affine.run) - shift).mul_(scale).view(-1)
 
 
-def after(out: Tensor, affine: Affine | None) -> None:
+def after(values: Tensor, finish: Finish, out: Tensor) -> None:
+    """It may overwrite the values, which may be `out` unless the addend is."""
+    values, (affine, addend, gain, bitmap) = values.to(out.dtype), finish
     if affine:
-        rows = out.view(-1, len(affine.scale))
-        torch.addcmul(affine.shift, rows, affine.scale, out=rows)
+        runs = values.view(-1, affine.scale.numel(), affine.run)
+        torch.addcmul(affine.shift.view(-1, 1), runs, affine.scale.view(-1, 1), out=runs)
+    if addend is not None and gain is not None:
+        runs.addcmul_(addend.view_as(runs), gain.view(-1, 1))
+    elif addend is not None:
+        values.add_(addend)
+    if bitmap is not None:
+        select(bitmap, values, out)
+    elif values is not out:
+        out.copy_(values)
 
 
 def _round(groups: Tensor, bits: int, seed: int) -> tuple[Tensor, Tensor]:

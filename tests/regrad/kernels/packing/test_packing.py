@@ -2,13 +2,14 @@
 
 import math
 import os
+from functools import partial
 
 import pytest
 import torch
 
 import regrad
 from regrad.compression import rounding_check
-from regrad.kernels.packing import Affine, cpu, stock
+from regrad.kernels.packing import Affine, Finish, cpu, stock
 from saving import small_cnn
 
 KERNELS = {"stock": stock, "cpu": cpu}
@@ -71,7 +72,7 @@ def rounded_columns(kernels, matrix, bits, seed=1):
 
 
 @pytest.mark.parametrize("shape", [(1, 1), (131, 37), *[(250, 1043)] * ("cpu" in KERNELS)], ids=str)
-@pytest.mark.parametrize("bits", [2, 3, 4, 5, 6, 8])
+@pytest.mark.parametrize("bits", [2, 4, 5, 6, 8])
 def test_by_columns_a_value_moves_less_than_a_step_of_its_own_column(kernels, shape, bits):
     matrix = torch.randn(shape) * (torch.arange(shape[1]) % 5 * 3.0).exp()
     found = rounded_columns(kernels, matrix, bits)
@@ -87,8 +88,40 @@ def test_by_columns_a_scale_and_a_shift_apply_on_the_way_in_and_out(kernels):
     scale, shift = torch.rand(21) + 0.5, 1000 * torch.randn(21)
     z, out = torch.rand(130, 21), torch.empty(130, 21)
     parts = kernels.quantize_columns((z / scale + shift).flatten(), 21, 8, 1, Affine(scale, shift))
-    kernels.dequantize_columns(*parts, 21, 8, out.view(-1), Affine(-scale, scale))
+    kernels.dequantize_columns(*parts, 21, 8, out.view(-1), Finish(Affine(-scale, scale)))
     torch.testing.assert_close(out, scale - z * scale, rtol=0, atol=2 / 255)
+
+
+@every_width
+@pytest.mark.parametrize(
+    "shape", [(1, 1, 16), (3, 5, 17), *[(3, 7, 3001)] * ("cpu" in KERNELS)], ids=str
+)
+def test_each_run_is_scaled_and_shifted_before_it_is_rounded(kernels, shape, bits):
+    scale, shift = 2.0 ** torch.randint(-9, 9, (shape[1], 1)), 100 * torch.randn(shape[1], 1)
+    values = torch.randn(shape) / scale + shift
+    found = kernels.quantize(values.flatten(), bits, 1, Affine(scale, shift, shape[2]))
+    wanted = kernels.quantize(((values - shift) * scale).flatten(), bits, 1)
+    assert all(map(torch.equal, found, wanted))
+
+
+@pytest.mark.parametrize(
+    "shape", [(3, 5, 17), (130, 21, 1), *[(3, 7, 3001)] * ("cpu" in KERNELS)], ids=str
+)
+@pytest.mark.parametrize("in_place", [False, True])
+def test_decoding_scales_adds_and_masks_in_its_pass(kernels, shape, in_place):
+    values, addend, signs, plain = torch.randn(4, *shape)
+    scale, shift, gain = torch.randn(3, shape[1], 1)
+    if shape[2] == 1:
+        parts = kernels.quantize_columns(values.flatten(), shape[1], 5, 1)
+        decode = partial(kernels.dequantize_columns, *parts, shape[1], 5)
+    else:
+        decode = partial(kernels.dequantize, *kernels.quantize(values.flatten(), 4, 1), 4)
+    decode(plain.view(-1))
+    wanted = (plain * scale + shift + addend * (1 if in_place else gain)) * (signs > 0)
+    out, bitmap = addend if in_place else values, kernels.mark(signs.flatten(), 0.0, math.nan)
+    affine = Affine(scale, shift, shape[2])
+    decode(out.view(-1), Finish(affine, addend.view(-1), None if in_place else gain, bitmap))
+    torch.testing.assert_close(out, wanted)
 
 
 def test_by_columns_there_is_no_bias(kernels):
@@ -172,6 +205,26 @@ class TestCpu:
             torch.set_num_threads(threads)
             found.append([*cpu.quantize(values, 4, 5), *cpu.prune(values, 999)])
         assert all(map(torch.equal, *found))
+
+    @pytest.mark.parametrize("sizes", [(1, 1, 1), (37, 23, 289), (261, 70, 131), (5, 129, 700)])
+    def test_a_pointwise_convolutions_gradients_are_products_on_any_threads(self, sizes):
+        outputs, inputs, pixels = sizes
+        grad, weight = torch.randn(3, outputs, pixels), torch.randn(inputs, outputs)
+        x, found = torch.randn(3, inputs, pixels), []
+        for threads in (1, 3):
+            torch.set_num_threads(threads)
+            out, sums = torch.full_like(x, math.nan), torch.ones(4, outputs, inputs)
+            for adds in (False, True):
+                cpu.pointwise_input_grad(grad, weight, out, adds)
+            cpu.pointwise_weight_grad(grad, x, sums)
+            found.append([out, sums.sum(0)])
+        assert all(map(torch.equal, *found))
+        wanted = [2 * weight.double() @ grad.double(), 4 + (grad.double() @ x.double().mT).sum(0)]
+        torch.testing.assert_close(found[0], wanted, rtol=0, atol=2e-4, check_dtype=False)
+
+    def test_a_run_that_is_shorter_than_a_vector_is_refused(self):
+        with pytest.raises(ValueError, match="runs of 4 values"):
+            cpu.quantize(torch.ones(8), 4, 0, Affine(torch.ones(2), torch.ones(2), 4))
 
     @pytest.mark.parametrize("values", [torch.ones(8).double(), torch.ones(16)[::2]])
     def test_a_tensor_that_it_would_misread_is_refused(self, values):

@@ -1,7 +1,7 @@
 // One bit for each value: masks, and the places of the largest values.
 #pragma once
 
-#include "blocks.h"
+#include "finish.h"
 
 constexpr unsigned kAllLanes = (1u << kLanes) - 1;
 constexpr int32_t kInfinity = 0x7F800000;
@@ -20,14 +20,12 @@ void mark(const Runtime& runtime, const float* values, int64_t count, uint32_t* 
 
 inline void select(const Runtime& runtime, const uint32_t* bitmap, const float* values, float* out,
                    int64_t count) {
-  const Words bit = (Words{} + 1) << (Words)lane_numbers();
-  runtime.for_each(ceil_div(count, kTaskValues), [=](int64_t task, int64_t) {
-    const int64_t end = std::min(count, (task + 1) * kTaskValues);
-    for (int64_t i = task * kTaskValues; i < end; i += kLanes) {
-      const int lanes = std::min<int64_t>(kLanes, end - i);
-      const Ints marked = (bit & (bitmap[i / 32] >> i % 32)) != 0;
-      store_first(out + i, (Floats)((Ints)load_first(values + i, lanes) & marked), lanes);
-    }
+  each_task(runtime, count, [=](int64_t start, int64_t end) {
+    each_vector(start, end, [=](int64_t i, int lanes) ALWAYS_INLINE {
+      prefetch_ahead(values + i);
+      const Ints kept = (Ints)load_first(values + i, lanes) & marked_lanes(bitmap, i, lanes);
+      store_first(out + i, (Floats)kept, lanes);
+    });
   });
 }
 

@@ -4,7 +4,7 @@
 #include <cfloat>
 #include <cmath>
 
-#include "blocks.h"
+#include "finish.h"
 
 constexpr int kGroup = 256;
 constexpr uint32_t kGolden = 0x9E3779B1u;
@@ -54,10 +54,21 @@ INLINE Floats noise(Words hashed) {
 }
 
 template <int kBits>
-void quantize(const Runtime& runtime, const float* values, int64_t count, uint32_t seed,
-              uint32_t* codes, Range* ranges) {
+void quantize(const Runtime& runtime, const float* values, int64_t count, Affine affine,
+              uint32_t seed, uint32_t* codes, Range* ranges) {
   constexpr int kTop = (1 << kBits) - 1, kWords = kGroup * kBits / 32;
   read_blocks<kGroup>(runtime, values, count, [=](int64_t start, const float* group) {
+    UNROLL for (int i = 0; i < kGroup; i += 16) prefetch_ahead(group + i);
+    alignas(64) float scaled[kGroup];
+    if (affine.scale) {
+      Runs runs(affine, start);
+      for (int i = 0; i < kGroup; i += kLanes, runs.advance())
+        store(scaled + i, (load(group + i) - runs.of(affine.shift)) * runs.of(affine.scale));
+      // What fills up the last group must not widen its range.
+      if (const int64_t used = count - start; used < kGroup)
+        std::fill(scaled + used, scaled + kGroup, scaled[used - 1]);
+      group = scaled;
+    }
     const Range range = ranges[start / kGroup] = range_of(group, kTop);
     uint32_t* words = codes + start / kGroup * kWords;
     const float low = range.low(), step = range.step();
@@ -78,17 +89,29 @@ void quantize(const Runtime& runtime, const float* values, int64_t count, uint32
   });
 }
 
-template <int kBits>
+template <int kBits, class Steps>
 void dequantize(const Runtime& runtime, const uint32_t* codes, const Range* ranges, float* out,
-                int64_t count) {
+                int64_t count, Steps steps) {
   constexpr int kTop = (1 << kBits) - 1, kWords = kGroup * kBits / 32;
-  write_blocks<kGroup>(runtime, out, count, [=](int64_t start, float* group) {
-    const float low = ranges[start / kGroup].low(), step = ranges[start / kGroup].step();
-    const uint32_t* words = codes + start / kGroup * kWords;
-    UNROLL for (int field = 0; field < 32 / kBits; ++field)
-      for (int word = 0; word < kWords; word += kLanes) {
-        const Ints code = (Ints)(load<Words>(words + word) >> field * kBits & kTop);
-        store(group + field * kWords + word, low + __builtin_convertvector(code, Floats) * step);
-      }
+  each_task(runtime, count, [=](int64_t start, int64_t end) {
+    const Steps finish = steps;  // a local, which no store can alias
+    Runs runs(finish.affine, start);
+    for (int64_t group = start / kGroup; group * kGroup < end; ++group) {
+      const float low = ranges[group].low(), step = ranges[group].step();
+      const uint32_t* words = codes + group * kWords;
+      const auto write = [&, out](unsigned i, int lanes) ALWAYS_INLINE {
+        const Ints code = (Ints)(load<Words>(words + i % kWords) >> i / kWords * kBits & kTop);
+        Floats values = low + __builtin_convertvector(code, Floats) * step, gains = Floats{} + 1;
+        if (finish.affine.scale) {
+          values = values * runs.of(finish.affine.scale) + runs.of(finish.affine.shift);
+          if (finish.gain) gains = runs.of(finish.gain);
+          runs.advance();
+        }
+        const int64_t at = group * kGroup + i;
+        store_first(out + at, finish.rest(values, gains, at, lanes), lanes);
+      };
+      if (end - group * kGroup < kGroup) return each_vector(0, end - group * kGroup, write);
+      UNROLL for (int i = 0; i < kGroup; i += kLanes) write(i, kLanes);
+    }
   });
 }

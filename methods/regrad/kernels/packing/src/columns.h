@@ -18,13 +18,6 @@ void each_tile(const Runtime& runtime, int64_t rows, int64_t width, Work work) {
   });
 }
 
-// Calls work(column, lanes in use). The whole vectors get a constant, and so need no mask.
-template <class Work>
-INLINE void each_vector(int64_t column, int64_t end, Work work) {
-  for (; column + kLanes <= end; column += kLanes) work(column, kLanes);
-  if (column < end) work(column, int(end - column));
-}
-
 struct Extremes {
   Floats low, high, poison;  // the last is 0, or NaN after a value that is not finite
 
@@ -37,18 +30,6 @@ struct Extremes {
     const Words upper = ((Words)low + ((Words)(low < 0) & 0xFFFF)) & 0xFFFF0000u;
     const Words step = (Words)((high - (Floats)upper) / float(top)) & INT32_MAX;
     return poison == 0 ? upper | (step + 0xFFFF) >> 16 : 0x7FC07FC0;  // NaN twice
-  }
-};
-
-// Two numbers for each column, or none.
-struct Affine {
-  const float *scale, *shift;
-
-  INLINE Floats scales(int64_t column, int lanes) const {
-    return scale ? load_first(scale + column, lanes) : Floats{} + 1;
-  }
-  INLINE Floats shifts(int64_t column, int lanes) const {
-    return shift ? load_first(shift + column, lanes) : Floats{};
   }
 };
 
@@ -98,16 +79,18 @@ void quantize_columns(const Runtime& runtime, const float* values, int64_t rows,
   });
 }
 
-template <int kBits>
+template <int kBits, class Steps>
 void dequantize_columns(const Runtime& runtime, const float* codes, const float* ranges, float* out,
-                        int64_t rows, int64_t width, Affine affine) {
+                        int64_t rows, int64_t width, Steps given) {
   constexpr int kTop = (1 << kBits) - 1, kFields = fields_of(kBits);
   each_tile(runtime, rows, width, [=](int64_t first, int64_t end, int64_t left, int64_t right) {
+    const Steps finish = given;  // a local, which no store can alias
     Floats lows[kTile / kLanes], steps[kTile / kLanes];
     each_vector(left, right, [&](int64_t column, int lanes) ALWAYS_INLINE {
       const Words range = (Words)load_first(ranges + first / kRows * width + column, lanes);
-      const Floats low = (Floats)(range & 0xFFFF0000u), scale = affine.scales(column, lanes);
-      lows[(column - left) / kLanes] = low * scale + affine.shifts(column, lanes);
+      const Floats low = (Floats)(range & 0xFFFF0000u);
+      const Floats scale = finish.affine.scales(column, lanes);
+      lows[(column - left) / kLanes] = low * scale + finish.affine.shifts(column, lanes);
       steps[(column - left) / kLanes] = (Floats)(range << 16) * scale;
     });
     for (int64_t row = first; row < end; ++row) {
@@ -117,7 +100,9 @@ void dequantize_columns(const Runtime& runtime, const float* codes, const float*
         const int vector = (column - left) / kLanes;
         const Ints code = (Ints)((Words)load_first(words + column, lanes) >> shift & kTop);
         const Floats value = lows[vector] + __builtin_convertvector(code, Floats) * steps[vector];
-        store_first(out + row * width + column, value, lanes);
+        const Floats gains = finish.gain ? load_first(finish.gain + column, lanes) : Floats{} + 1;
+        const int64_t i = row * width + column;
+        store_first(out + i, finish.rest(value, gains, i, lanes), lanes);
       });
     }
   });
@@ -128,7 +113,6 @@ template <class Work>
 void with_bits(int64_t bits, Work work) {
   switch (bits) {
     case 2: return work(std::integral_constant<int, 2>());
-    case 3: return work(std::integral_constant<int, 3>());
     case 4: return work(std::integral_constant<int, 4>());
     case 5: return work(std::integral_constant<int, 5>());
     case 6: return work(std::integral_constant<int, 6>());

@@ -3,38 +3,50 @@
 #include "bitmaps.h"
 #include "codes.h"
 #include "columns.h"
+#include "pointwise.h"
 
 #define EXPORT extern "C" __attribute__((visibility("default")))
 
-EXPORT int regrad_quantize(const Runtime* runtime, const float* values, int64_t count, int64_t bits,
-                           int64_t seed, uint32_t* codes, Range* ranges) {
+EXPORT int regrad_quantize(const Runtime* runtime, const float* values, int64_t count,
+                           const Affine* affine, int64_t bits, int64_t seed, uint32_t* codes,
+                           Range* ranges) {
   const auto run = bits == 2 ? quantize<2> : bits == 4 ? quantize<4> : quantize<8>;
-  return status_of([&] { run(*runtime, values, count, seed, codes, ranges); });
+  return status_of([&] { run(*runtime, values, count, *affine, seed, codes, ranges); });
 }
 
 EXPORT int regrad_dequantize(const Runtime* runtime, const uint32_t* codes, const Range* ranges,
-                             int64_t bits, float* out, int64_t count) {
-  const auto run = bits == 2 ? dequantize<2> : bits == 4 ? dequantize<4> : dequantize<8>;
-  return status_of([&] { run(*runtime, codes, ranges, out, count); });
+                             int64_t bits, float* out, int64_t count, const Finish* finish) {
+  return status_of([&] {
+    with_steps(*finish, [&](auto steps) {
+      using Known = decltype(steps);
+      const auto run = bits == 2   ? dequantize<2, Known>
+                       : bits == 4 ? dequantize<4, Known>
+                                   : dequantize<8, Known>;
+      run(*runtime, codes, ranges, out, count, steps);
+    });
+  });
 }
 
 // The words are typed as floats, for the sake of `load_first` and `store_first`.
 EXPORT int regrad_quantize_columns(const Runtime* runtime, const float* values, int64_t rows,
-                                   int64_t width, const float* scale, const float* shift,
-                                   int64_t bits, int64_t seed, float* codes, float* ranges) {
+                                   int64_t width, const Affine* affine, int64_t bits, int64_t seed,
+                                   float* codes, float* ranges) {
   return status_of([&] {
     with_bits(bits, [&](auto known) {
-      quantize_columns<known()>(*runtime, values, rows, width, {scale, shift}, seed, codes, ranges);
+      quantize_columns<known()>(*runtime, values, rows, width, *affine, seed, codes, ranges);
     });
   });
 }
 
 EXPORT int regrad_dequantize_columns(const Runtime* runtime, const float* codes,
                                      const float* ranges, int64_t bits, float* out, int64_t rows,
-                                     int64_t width, const float* scale, const float* shift) {
+                                     int64_t width, const Finish* finish) {
   return status_of([&] {
     with_bits(bits, [&](auto known) {
-      dequantize_columns<known()>(*runtime, codes, ranges, out, rows, width, {scale, shift});
+      with_steps(*finish, [&](auto steps) {
+        constexpr int kBits = decltype(known)::value;
+        dequantize_columns<kBits>(*runtime, codes, ranges, out, rows, width, steps);
+      });
     });
   });
 }
@@ -70,6 +82,16 @@ EXPORT int regrad_gather(const Runtime* runtime, const uint32_t* bitmap, const f
 EXPORT int regrad_scatter(const Runtime* runtime, const uint32_t* bitmap, const float* kept,
                           int64_t kept_count, float* out, int64_t count) {
   return status_of([&] { scatter(*runtime, bitmap, kept, kept_count, out, count); });
+}
+
+EXPORT int regrad_pointwise_input_grad(const Runtime* runtime, const Pointwise* op,
+                                       const float* weight, float* out, int64_t adds) {
+  return status_of([&] { op->input_grad(*runtime, weight, out, adds); });
+}
+
+EXPORT int regrad_pointwise_weight_grad(const Runtime* runtime, const Pointwise* op, const float* x,
+                                        float* sums, int64_t shares) {
+  return status_of([&] { op->weight_grad(*runtime, x, sums, shares); });
 }
 
 EXPORT int regrad_prefer_huge_pages(const Runtime*, float* fresh, int64_t bytes) {
