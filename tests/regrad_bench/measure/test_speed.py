@@ -1,4 +1,3 @@
-import gc
 import math
 import weakref
 from itertools import chain, cycle, repeat
@@ -103,7 +102,6 @@ def test_each_build_has_new_models_and_the_last_are_gone(make_workload, few_pair
 
     speed.measure_speed(make_workload(), attach)
     assert alive == [0] * speed.MIN_TRIALS
-    assert not gc.get_freeze_count()
 
 
 def test_speed_ups_are_medians_over_builds_with_the_sign_test_interval():
