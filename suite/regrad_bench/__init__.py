@@ -27,8 +27,9 @@ def advise(
 
     It works on copies, two or three at a time, in this process and with torch's present settings.
     The model, the batch, all gradients and the random state are left alone. A copy has no rule,
-    and is put in training mode if the whole model is in eval mode. A candidate that fails, or for
-    which torch runs out of memory, gets a row with the reason.
+    so remove yours before you apply the advice. It is put in training mode if the model is in eval
+    mode as `from_pretrained` leaves it, with or without peft's adapters. A candidate that fails, or
+    for which torch runs out of memory, gets a row with the reason.
 
     Args:
         model: The model as you train it, on one device. A dense step must fit in memory.
@@ -52,7 +53,7 @@ def advise(
         ...     return nn.functional.cross_entropy(model(batch[0]), batch[1])
         >>> advice = regrad_bench.advise(model, batch, loss)
         >>> print(advice)
-        candidate ... step speed-up ... peak, MB ... error
+        candidate    step speed-up    peak, MB    error
         ...
         >>> handle = regrad.apply(model, advice.rules)
     """

@@ -95,25 +95,27 @@ class Advice:
 
     def _shown_table(self) -> str:
         """The layout stands once, and a failure's long reason goes below."""
-        rows, notes = [], []
+        rows = []
         for each in self._outcomes:
-            name = _short_name(each)
-            if each.reason:
-                notes.append(fill(printable(f"{name}: {each.reason}"), WIDTH, max_lines=3))
             remark = "see below" if each.reason else each.objection(self._memory)
-            rows.append([name, *_figures(each), "recommended" if each == self._chosen else remark])
-        if self._outcomes[-1].candidate.channels_last:
-            notes.insert(0, "The rows below channels_last include it.")
-        notes.insert(
-            0,
-            "The error is the gradient's squared distance from dense, over its variance between "
-            f"batches.\nUp to {ERROR_LIMIT} counts as small. The peak leaves out weights and "
-            "optimizer state.",
-        )
+            remark = "recommended" if each == self._chosen else remark
+            rows.append([_short_name(each), *_figures(each), remark])
         headers = "candidate", "step speed-up", "peak, MB", "error", ""
         sides = "left", "right", "right", "right", "left"
         table = tabulate(rows, headers, disable_numparse=True, colalign=sides)
-        return "\n".join([table, "", *notes])
+        return "\n".join([table, "", *self._notes()])
+
+    def _notes(self) -> Iterator[str]:
+        yield (
+            "The error is the gradient's squared distance from dense, over its variance between "
+            f"batches.\nUp to {ERROR_LIMIT} counts as small. The peak leaves out weights and "
+            "optimizer state."
+        )
+        if self._outcomes[-1].candidate.channels_last:
+            yield "The rows below channels_last include it."
+        for reason in dict.fromkeys(each.reason for each in self._outcomes if each.reason):
+            names = ", ".join(_short_name(x) for x in self._outcomes if x.reason == reason)
+            yield fill(printable(f"{names}: {reason}"), WIDTH, max_lines=5, subsequent_indent="  ")
 
     def _verdict(self) -> str:
         chosen, dense = self._chosen, self._outcomes[0]

@@ -17,6 +17,7 @@ MEASURES = frozenset({"speed", "memory", "gradient_error"})
 TIMING_SECONDS = 4.0  # for a candidate as fast as dense, which gets at least one trial
 # Our kernels gain from channels_last even where torch's do not, so it stays unless it loses.
 KEPT_LAYOUT_SPEEDUP = 0.95
+ONLY_OUTPUT_LAYER = "the rule would take no layer but the output layer, which stays dense"
 
 
 class Screening(ABC):
@@ -77,7 +78,8 @@ def _measured(screening: Screening, candidate: Candidate, trials: int) -> Outcom
         return Outcome(candidate, reason=reason)
     record = screening.run(cell, MEASURES)
     if not (record.speed and record.memory and record.gradient_error):
-        return Outcome(candidate, reason=record.reason)
+        names_flag = "--layers" in record.reason  # which is bench's, and no use here
+        return Outcome(candidate, reason=ONLY_OUTPUT_LAYER if names_flag else record.reason)
     figures = record.speed.step.median, record.memory.rule.peak_bytes, record.gradient_error.value
     return Outcome(candidate, *figures)
 

@@ -68,7 +68,8 @@ def _with_signs(workload: Workload, model: nn.Module, batch: Batch) -> Iterator[
     signs, signed = _RandomSigns(), model
     for _ in range(SIGN_DRAWS):
         found = signs.during(signed, lambda: _gradients(workload, model, batch))
-        if not signs.reached:  # the model gives only its loss, or is called by its parts
+        # The model gives its loss or a term of it, or is called by its parts.
+        if signed is model and (signs.passed_by or not signs.reached):
             signed = output_layer(model, lambda: _gradients(workload, model, batch)) or model
             found = signs.during(signed, lambda: _gradients(workload, model, batch))
         if not signs.reached:
@@ -81,7 +82,7 @@ def _with_signs(workload: Workload, model: nn.Module, batch: Batch) -> Iterator[
 
 class _RandomSigns:
     def __init__(self) -> None:
-        self.reached, self._draw = False, 0
+        self.reached, self.passed_by, self._draw = False, False, 0
 
     def during(self, module: nn.Module, step: Callable[[], ByName]) -> ByName:
         self._draw += 1
@@ -89,11 +90,14 @@ class _RandomSigns:
             return step()
 
     def _hooked(self, output: Tensor) -> Tensor:
-        if output.ndim and output.requires_grad:
+        if output.requires_grad:
             (output := output.clone()).register_hook(self._negated)
         return output
 
     def _negated(self, grad: Tensor) -> Tensor:
+        if grad.shape in ((), (1,)):  # a sum over the examples
+            self.passed_by = True
+            return grad
         self.reached = True
         order = torch.randperm(len(grad), generator=torch.Generator().manual_seed(self._draw))
         return grad * (1 - 2 * (order % 2)).to(grad).view(-1, *[1] * (grad.ndim - 1))

@@ -1,5 +1,6 @@
 """`regrad advise`."""
 
+import re
 import shlex
 
 import pytest
@@ -29,8 +30,9 @@ def test_a_candidate_whose_process_is_killed_is_a_row(stripes, tmp_path, monkeyp
     (tmp_path / "mine.py").write_text(MODEL)
     words = f"advise --model mine.py:build --batch 16 --threads 1 --data {stripes}".split()
     result = CliRunner().invoke(main, words, catch_exceptions=False)
+    shown = " ".join(result.output.split())
     assert result.exit_code == 0
-    assert "Int8(): The cell's process was ended by SIGKILL" in result.output
+    assert re.search(r"Int8\(\), [^:]*: The cell's process was ended by SIGKILL", shown)
     assert result.output.count("recommended") == 1
     assert [path.name for path in tmp_path.iterdir() if path.name != "__pycache__"] == ["mine.py"]
 

@@ -1,13 +1,17 @@
 """`regrad_bench.advise` on a live model. Times are made up, and the rest is measured."""
 
 import copy
+import gc
 import random
+import warnings
+import weakref
 
 import numpy as np
 import pytest
 import torch
 from torch import nn
 from torch.nn.functional import cross_entropy
+from torch.utils.checkpoint import checkpoint
 
 import regrad
 import regrad_bench
@@ -129,6 +133,102 @@ def test_a_candidate_that_runs_out_of_memory_is_a_row(fastest):
     assert "memory" in reasons["bfloat16"]
     assert "2D convolutions" in reasons["channels_last"]
     assert advice.recommended == "dense"
+
+
+def mlp():
+    return nn.Sequential(nn.Linear(64, 64), nn.Tanh(), nn.Linear(64, 4))
+
+
+def mean_square(model, x):
+    return model(x).square().mean()
+
+
+def test_no_copy_outlives_a_step_that_ran_out_of_memory(fastest):
+    failed = []
+
+    def hungry(model, x):
+        if "forward" in vars(model):  # as under the last candidate, CompressSaved
+            failed.append(weakref.ref(model))
+            error = torch.OutOfMemoryError()
+            raise error  # this frame and the error now hold each other
+        return mean_square(model, x)
+
+    gc.disable()
+    try:
+        table = regrad_bench.advise(mlp(), torch.randn(8, 64), hungry).table
+        assert not any(each() for each in failed)
+    finally:
+        gc.enable()
+    assert "OutOfMemoryError" in table.reason.iloc[-1]
+
+
+def test_adapters_in_a_pretrained_model_are_measured_in_training_mode(fastest):
+    fastest(["both"])
+    pretrained, modes = mlp().eval().requires_grad_(False), set()
+    pretrained[0] = nn.Sequential(pretrained[0], nn.Linear(64, 64))  # as peft does it
+
+    def watched(model, x):
+        modes.update(module.training for module in model.modules())
+        return mean_square(model, x)
+
+    advice = regrad_bench.advise(nn.Sequential(pretrained), torch.randn(32, 64), watched)
+    assert (modes, pretrained.training) == ({True}, False)
+    assert advice.code.startswith("model.train()")
+
+
+@pytest.mark.parametrize("frozen", [False, True])
+def test_a_backbone_stays_in_eval_mode_with_a_warning_if_it_is_trained(fastest, frozen):
+    model, modes = nn.Sequential(mlp().eval().requires_grad_(not frozen), nn.Linear(4, 4)), set()
+    model[0][2].train()  # as when only the last stage is tuned
+    model[0].register_forward_hook(lambda module, *_: modes.add(module.training))
+    with warnings.catch_warnings(record=True, action="always") as caught:
+        regrad_bench.advise(model, torch.randn(8, 64), mean_square)
+    assert modes == {False}
+    assert [x.filename for x in caught if "eval mode" in str(x.message)] == [__file__] * (
+        not frozen
+    )
+
+
+def with_sparse_embedding():
+    model = nn.Sequential(nn.Embedding(9, 64, sparse=True), mlp())
+    return model, torch.arange(8), mean_square
+
+
+def with_sparse_buffer():
+    (model := mlp()).register_buffer("edges", torch.eye(8).to_sparse())
+    return model, torch.randn(8, 64), lambda model, x: mean_square(model, model.edges @ x)
+
+
+def with_reentrant_checkpoint():
+    """As LoRA has it: all that is trained is inside."""
+
+    def loss(model, x):
+        hidden = checkpoint(model[0], x.requires_grad_(), use_reentrant=True)
+        return mean_square(model[2], hidden)
+
+    (model := mlp())[2].requires_grad_(False)
+    return model, torch.randn(8, 64), loss
+
+
+@pytest.mark.parametrize(
+    "arguments", [with_sparse_embedding, with_sparse_buffer, with_reentrant_checkpoint]
+)
+def test_an_unusual_model_gets_advice(few_pairs, arguments):
+    errors = regrad_bench.advise(*arguments()).table.set_index("candidate").gradient_error
+    assert 0 < errors["Sample(variance=0.1)"] < errors["TopK(keep=0.05)"]
+
+
+def test_a_reason_that_several_rows_share_stands_once_and_names_no_flag(fastest):
+    shown = str(regrad_bench.advise(nn.Linear(8, 8), torch.randn(4, 8), mean_square))
+    assert " ".join(shown.split()).count("the output layer") == 1
+    assert "--layers" not in shown
+
+
+def test_a_model_that_cannot_be_copied_is_refused():
+    model = cnn()
+    model.features = [model[0].weight * 2]
+    with pytest.raises(UserError, match="copying the model fails"):
+        regrad_bench.advise(model, examples(), loss)
 
 
 def test_a_loss_that_runs_the_original_is_refused_before_it_changes_it():

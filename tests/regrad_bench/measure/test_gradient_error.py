@@ -19,7 +19,8 @@ WIDTH = 96
 
 class WithLoss(nn.Sequential):
     def forward(self, x, y):
-        return {"loss": (super().forward(x) - y).square().mean()}
+        output = super().forward(x)
+        return {"loss": (output - y).square().mean(), "output": output}
 
 
 def draw():
@@ -58,6 +59,17 @@ def test_it_is_the_squared_distance_over_the_variance_between_batches(error_of, 
     expected = (grads[0] / 2).square().sum() / grads.var(0).sum()
     assert expected > 10
     assert found.value == pytest.approx(float(expected), rel=0.2)
+
+
+def test_a_models_own_loss_beside_another_term_does_not_pass_for_variance(error_of):
+    def loss(model, batch):
+        found = model(*batch)
+        return found["loss"] + found["output"].mean() / 1000
+
+    layer, batch = nn.Linear(WIDTH, WIDTH), draw()
+    halved = partial(regrad.apply, rule=regrad.Transform(lambda grad, _: grad / 2))
+    found = error_of(WithLoss(layer), halved, batch, loss)
+    assert found.value == pytest.approx(error_of(layer, halved, batch).value, rel=0.5)
 
 
 def test_a_loud_head_does_not_hide_the_other_layers(error_of):
