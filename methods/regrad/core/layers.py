@@ -173,6 +173,16 @@ def own_parameter(layer: nn.Module, name: str) -> nn.Parameter | None:
     return dict(layer._parameters.items()).get(name)  # a ScriptModule's has no `get`
 
 
+def bias_parameters(layer: nn.Module) -> set[nn.Parameter]:
+    """The layer's bias, or what pruning or a parametrization computes it from. No child's."""
+    return {
+        parameter
+        for name, parameter in layer.named_parameters()
+        if name.startswith("parametrizations.bias.")
+        or ("." not in name and "bias" in name.split("_"))
+    }
+
+
 def as_batch(layer: nn.Module, output: Tensor) -> Tensor:
     """A module's output as rules see it: (examples, channels, *positions)."""
     if is_linear(layer) or output.dim() == 1:

@@ -65,8 +65,12 @@ def what_is_checked(rule: Rule) -> str:
     """As in `Report.checked`."""
     if rule.claim and isinstance(kind_of(rule), LayerKind):
         return rule.claim
-    own = isinstance(rule, BackwardRule | EditRule) and type(rule) not in (Mask, Transform)
-    return "consistency" if own else "formula"
+    return "consistency" if is_custom(rule) else "formula"
+
+
+def is_custom(rule: Rule) -> bool:
+    """Whether its class brings a formula of its own, and so perhaps a state."""
+    return isinstance(rule, BackwardRule | EditRule) and type(rule) not in (Mask, Transform)
 
 
 def _has_claim_to_test(rule: Rule) -> bool:

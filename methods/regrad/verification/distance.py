@@ -7,7 +7,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor, nn
 
-from regrad.core.layers import select_layers
+from regrad.core.layers import bias_parameters, select_layers
 from regrad.verification.operands import widened
 
 
@@ -46,7 +46,7 @@ def whole_cosine(ours: Step, dense: Step) -> float | None:
         return None
     sums = torch.zeros(3, dtype=torch.float64)
     for pair in pairs:  # one at a time, since two whole models in float64 are slow to allocate
-        found, true = (widened(grad.flatten()) for grad in pair)
+        found, true = (widened(_flat(grad)) for grad in pair)
         sums += torch.stack([found @ true, found @ found, true @ true]).cpu()
     product, our_square, true_square = sums.tolist()
     if not (true_square and sums.isfinite().all()):
@@ -56,10 +56,15 @@ def whole_cosine(ours: Step, dense: Step) -> float | None:
 
 def weight_gradient(layer: nn.Module) -> Tensor | None:
     """The gradients of all the layer's parameters but its bias, as one vector."""
-    named = layer.named_parameters()
-    grads = [p.grad for name, p in named if name != "bias" and p.grad is not None]
-    parts = [grad.to_dense().flatten() for grad in grads]
+    biases = bias_parameters(layer)
+    parts = [_flat(p.grad) for p in layer.parameters() if p not in biases and p.grad is not None]
     return torch.cat(parts) if parts else None
+
+
+def _flat(grad: Tensor) -> Tensor:
+    """A complex number counts as two real ones."""
+    grad = grad.to_dense()
+    return (torch.view_as_real(grad.resolve_conj()) if grad.is_complex() else grad).flatten()
 
 
 def distance(ours: Tensor | None, dense: Tensor | None, alternating: Tensor | None) -> Distance:

@@ -10,7 +10,7 @@ from torch.func import functional_call
 
 from regrad.core.containers import tensors_in
 from regrad.core.copies import call_on_copies
-from regrad.core.layers import KnownMap, as_batch, is_stock, is_transposed_linear
+from regrad.core.layers import KnownMap, as_batch, bias_parameters, is_stock, is_transposed_linear
 from regrad.core.linear_map import Caught, intercept
 from regrad.rules.base import GradientRule, Pick, Rule, Selection, WeightRule
 from regrad.verification.dense_call import reference_copies
@@ -36,10 +36,10 @@ class Reference:
         grad = as_batch(layer, of(self.grad))
         for_input, for_weight, for_bias = self._incoming(grad)
         found: Results = {OUTPUT: output.detach().view_as(self.grad)}
+        biases = bias_parameters(layer)
         for name, tensor in wanted_tensors(layer, inputs).items():
-            is_bias = "bias" in name
             is_parameter = isinstance(tensor, nn.Parameter)
-            dy = for_bias if is_bias else for_weight if is_parameter else for_input
+            dy = for_bias if tensor in biases else for_weight if is_parameter else for_input
             (found[name],) = torch.autograd.grad(
                 output, tensor, dy, retain_graph=True, allow_unused=True
             )

@@ -11,12 +11,12 @@ from torch import Tensor, nn
 from regrad.core.copies import copy_of_rule, independent_copy, same_randomness
 from regrad.core.layers import Layers, select_layers
 from regrad.errors import BrokenRule
-from regrad.rules import BackwardRule, SkipBackward
+from regrad.rules import SkipBackward
 from regrad.rules.base import Rule
 from regrad.runtime.applying import RuleList, apply, entries_of
 from regrad.runtime.list_handle import ListHandle
 from regrad.runtime.unreached import used_without_call
-from regrad.verification.checks import what_is_checked
+from regrad.verification.checks import is_custom, what_is_checked
 from regrad.verification.distance import distance, whole_cosine
 from regrad.verification.report import Finding, LayerCheck, Report
 from regrad.verification.rule_lists import check_rules
@@ -84,7 +84,8 @@ def verify(
           share a layer are then checked together, and so is a rule that reads a compressed input.
 
     A rule of your own:
-        - A `BackwardRule` runs as a copy, so its state is left alone too.
+        - A `BackwardRule` or `EditRule` runs as a copy, so its state is left alone too. A function
+          that you hand to `Transform` or `Mask` is called as it is.
         - A gradient of the wrong shape or dtype fails, and so does an input changed in place.
         - The claim "exact" is held to the limits above, in each of 16 draws.
         - For "unbiased", each layer is drawn at least 16 times on its first few examples. The claim
@@ -96,7 +97,7 @@ def verify(
           cannot run in both or does not repeat itself. **No more is checked.**
     """
     entries = [
-        (copy_of_rule(each) if isinstance(each, BackwardRule) else each, list(chosen))
+        (copy_of_rule(each) if is_custom(each) else each, list(chosen))
         for each, chosen in entries_of(rule, model, layers)
     ]
     if not entries:

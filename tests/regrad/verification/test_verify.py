@@ -4,6 +4,7 @@ import math
 import pytest
 import torch
 from torch import nn
+from torch.nn.utils import parametrize, prune
 from torchvision.models import resnet18
 
 import regrad
@@ -142,3 +143,58 @@ def test_bypassed_layers_are_named():
     assert [layer.name for layer in report.layers] == [""]
     assert report.bypassed == ["spare"]
     assert not regrad.verify(block, TopK(keep=0.2), torch.randn(3, 8), "spare").ok
+
+
+def test_the_state_of_an_edit_rule_is_left_alone():
+    class Counting(regrad.EditRule):
+        def __init__(self):
+            self.seen = []
+
+        def change(self, grad, ctx):
+            self.seen.append(ctx.name)
+            return grad / 2
+
+    report = regrad.verify(nn.Linear(8, 4), rule := Counting(), torch.randn(6, 8))
+    assert report.ok and report.layers[0].relative_error == pytest.approx(0.5)
+    assert rule.seen == []
+
+
+@pytest.mark.parametrize(
+    "change",
+    [
+        lambda layer: prune.identity(layer, "bias"),
+        lambda layer: parametrize.register_parametrization(layer, "bias", nn.Tanh()),
+        lambda layer: parametrize.register_parametrization(layer, "weight", nn.Linear(8, 8)),
+    ],
+    ids=["pruned bias", "computed bias", "a bias behind the weight"],
+)
+def test_a_bias_is_told_from_a_weight_however_they_are_computed(change):
+    change(layer := nn.Linear(8, 4))
+    x = torch.randn(6, 8)
+    rule = regrad.Sample(keep=0.5)
+    assert rule.exact_bias_grad and regrad.verify(layer, rule, x, [""]).ok
+    no_bias_grad = regrad.Transform(lambda grad, ctx: 0 * grad, on="bias_grad")
+    assert regrad.verify(layer, no_bias_grad, x, [""]).layers[0].relative_error < 1e-6
+
+
+def test_a_complex_parameter_counts_towards_the_cosine():
+    class Spectral(nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.gain, self.fc = nn.Parameter(torch.randn(5, dtype=torch.cfloat)), nn.Linear(8, 4)
+
+        def forward(self, x):
+            return self.fc(torch.fft.irfft(self.gain * torch.fft.rfft(x)))
+
+    def gradient(model):
+        model.zero_grad()
+        model(x).square().sum().backward()
+        parts = model.gain.grad.real, model.gain.grad.imag, model.fc.weight.grad, model.fc.bias.grad
+        return torch.cat([part.flatten() for part in parts])
+
+    model, x, rule = Spectral(), torch.randn(6, 8), TopK(k=1)
+    dense = gradient(model)
+    with regrad.apply(model, rule, layers="fc"):
+        cosine = float(torch.cosine_similarity(gradient(model), dense, dim=0))
+    report = regrad.verify(model, rule, x, layers="fc", loss=lambda y: y.square().sum())
+    assert report.ok and report.cosine == pytest.approx(cosine, abs=1e-5)
