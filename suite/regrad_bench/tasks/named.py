@@ -1,8 +1,10 @@
 """The named tasks: fixed data and splits, and a dense recipe that was tuned before any rule ran."""
 
+import os
 from collections.abc import Mapping
 from typing import Any
 
+from regrad_bench.core.paths import typed_path
 from regrad_bench.data import Data
 from regrad_bench.errors import UserError
 from regrad_bench.tasks.spec import SUBSETS
@@ -63,7 +65,10 @@ def check_fixed(choice: Mapping[str, Any]) -> None:
 
 
 def _is_copy(folder: str, name: str) -> bool:
-    return "/" in name and folder.rstrip("/").rpartition("/")[2] == name.rpartition("/")[2]
+    """Only a folder can be: on the hub, another owner's model of that name is another model."""
+    path = typed_path(folder)
+    named_alike = "/" in name and path.name == name.rpartition("/")[2]
+    return named_alike and os.path.isdir(path)  # noqa: PTH112 (never raises)
 
 
 def check_is_cifar_10(task: str, label: str, data: Data) -> None:

@@ -6,6 +6,7 @@ from regrad_bench.data import load_data
 from regrad_bench.data.loading import MEMORY_VARIABLE
 from regrad_bench.errors import UserError
 from regrad_bench.execution.planning import plan_jobs
+from regrad_bench.tasks.named import NAMED_TASKS, check_fixed
 
 SHADES = """import torch
 def load():
@@ -31,6 +32,15 @@ def test_a_name_stands_for_its_settings_and_a_flag_changes_the_recipe():
 def test_what_makes_the_problem_is_fixed(flags):
     with pytest.raises(UserError, match=f"cnn-scratch fixes {next(iter(flags))}"):
         planned(task="cnn-scratch", **flags)
+
+
+def test_a_folder_may_stand_for_the_checkpoint_but_no_other_owners_model(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    choice = NAMED_TASKS["vit-finetune"] | {"task": "vit-finetune", "model": "mine/dinov2-small"}
+    with pytest.raises(UserError, match="fixes model at facebook/dinov2-small"):
+        check_fixed(choice)
+    (tmp_path / choice["model"]).mkdir(parents=True)
+    check_fixed(choice)
 
 
 def test_other_data_is_refused(stripes):
