@@ -9,14 +9,18 @@ from regrad_bench.compare.changes import Change, Difference, Verdict
 from regrad_bench.compare.repeats import log_speedups, runs_of
 from regrad_bench.compare.significance import gain_of, sign_test
 from regrad_bench.records import Memory, Record, Round, Scores, Size, Speed
-from regrad_bench.report.metric import ShownMetric
+from regrad_bench.report.metric import ShownMetric, bracketed, speedup_words
 from regrad_bench.report.stats.change import score_change
+from regrad_bench.report.stats.to_accuracy import SpeedupToAccuracy, speedup_of
 
 STATUS_RANK = {"ok": 0, "unsupported": 1, "error": 2, "wrong": 3}
 # Of a task's own metric, these two are fractions of its size.
 ACCURACY_TOLERANCE = 0.005
 COLLAPSE = 0.15  # of accuracy; a few seeds cannot prove it, yet it is no noise
 OTHER_METHODS = 0.25  # the fraction of memory that a near-tie of `auto` or of layouts may move
+# A gradient's error rests on two draws. It must move by this fraction and by this much to be
+# shown, and by this factor for a verdict.
+ERROR_TOLERANCE, ERROR_FLOOR, ERROR_FACTOR = 0.25, 0.01, 2
 
 
 def differences(a: Record, b: Record, tolerance: float) -> Iterator[Difference]:
@@ -36,6 +40,8 @@ def differences(a: Record, b: Record, tolerance: float) -> Iterator[Difference]:
         a, b = replace(a, accuracy=None), replace(b, accuracy=None)
     if a.accuracy and b.accuracy and b.cell.rule.name != "dense":
         yield cell.accuracy(a.accuracy.dense, b.accuracy.dense, "dense ")
+    if (before := speedup_of(a)) and (after := speedup_of(b)):
+        yield cell.to_accuracy(before, after)
     if a.pruning and b.pruning:
         rounds = zip(a.pruning.rounds, b.pruning.rounds, strict=False)
         for number, (old, new) in enumerate(rounds, start=1):
@@ -45,6 +51,8 @@ def differences(a: Record, b: Record, tolerance: float) -> Iterator[Difference]:
         yield from cell.speed(a.speed, b.speed)
     if a.memory and b.memory:
         yield from cell.memory(a.memory, b.memory)
+    if a.gradient_error and b.gradient_error:
+        yield cell.gradient_error(a.gradient_error.value, b.gradient_error.value)
     if a.accuracy and b.accuracy:
         yield cell.accuracy(a.accuracy.rule, b.accuracy.rule)
     if a.transfer and b.transfer:
@@ -135,6 +143,34 @@ class _CellPair:
         # Not paired by seed: any change in rounding sends a training down another path.
         return Difference(change, large, gain_of(before, after).p, "accuracy", doubt)
 
+    def to_accuracy(self, old: SpeedupToAccuracy, new: SpeedupToAccuracy) -> Difference:
+        """A verdict needs intervals that lie apart by the tolerance, since the machine drifts."""
+        texts = (bracketed(*speedup_words(side)) or "none" for side in (old, new))
+        gain = math.log(new.value / old.value) if old.value and new.value else 0.0
+        large = abs(gain) > math.log1p(self.tolerance) or bool(old.value) != bool(new.value)
+        slower, faster = (old, new) if gain > 0 else (new, old)
+        if problem := new.problem or old.problem:
+            doubt = problem
+        elif old.shortfall or new.shortfall:
+            doubt = "read below dense's score"
+        elif slower.high is None or faster.low is None:
+            doubt = "one seed has no spread"
+        else:
+            doubt = "" if faster.low > (1 + self.tolerance) * slower.high else "within the noise"
+        remark = doubt or f"time {math.expm1(-gain):+.1%}{self._other_choices}"
+        change = self._change(gain, "speed-up to accuracy", *texts, remark=remark)
+        return Difference(replace(change, verdict=Verdict.UNCLEAR) if doubt else change, large)
+
+    def gradient_error(self, old: float, new: float) -> Difference:
+        low, high = sorted((old, new))
+        remark = f"{new - old:+.3g}{self._other_choices}"
+        change = self._change(
+            old - new, "gradient error", f"{old:.3g}", f"{new:.3g}", remark=remark
+        )
+        if high < ERROR_FACTOR * low:
+            change = replace(change, verdict=Verdict.UNCLEAR)
+        return Difference(change, high - low > max(ERROR_FLOOR, ERROR_TOLERANCE * low))
+
     def transfer(self) -> Iterator[Difference]:
         old, new = self.a.successes_by_model(), self.b.successes_by_model()
         for model in (model for model in old if model in new):
@@ -172,7 +208,7 @@ def _metric_name(record: Record) -> str:
 
 def _measures(record: Record) -> dict[str, str | None]:
     """What was measured, each with the measure that it is a part of."""
-    names = ("speed", "memory", "pruning", "transfer")
+    names = ("speed", "memory", "gradient_error", "pruning", "transfer")
     found: dict[str, str | None] = {name: None for name in names if getattr(record, name)}
     found |= {_metric_name(record): None} if record.accuracy else {}
     found |= {f"success on {each.model}": "transfer" for each in record.transfer}

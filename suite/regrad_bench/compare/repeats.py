@@ -65,7 +65,9 @@ def _pool_cell(records: Sequence[Record]) -> Record:
     if wrong or not ok:
         return (wrong or records)[0]
     fullest = max(ok, key=lambda r: (bool(r.accuracy or r.transfer), bool(r.memory)))
-    pooled = replace(fullest, speed=_pool_speed([record.speed for record in ok]))
+    error = next((record.gradient_error for record in ok if record.gradient_error), None)
+    speed = _pool_speed([record.speed for record in ok])
+    pooled = replace(fullest, speed=speed, gradient_error=error)
     if not pooled.pruning:
         return pooled
     by_round = zip(*(record.pruning.rounds for record in ok if record.pruning), strict=False)

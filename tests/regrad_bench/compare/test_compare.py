@@ -7,6 +7,7 @@ from statistics import fmean, stdev
 
 import pytest
 
+from made_up_records import build_budgeted, exact_curve
 from regrad_bench import records as r
 from regrad_bench.compare import compare_runs
 
@@ -178,3 +179,38 @@ def test_hostile_names_send_nothing_to_the_terminal(regrad_command, make_run, ma
         output = regrad_command("compare", run, other).output
         assert r"\x1b[2J\u202e" in output  # click would drop a raw one from a pipe
         assert not re.search("[\x1b\u202e\r]", output)
+
+
+@pytest.mark.parametrize(
+    ("before", "after", "verdicts"),
+    [
+        (0.2, 0.5, ["worse"]),
+        (0.5, 0.2, ["better"]),
+        (0.2, 0.3, ["unclear"]),
+        (0.2, 0.22, []),
+        (0, 1e-6, []),
+    ],
+)
+def test_the_gradients_error_is_judged(record, before, after, verdicts):
+    a, b = (replace(record, gradient_error=r.GradientError(x, x)) for x in (before, after))
+    assert found(a, b) == [(verdict, "gradient error") for verdict in verdicts]
+    assert found(a, record) == [("only in A", "gradient_error")]
+
+
+@pytest.mark.parametrize(
+    ("cost", "seeds", "verdicts"),
+    [
+        (1.0, (0, 1, 2), ["worse"]),
+        (0.25, (0, 1, 2), ["better"]),
+        (0.54, (0, 1, 2), ["unclear"]),
+        (0.51, (0, 1, 2), []),
+        (1.0, (0,), ["unclear"]),
+    ],
+)
+def test_slower_steps_to_the_same_scores_are_a_change(cost, seeds, verdicts):
+    dense = exact_curve([0.6, 0.7, 0.8], seeds=seeds)
+    a, b = (
+        build_budgeted(dense, exact_curve([0.62, 0.72, 0.82], each, seeds=seeds))
+        for each in (0.5, cost)
+    )
+    assert found(a, b) == [(verdict, "speed-up to accuracy") for verdict in verdicts]

@@ -97,7 +97,8 @@ def test_a_tasks_metric_has_its_own_name_scale_and_direction(make_record):
 
 def test_compare_respects_a_metrics_direction_size_and_name():
     def found(after):
-        return [(c.verdict, c.measure) for c in compare_runs([perplexity()], [after], 0.05).changes]
+        changes = compare_runs([perplexity()], [after], 0.05).changes
+        return [(c.verdict, c.measure) for c in changes if c.measure != "speed-up to accuracy"]
 
     assert found(perplexity(22)) == [("worse", "perplexity")]
     assert found(perplexity(18)) == [("better", "perplexity")]
