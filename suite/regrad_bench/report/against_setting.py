@@ -28,7 +28,7 @@ LOG_RATIO = 8  # values that span it get a logarithmic axis
 NOTE = "Whiskers: the standard deviation over seeds, and the 95% interval of a speed-up."
 
 Lines = dict[str, list[Record]]  # by name, in the order of the setting
-_Sweep = tuple[str, list[Record], Lines]  # the setting's key, comparable cells, and their lines
+_Sweep = tuple[str, list[Record]]  # the setting's key, and comparable cells
 
 
 def against_k(records: Sequence[Record]) -> Figure | None:
@@ -42,12 +42,13 @@ def against_setting(records: Sequence[Record]) -> Figure | None:
     sweeps = []
     for key in dict.fromkeys(key for r in records if r.accuracy for key in rule_settings(r)):
         others = [r for r in records if (r.cell.rule.name, key) != ("topk", "rule.k")]
-        sweeps += [
-            (key, group, lines)
-            for _, group, lines in _sweeps(others, key)
-            if any(len({_value(r, key) for r in line if r.accuracy}) > 1 for line in lines.values())
-        ]
+        sweeps += [sweep for sweep in _sweeps(others, key) if _has_trained_line(*sweep)]
     return _figure("Accuracy against a rule's setting", sweeps)
+
+
+def _has_trained_line(key: str, group: Sequence[Record]) -> bool:
+    lines = _lines(group, key, has_methods(group)).values()
+    return any(len({_value(r, key) for r in line if r.accuracy}) > 1 for line in lines)
 
 
 def _sweeps(records: Sequence[Record], key: str) -> list[_Sweep]:
@@ -58,20 +59,21 @@ def _sweeps(records: Sequence[Record], key: str) -> list[_Sweep]:
         if type(rule_settings(record).get(key)) in (int, float)
         and (record.accuracy or record.speed)
     ]
-    groups = [g for g in grouped(having, *WITHIN) if len({_value(r, key) for r in g}) > 1]
-    return [(key, group, _lines(group, key, has_methods(having))) for group in groups]
+    return [(key, g) for g in grouped(having, *WITHIN) if len({_value(r, key) for r in g}) > 1]
 
 
 def _figure(title: str, sweeps: Sequence[_Sweep]) -> Figure | None:
     if not sweeps:
         return None
-    groups = [group for _, group, _ in sweeps]
+    groups = [group for _, group in sweeps]
+    several_methods = has_methods([record for group in groups for record in group])
+    by_row = [_lines(group, key, several_methods) for key, group in sweeps]
     measures = [m for m in ("accuracy", "speed") if any(getattr(r, m) for g in groups for r in g)]
-    usual = style.colours_in_turn(name for *_, lines in sweeps for name in lines)
-    most = max(len(lines) for *_, lines in sweeps)
+    usual = style.colours_in_turn(name for lines in by_row for name in lines)
+    most = max(map(len, by_row))
     note = NOTE + style.cut_note(MAX_LINES, most, "lines of a panel")
     figure, rows = panel_rows(title, note, groups, WITHIN, trained=False, columns=len(measures))
-    for (key, group, lines), row in zip(sweeps, rows, strict=False):
+    for (key, group), lines, row in zip(sweeps, by_row, rows, strict=False):
         colours = style.told_apart(list(lines)[:MAX_LINES], usual)
         values = sorted({_value(record, key) for record in group})
         for measure, axes in zip(measures, row, strict=True):

@@ -27,6 +27,7 @@ NOTES = {
     "cosine": "cosine: to the gradient of ordinary (dense) autograd",
     "step": "speed-up: dense time ÷ the rule's",
     "memory": "memory: the rule's peak ÷ dense's",
+    "gradient_error": "gradient error: 1 adds as much variance as halving the batch",
 }
 
 
@@ -51,7 +52,7 @@ def closing_table(records: Sequence[Record]) -> str:
 
 
 def _table(records: Sequence[Record], rows: Sequence[Row]) -> tuple[str, list[str]]:
-    """With its columns. What the cells share is said above it, and what is empty is left out."""
+    """Its text and its columns. What the cells share goes above it; an empty column is left out."""
     common, first = shared(records), rows[0]
     alike = [key for key in ("model", "method", "status") if len({row[key] for row in rows}) == 1]
     said = [
@@ -101,6 +102,7 @@ def _results(record: Record) -> Row:
         "backward": f"{speed.backward.median:.2f}×" if speed else "",
         "step": f"{speed.step.median:.2f}×" if speed else "",
         "memory": f"{memory.rule.peak_bytes / memory.dense.peak_bytes:.2f}" if memory else "",
+        "gradient_error": f"{record.gradient_error.value:.3g}" if record.gradient_error else "",
         "score": metric.value(accuracy.rule.mean) + metric.unit if accuracy else "",
         "dense": metric.value(rival.mean) + metric.unit if rival else "",
         "sooner": _to_accuracy(record, metric),
@@ -122,6 +124,7 @@ def _header(key: str, records: Sequence[Record]) -> str:
     return {
         "backward": "backward\nspeed-up",
         "step": "step\nspeed-up",
+        "gradient_error": "gradient\nerror",
         "score": score,
         "sooner": "speed-up to\naccuracy",
         "success": "targeted\nsuccess",
@@ -143,7 +146,7 @@ def _fits(table: str) -> bool:
 
 
 def _wrapped(name: str, width: int) -> str:
-    """Also after the signs within a rule, which a tab marks for the while."""
+    """Lines may also break after a rule's `:,+/`. Tabs show textwrap those places."""
     marked = re.sub(r"([:,+/])(?! )", "\\1\t", name)
     lines = textwrap.wrap(marked, width, expand_tabs=False, replace_whitespace=False)
     return "\n".join(lines).replace("\t", "")

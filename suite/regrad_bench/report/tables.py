@@ -46,6 +46,11 @@ NOTES = (
     "The error is the largest against the rule's float64 reference. The variance is what the rule "
     "adds to dL/dW in the untrained model, over that between batches. A dash means not measured."
 )
+GRADIENT_ERROR_NOTE = (
+    "The gradient error is the squared distance from the dense gradient, over its variance between "
+    "batches: at 1, it adds as much variance as halving the batch. It is that of all parameters or "
+    "of the median parameter tensor, whichever is larger."
+)
 ROUND_NOTES = (
     "Round 0 is the dense model, which has none of the epochs of retraining. FLOPs are those of "
     "one image's forward pass. The results above are the last round's."
@@ -91,7 +96,7 @@ def tables(records: Sequence[Record]) -> list[Table]:
         for row in budgets.speedup_rows(r)
     ]
     found = [
-        table_of("results", "Results", passed, NOTES + _claim_note(records)),
+        table_of("results", "Results", passed, _results_note(records)),
         table_of("time_to_accuracy", "Time to accuracy", sooner, budgets.SPEEDUP_NOTES),
         table_of(
             "budgets",
@@ -195,8 +200,13 @@ def _by_budget(
     return rows
 
 
-def _claim_note(records: Sequence[Record]) -> str:
-    return f" {NO_CLAIM_NOTE}" * any(map(claims_nothing, records))
+def _results_note(records: Sequence[Record]) -> str:
+    needed = {
+        NOTES: True,
+        GRADIENT_ERROR_NOTE: any(r.gradient_error for r in records if r.status == "ok"),
+        NO_CLAIM_NOTE: any(map(claims_nothing, records)),
+    }
+    return " ".join(note for note, is_needed in needed.items() if is_needed)
 
 
 def _variance(check: Check | None) -> str:

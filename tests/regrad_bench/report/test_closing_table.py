@@ -1,8 +1,9 @@
 from dataclasses import replace
 
 from made_up_records import build_budgeted, exact_curve
-from regrad_bench.records import RuleSpec
+from regrad_bench.records import GradientError, RuleSpec
 from regrad_bench.report.closing_table import MAX_ROWS, WIDTH, closing_table
+from regrad_bench.report.tables import tables
 
 
 def parts(records):
@@ -66,3 +67,12 @@ def test_a_speed_up_to_a_lower_accuracy_says_so():
 
 def test_an_attack_shows_its_success(make_attacked):
     assert parts([make_attacked("dense", 5)])[1][0][-1] == "25%"
+
+
+def test_the_gradients_error_is_shown_and_explained_where_it_was_measured(make_record):
+    plain = make_record(measures=[])
+    measured = replace(plain, gradient_error=GradientError(0.125, 0.25))
+    _, rows, notes = parts([measured])
+    assert rows[0][-1] == "0.25"
+    assert "halving the batch" in notes and "halving the batch" in tables([measured])[0].note
+    assert "halving" not in closing_table([plain]) + tables([plain])[0].note

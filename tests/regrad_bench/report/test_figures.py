@@ -252,6 +252,13 @@ def test_each_method_and_recipe_has_its_own_line_against_k(make_record):
     ]
 
 
+def test_a_method_is_named_only_beside_another_that_is_drawn(make_record):
+    drawn = [make_record(keep) for keep in (0.1, 0.2)]
+    others = [make_record(model="mlp", method="hooks", measures=["speed"])]
+    figure = FIGURES["against_setting.png"]([*drawn, *others])
+    assert list(legend_colours(figure.axes[1])) == ["dense", "topk"]
+
+
 def test_transfer_is_drawn_by_model_with_plain_numbers(make_attacked):
     figure = FIGURES["transfer.png"]([make_attacked("dense", 3)])
     FigureCanvasAgg(figure).draw()
