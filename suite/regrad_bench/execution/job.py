@@ -31,7 +31,7 @@ class Job:
     demands: Demands  # of the treatment, which a worker builds from `rule`
     # For the keys of `plugin_texts`: the text with its paths, where it has any.
     plugins: dict[str, str] = field(default_factory=dict)
-    checked: bool = True  # `advise` checks only what it recommends, and stores no record
+    checked: bool = True  # False measures without the check, as `advise` screens its candidates
 
     def workload(self) -> Workload:
         """In the contiguous layout. This loads the data."""

@@ -14,7 +14,8 @@ from regrad_bench.tasks.workload import Workload
 
 CLEAR_LEAD = 1.02  # what `contiguous` must gain, at the low end of the interval, to be taken
 MOST_SECONDS = 6.0  # after which a near tie is left at that
-MISSES = 2  # trials without that lead: it would take twelve for the interval to leave both out
+# So many trials without that lead settle it: the interval would include them until the twelfth.
+MISSES = 2
 
 
 class Choice(NamedTuple):

@@ -29,7 +29,6 @@ from regrad_bench.execution.resuming import (
     resumed,
 )
 from regrad_bench.measure.journal import JOURNAL_FOLDER
-from regrad_bench.measure.trainings import DENSE
 from regrad_bench.records import Environment, Record, check_storable, read_records
 from regrad_bench.report.labels import counted, printable
 from regrad_bench.report.sharing import shareable_command
@@ -59,7 +58,7 @@ class Run:
         )
         records, layout = [record for _, record in progress.finished], self.options.layout
         others = {each.environment.threads for each in records if _was_timed(each)} - {self.threads}
-        if others and any(map(_is_timed, progress.left)):
+        if others and any(job.times_steps for job in progress.left):
             raise UserError(
                 f"{self.folder} was timed with --threads {others.pop()}. Give the same."
             )
@@ -183,11 +182,6 @@ class Run:
 def _was_timed(record: Record) -> bool:
     trainings = record.accuracy.rule.trainings if record.accuracy else ()
     return bool(record.speed) or any(training.paired for training in trainings)
-
-
-def _is_timed(job: Job) -> bool:
-    has_curve = "accuracy" in job.measures and len(job.cell.recipe.budgets) > 1
-    return "speed" in job.measures or (has_curve and job.cell.rule != DENSE)
 
 
 def _tell(notes: Sequence[str]) -> None:

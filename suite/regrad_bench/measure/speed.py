@@ -115,7 +115,7 @@ def summarise(trials: Sequence[Trial]) -> Speed:
         dense=_medians([dense for dense, _ in pairs]),
         rule=_medians([rule for _, rule in pairs]),
         pairs=len(pairs),
-        builds=len(trials),
+        builds=len(trials),  # the stored format's word for trials
     )
 
 

@@ -74,14 +74,14 @@ def build_model(name: str, *, num_classes: int, channels: int, size: int) -> nn.
     if is_plugin_model(name):
         builder = find_plugin("model", name, ())
         return build_custom_model(f"Model {name!r}", builder, settings, **shape)
-    return built_once(_build_own, name, **shape, **settings)
+    return built_once(_build_built_in, name, **shape, **settings)
 
 
-def _build_own(name: str, *, channels: int, size: int, **others: Any) -> nn.Module:
+def _build_built_in(name: str, *, channels: int, size: int, **others: Any) -> nn.Module:
     shape = {"channels": channels, "size": size, **others}
     try:
         model = BUILDERS[name](**shape) if name in BUILDERS else build_zoo_model(name, **shape)
-        # In eval mode this trial changes neither running statistics nor the random state.
+        # In eval mode this pass changes neither running statistics nor the random state.
         with torch.no_grad():
             model.eval()(torch.zeros(1, channels, size, size))
     except (RuntimeError, ValueError, AssertionError) as error:

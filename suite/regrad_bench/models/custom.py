@@ -4,18 +4,16 @@ import inspect
 from collections.abc import Callable, Mapping
 from functools import partial
 from typing import Any
-from weakref import WeakSet
 
 import torch
 from torch import Tensor, nn
 
 from regrad_bench.errors import UserError
+from regrad_bench.models.freshness import reuse_problem
 from regrad_bench.plugins.loading import call_plugin, describe_error
 
 SHAPE = ("num_classes", "channels", "size")
 _TRIAL_IMAGES = 2  # one alone would not survive a squeeze()
-
-_built: WeakSet[nn.Module] = WeakSet()  # the layers with parameters that were handed out
 
 
 def shape_parameters(where: str, builder: Any, settings: Mapping[str, Any]) -> dict[str, str]:
@@ -46,15 +44,10 @@ def build_custom_model(
     model = call_plugin(where, builder, {key: shape[taken[key]] for key in taken} | dict(settings))
     if not isinstance(model, nn.Module):
         raise UserError(f"{where} gives {type(model).__name__}, not a torch.nn.Module.")
-    layers = [layer for layer in model.modules() if list(layer.parameters(recurse=False))]
-    if not layers:
+    if not list(model.parameters()):
         raise UserError(f"{where} has no parameters.")
-    if any(layer in _built for layer in layers):
-        raise UserError(
-            f"{where} gives the same layers each time, so the rule and its dense baseline would "
-            "share them. Create them inside the function, or return a copy.deepcopy."
-        )
-    _built.update(layers)
+    if problem := reuse_problem(model, "function"):
+        raise UserError(f"{where} {problem}")
 
     # A hook leaves the layers' names as the user knows them, which a wrapper would not.
     model.register_forward_hook(partial(_logits, where, shape["num_classes"]))

@@ -6,18 +6,16 @@ from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
-from weakref import WeakSet
 
 import torch
 from torch import Tensor, nn
 
 import regrad
 from regrad_bench.errors import UserError
+from regrad_bench.models.freshness import reuse_problem
 from regrad_bench.plugins.loading import describe_error, threads_kept, user_line
 from regrad_bench.tasks.modes import autocast_of
 from regrad_bench.tasks.task import Task
-
-_built: WeakSet[nn.Module] = WeakSet()  # the layers with parameters that were handed out
 
 
 def defines(kind: type[Task], method: str) -> bool:
@@ -68,16 +66,10 @@ class CheckedTask:
             model = self.task.model()
         if not isinstance(model, nn.Module):
             raise self.mistake("model", f"gives {described(model)}, not a torch.nn.Module.")
-        layers = [layer for layer in model.modules() if list(layer.parameters(recurse=False))]
-        if not layers:
+        if not list(model.parameters()):
             raise self.mistake("model", "gives a model without parameters.")
-        if any(layer in _built for layer in layers):
-            raise self.mistake(
-                "model",
-                "gives the same layers each time, so the rule and its dense baseline would share "
-                "them. Create them inside the method, or return a copy.deepcopy.",
-            )
-        _built.update(layers)
+        if problem := reuse_problem(model, "method"):
+            raise self.mistake("model", problem)
         return model
 
     def loss(self, model: nn.Module, batch: Any) -> Tensor:
