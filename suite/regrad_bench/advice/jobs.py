@@ -18,8 +18,8 @@ class JobScreening(Screening):
         environment = describe_environment("", options.threads)
         self._calls = Calls([], environment, replace(options, layout="contiguous"), (), ())
 
-    def run(self, cell: Cell, measures: frozenset[str]) -> Record:
-        job = replace(self._job, cell=cell, measures=measures, checked=not measures)
+    def run(self, cell: Cell, measures: frozenset[str], checked: bool = False) -> Record:
+        job = replace(self._job, cell=cell, measures=measures, checked=checked)
         return self._calls.record(job, self._calls.for_cell(job).run_in(worker))
 
     def layers_of(self, rule: RuleSpec) -> TakenLayers:

@@ -98,14 +98,14 @@ class LiveScreening(Screening):
         self.cell, self._workload = workload.cell, workload
         self._environment = describe_environment("", threads=None)
 
-    def run(self, cell: Cell, measures: frozenset[str]) -> Record:
-        record = self._record(cell, measures)
+    def run(self, cell: Cell, measures: frozenset[str], checked: bool = False) -> Record:
+        record = self._record(cell, measures, checked)
         gc.collect()  # a copy with a rule is in a cycle, and so may be the frames of a failed step
         return record
 
-    def _record(self, cell: Cell, measures: frozenset[str]) -> Record:
+    def _record(self, cell: Cell, measures: frozenset[str], checked: bool) -> Record:
         record, treatment = Record(cell, "ok", self._environment), build_treatment(cell.rule)
-        stages = treatment.unchecked_stages if measures else treatment.stages
+        stages = treatment.stages if checked else treatment.unchecked_stages
         workload = replace(self._workload, cell=cell)
         try:
             for further in stages(record, workload, measures, Trainings()):

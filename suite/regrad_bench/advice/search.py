@@ -1,4 +1,4 @@
-"""Measure the candidates briefly, and check the one that is chosen."""
+"""Measure the candidates briefly, and confirm the one that is chosen."""
 
 from abc import ABC, abstractmethod
 from collections.abc import Iterable
@@ -26,8 +26,8 @@ class Screening(ABC):
     cell: Cell  # the dense one
 
     @abstractmethod
-    def run(self, cell: Cell, measures: frozenset[str]) -> Record:
-        """Measure without the check, which costs more than all the rest. With no measure, check."""
+    def run(self, cell: Cell, measures: frozenset[str], checked: bool = False) -> Record:
+        """The check costs more than a brief measuring does."""
 
     @abstractmethod
     def layers_of(self, rule: RuleSpec) -> TakenLayers:
@@ -52,7 +52,7 @@ def search(screening: Screening, memory: float | None, in_eval_mode: bool = Fals
         if choose(outcomes, memory) != choose(outcomes, None):
             bar.total += len(candidates.FOR_LESS_MEMORY)
             measure(candidates.FOR_LESS_MEMORY, channels_last)
-        chosen = _first_to_pass(screening, outcomes, memory)
+        chosen = _confirmed(screening, outcomes, memory, min(3 * trials, MIN_TRIALS))
     layers = [screening.layers_of(rule) for rule in (chosen.candidate.rules if chosen else ())]
     return Advice(outcomes, chosen, layers, memory, screening.cell.device, in_eval_mode)
 
@@ -67,7 +67,8 @@ def _dense(screening: Screening) -> tuple[Outcome, int]:
             "Two dense steps give different gradients, so no error can be measured. The loss must "
             "use only its batch, and draw only from the global random generators."
         )
-    trials = int(TIMING_SECONDS / (TRIAL_STEPS * record.speed.dense.total))
+    step = min(record.speed.dense.total, record.speed.rule.total)  # both sides are dense
+    trials = round(TIMING_SECONDS / (TRIAL_STEPS * step))
     dense = Outcome(candidates.DENSE, 1.0, record.memory.dense.peak_bytes, 0.0)
     return dense, min(max(1, trials), MIN_TRIALS)
 
@@ -84,14 +85,21 @@ def _measured(screening: Screening, candidate: Candidate, trials: int) -> Outcom
     return Outcome(candidate, *figures)
 
 
-def _first_to_pass(
-    screening: Screening, outcomes: list[Outcome], memory: float | None
+def _confirmed(
+    screening: Screening, outcomes: list[Outcome], memory: float | None, trials: int
 ) -> Outcome | None:
-    """A choice that fails the check gets the reason, in `outcomes`, and the next is taken."""
-    while (chosen := choose(outcomes, memory)) and chosen.candidate.rules:
-        record = screening.run(replace(screening.cell, rule=chosen.candidate.spec), frozenset())
-        if record.status == "ok":
-            break
-        reason = f"not passed by the check: {record.reason}"
-        outcomes[outcomes.index(chosen)] = replace(chosen, reason=reason)
+    """The choice once it has been checked and timed anew, since the best of many may be luck.
+
+    What that finds goes into `outcomes`, and may change the choice.
+    """
+    confirmed = [candidates.DENSE]
+    while (chosen := choose(outcomes, memory)) and chosen.candidate not in confirmed:
+        confirmed.append(chosen.candidate)
+        cell = replace(screening.cell, rule=chosen.candidate.spec, trials=trials)
+        record = screening.run(cell, frozenset({"speed"}), checked=True)
+        outcomes[outcomes.index(chosen)] = (
+            replace(chosen, speedup=record.speed.step.median)
+            if record.speed
+            else replace(chosen, reason=f"not passed by the check: {record.reason}")
+        )
     return chosen

@@ -29,9 +29,8 @@ def measure_gradient_error(workload: Workload, attach: Attach) -> GradientError:
     dense = _gradients(workload, model, batch)
     variance = _mean([_squared_norms(each) for each in _with_signs(workload, model, batch)])
     model = _without_dropout(workload.model(attach))
-    added = _mean(
-        [_squared_distances(_gradients(workload, model, batch), dense) for _ in range(RULE_STEPS)]
-    )
+    steps = (_gradients(workload, model, batch, draw) for draw in range(RULE_STEPS))
+    added = _mean([_squared_distances(ours, dense) for ours in steps])
     if not all(map(math.isfinite, [*added.values(), *variance.values()])):
         raise UserError("The gradient is not finite.")
     ratios = [added[name] / each for name, each in variance.items() if each]
@@ -50,12 +49,14 @@ def _without_dropout(model: nn.Module) -> nn.Module:
     return model
 
 
-def _gradients(workload: Workload, model: nn.Module, batch: Batch) -> ByName:
-    """Of one step, with the same random numbers and buffers at each call."""
+def _gradients(workload: Workload, model: nn.Module, batch: Batch, draw: int = 0) -> ByName:
+    """Of one step. The forward pass has the same random numbers and buffers at each call."""
     workload.seed_torch(seed := workload.cell.recipe.seeds[0])
     seed_python_and_numpy(seed)
     buffers = {name: buffer.detach().clone() for name, buffer in model.named_buffers()}
-    batch.loss(batch.forward(model, *batch.inputs)).backward()
+    loss = batch.loss(batch.forward(model, *batch.inputs))
+    workload.seed_torch(seed + 1 + draw)  # a random rule draws in the backward pass
+    loss.backward()
     found = {name: p.grad.to_dense() for name, p in model.named_parameters() if p.grad is not None}
     model.zero_grad()
     for name, buffer in model.named_buffers():

@@ -29,16 +29,18 @@ MB = 10**6
 class Scripted(Screening):
     """`figures` holds (speed-up, peak in MB, error) or a failure's reason, by rule."""
 
-    def __init__(self, cell, figures, wrong=(), step=0.1):
+    def __init__(self, cell, figures, wrong=(), again=(), step=0.1):
+        self.again = again  # figures that differ when a choice is confirmed
         self.cell, self.wrong, self.step, self.cells, self.checked = cell, wrong, step, [], []
         self.figures = {"dense": (1, 100, 0), LAYOUT: "no convolution"} | figures
 
-    def run(self, cell, measures):
+    def run(self, cell, measures, checked=False):
         record, rule = Record(cell, "ok", None), str(cell.rule)
-        if not measures:
-            self.checked.append(rule)
-            return replace(record, status="wrong", reason="off") if rule in self.wrong else record
-        self.cells.append(cell)
+        (self.checked if checked else self.cells).append(cell)
+        if checked and rule in self.wrong:
+            return replace(record, status="wrong", reason="off")
+        if checked and rule in self.again:
+            self.figures[rule] = self.again[rule]
         if isinstance(found := self.figures.get(rule, (0.5, 100, 0)), str):
             return replace(record, status="error", reason=found)
         speedup, times = Speedup(found[0], 0, 9), StepTimes(self.step, 0, 0)
@@ -101,8 +103,15 @@ def test_nothing_fits_and_the_lowest_usable_peak_is_named(scripted):
 def test_a_choice_that_fails_the_check_gives_way(scripted):
     screening = scripted({BOTH: (3, 100, 0), "int8": (2, 100, 0)}, wrong=[BOTH])
     advice = search(screening, None)
-    assert (chosen(advice), screening.checked) == (["int8"], [BOTH, "int8"])
+    assert chosen(advice) == ["int8"]
+    assert [str(cell.rule) for cell in screening.checked] == [BOTH, "int8"]
     assert advice.table.set_index("rule").reason[BOTH].endswith("check: off")
+
+
+def test_a_lucky_timing_is_not_recommended(scripted):
+    advice = search(scripted({BFLOAT16: (1.3, 70, 0)}, again={BFLOAT16: (0.9, 70, 0)}), None)
+    assert chosen(advice) == ["dense"]
+    assert advice.table.set_index("rule").step_speedup[BFLOAT16] == 0.9
 
 
 @pytest.mark.parametrize(("speedup", "kept"), [(0.8, False), (0.99, True), (1.3, True)])
