@@ -14,7 +14,7 @@ from regrad_bench.measure.speed import TRIAL_STEPS
 from regrad_bench.records import MIN_TRIALS, Cell, Record, RuleSpec
 
 MEASURES = frozenset({"speed", "memory", "gradient_error"})
-TIMING_SECONDS = 4.0  # for a candidate as fast as dense, which gets at least one trial
+TIMING_SECONDS = 5.0  # for a candidate as fast as dense, which gets at least one trial
 # Our kernels gain from channels_last even where torch's do not, so it stays unless it loses.
 KEPT_LAYOUT_SPEEDUP = 0.95
 ONLY_OUTPUT_LAYER = "the rule would take no layer but the output layer, which stays dense"

@@ -10,6 +10,7 @@ import torch
 from torch import Tensor, nn
 
 import regrad
+from regrad_bench.measure.heap import on_another_heap
 from regrad_bench.measure.layers import Rules, bare
 from regrad_bench.records import Check, LayerCheck, Record
 from regrad_bench.tasks.modes import run_in_bfloat16
@@ -29,7 +30,8 @@ def with_check(
             return batch.forward(copy, *inputs)
 
     pairs, method = list(zip(map(bare, rules), layers, strict=True)), record.cell.method
-    report = regrad.verify(model, pairs, batch.inputs, None, method, batch.loss, forward)
+    verify = partial(regrad.verify, model, pairs, batch.inputs, None, method, batch.loss, forward)
+    report = on_another_heap(record.cell.device, verify)
     kept = [field.name for field in fields(LayerCheck)]
     by_layer = tuple(
         LayerCheck(*(getattr(layer, name) for name in kept)) for layer in report.layers

@@ -126,7 +126,7 @@ def test_every_row_is_a_rule_that_bench_takes(scripted):
     assert [str(parse_rule(rule)) for rule in rules] == rules
 
 
-@pytest.mark.parametrize(("step", "trials"), [(0.001, 6), (0.2, 3), (30, 1)])
+@pytest.mark.parametrize(("step", "trials"), [(0.001, 6), (0.2, 4), (30, 1)])
 def test_a_slower_step_gets_fewer_trials(scripted, step, trials):
     search(screening := scripted({}, step=step), None)
     assert {cell.trials for cell in screening.cells[1:]} == {trials}

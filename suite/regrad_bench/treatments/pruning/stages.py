@@ -10,6 +10,7 @@ from torch.utils.flop_counter import FlopCounterMode
 from regrad import PruningPlan
 from regrad_bench.errors import UserError
 from regrad_bench.measure.accuracy import accuracy_of, measure_accuracy, scores_of
+from regrad_bench.measure.heap import on_another_heap
 from regrad_bench.measure.memory import measure_memory
 from regrad_bench.measure.shrinking import Shrinking
 from regrad_bench.measure.speed import measure_speed
@@ -46,7 +47,9 @@ def _stages(
     known: Trainings,
 ) -> Iterator[Record]:
     """The record as it stands after each stage. Its own measures are those of the last round."""
-    check, failure, plans = check_pruning(workload, prune)
+    check, failure, plans = on_another_heap(
+        workload.cell.device, lambda: check_pruning(workload, prune)
+    )
     yield (record := replace(record, check=check))
     if failure is not None:
         yield replace(record, status="wrong", reason=failure)
