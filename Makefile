@@ -2,7 +2,7 @@ PYTHON ?= python3
 BIN := .venv/bin
 READY := .venv/.installed
 # The newest run of `make bench`, or else the committed one.
-RUN ?= $(or $(lastword $(sort $(wildcard results/latest/[0-9]*))),results/quick)
+RUN ?= $(or $(lastword $(sort $(wildcard results/latest/[0-9]*))),results/tour)
 PAPER ?= all
 BOARD := results/latest/leaderboard
 TESTS := OMP_NUM_THREADS=1 $(BIN)/pytest -q -n auto --maxprocesses 4 --dist loadfile
@@ -18,7 +18,7 @@ help: ## List these targets
 bench: $(READY) ## A tour: check, time, train and plot a few cells, into results/latest/
 	$(BIN)/regrad bench tour $(ARGS)
 
-bench-full: $(READY) ## The headline grid: ResNet-18 at batch 64, with accuracy
+bench-full: $(READY) ## The sparse rules on ResNet-18 at batch 64, with accuracy
 	$(BIN)/regrad bench full $(ARGS)
 
 reproduce: $(READY) ## Test the papers' claims (PAPER=name, ARGS="--data nips17=folder")

@@ -1,4 +1,4 @@
-"""Is the stopwatch right? Run it on a quiet machine; it takes about 20 minutes.
+"""Is the stopwatch right? Run it on a quiet machine; it takes about 25 minutes.
 
 1. Dense against dense: how many intervals cover 1?
 2. Runs with and without a planted slowdown: what does `regrad compare` say of each two sets

@@ -16,7 +16,7 @@ from regrad_bench.compare import Verdict, compare_runs
 from regrad_bench.compare.repeats import pool
 
 RESULTS = Path(__file__).parents[2] / "results"
-TIMED = next(record for record in r.read_records(RESULTS / "quick") if record.speed)
+TIMED = next(record for record in r.read_records(RESULTS / "tour") if record.speed)
 TOLERANCE, SLOWDOWN = 0.05, 0.1
 # A simulated speed-up scatters by about 4%, as the calibration's do. Part of that hits a whole run.
 RUN_NOISE, CELL_NOISE, TAILS = 0.02, 0.027, 5  # the last: the freedom of Student's distribution

@@ -14,7 +14,7 @@ from regrad_bench.execution.environment import describe_environment
 from regrad_bench.records import append_record, read_records
 from regrad_bench.report import write_report
 
-USUAL = Path(__file__).parents[2] / "results" / "quick"
+USUAL = Path(__file__).parents[2] / "results" / "tour"
 HELP_SECONDS = 0.5
 
 
