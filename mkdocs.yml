@@ -12,6 +12,7 @@ nav:
   - Home: README.md
   - The library:
       - docs/how-to.md
+      - docs/advise.md
       - docs/rules.md
       - docs/editing.md
       - docs/capture.md

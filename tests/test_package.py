@@ -108,6 +108,15 @@ def test_the_installed_command_runs_outside_the_checkout(source, wheel, tmp_path
 
 
 @pytest.mark.slow
+@pytest.mark.parametrize("source", ["wheel", pytest.param("git", marks=needs_git)])
+def test_the_installed_command_gives_advice(source, wheel, tmp_path):
+    regrad = install({"wheel": wheel.filename, "git": f"git+{ROOT.as_uri()}"}[source], tmp_path)
+    lines = regrad("advise --model mlp:width=8 --batch 8").splitlines()
+    assert sum(line.endswith("recommended") for line in lines) == 1
+    assert any(line.startswith("CompressSaved(bits=4)") and "×" in line for line in lines)
+
+
+@pytest.mark.slow
 def test_the_example_tasks_learn_from_the_wheel(wheel, tmp_path):
     tasks = "task_segmentation.py:Shapes", "task_language_model.py:NextByte"
     for task in tasks:

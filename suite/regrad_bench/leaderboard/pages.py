@@ -44,8 +44,9 @@ def tasks_markdown(tasks: Sequence[TaskStandings], pictures: str = "") -> str:
 
 
 def summary_markdown(board: Board, tasks: Sequence[TaskStandings], pictures: str) -> str:
+    """For the README, which shows the first task's picture at its top."""
     table = summary_table(tasks, [entry.name for entry in board.entries], "**{}**".format)
-    shown = "\n".join(_picture(ranked, pictures) for ranked in tasks)
+    shown = "\n".join(_picture(ranked, pictures) for ranked in tasks[1:])
     return f"{_markdown(table, escaped=False)}\n\n{shown}"
 
 
